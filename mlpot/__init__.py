@@ -1,0 +1,46 @@
+"""Machine-learning interatomic potentials that build on your NumPy energy functions.
+
+The names in `__all__` are public, with those that `mlpot.testing` and `mlpot.training` list in theirs.
+Every other module is private. Units are ASE's: eV and Å.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mlpot.batch import Batch
+    from mlpot.calculator import MLPotCalculator
+    from mlpot.datasets.extxyz import read
+    from mlpot.errors import MLPotError
+    from mlpot.legacy.pair import wrap_pair
+    from mlpot.legacy.structure import wrap
+    from mlpot.potential import Potential
+    from mlpot.store import load, save
+
+__version__ = "0.1.0"
+__all__ = ["Batch", "MLPotCalculator", "MLPotError", "Potential", "load", "read", "save", "wrap", "wrap_pair"]
+
+# Importing torch takes seconds, so each name is imported on first use.
+_HOMES = {
+    "Batch": "batch",
+    "MLPotCalculator": "calculator",
+    "MLPotError": "errors",
+    "Potential": "potential",
+    "load": "store",
+    "read": "datasets.extxyz",
+    "save": "store",
+    "wrap": "legacy.structure",
+    "wrap_pair": "legacy.pair",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"mlpot.{_HOMES[name]}"), name)
+    if name in ("testing", "training"):
+        return import_module(f"mlpot.{name}")
+    raise AttributeError(f"module 'mlpot' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "testing", "training", "__version__"]

@@ -1,0 +1,94 @@
+"""A function of tensors as one Inductor graph with symbolic sizes, checked against the function itself."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlpot.compiler.tracing import AxisNames, Trace, named_sizes
+from mlpot.errors import CompileError
+
+_logger = logging.getLogger("mlpot.compiler")
+
+# The first sizes that a kernel meets are compared with eager; more than one, to catch a size built in.
+_SIZES_TO_CHECK = 3
+
+
+def require_compiler(device: torch.device) -> None:
+    """Raise unless Inductor has what it needs to build for `device`."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+    from torch.utils._triton import has_triton
+
+    try:
+        get_cpp_compiler()
+    except (RuntimeError, OSError) as error:
+        raise CompileError(
+            "no C++ compiler was found: install g++ or clang++, or name one in the CXX variable"
+        ) from error
+    if device.type == "cuda" and not has_triton():
+        raise CompileError("compiling for CUDA needs Triton: pip install triton")
+
+
+class Kernel:
+    """`function(*tensors) -> tensors`, compiled.
+
+    Args:
+        function: Pure, in that everything that may change is among its inputs.
+        inputs: An example, which should give no output that is zero by symmetry.
+        axis_names: For each input, names for the leading axes whose size may vary.
+        tolerance: The allowed difference from eager, relative to each output's largest entry or to 1.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Sequence[Tensor]],
+        inputs: Sequence[Tensor],
+        axis_names: AxisNames,
+        tolerance: float,
+    ) -> None:
+        self._function, self._axis_names, self._tolerance = function, axis_names, tolerance
+        self._trace = Trace(function, inputs, axis_names)
+        _logger.info("compiling a graph of %d operations", len(self._trace.graph.graph.nodes))
+        self._compiled = _build(self._trace)
+        self._checked: set[tuple[int, ...]] = set()
+        self(inputs)
+
+    def accepts(self, inputs: Sequence[Tensor]) -> bool:
+        """Whether the graph holds at these sizes."""
+        return self._trace.holds_at(tuple(named_sizes(inputs, self._axis_names).values()))
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        sizes = tuple(named_sizes(inputs, self._axis_names).values())
+        outputs = self._compiled(*sizes, *(tensor.contiguous() for tensor in inputs))
+        if len(self._checked) < _SIZES_TO_CHECK and sizes not in self._checked:
+            self._compare(outputs, self._function(*inputs))
+            self._checked.add(sizes)
+        return outputs
+
+    def _compare(self, compiled: Sequence[Tensor], eager: Sequence[Tensor]) -> None:
+        for index, (found, expected) in enumerate(zip(compiled, eager, strict=True)):
+            allowed = self._tolerance * max(1.0, expected.nan_to_num(0, 0, 0).abs().max().item())
+            if found.shape != expected.shape:
+                raise CompileError(f"output {index} of the compiled graph has the wrong shape")
+            if not torch.allclose(found, expected, rtol=0, atol=allowed, equal_nan=True):
+                difference = (found - expected).abs().max().item()
+                raise CompileError(
+                    f"output {index} of the compiled graph differs from eager by {difference:.3g}"
+                )
+
+
+def _build(trace: Trace) -> Callable[..., Any]:
+    from torch._guards import TracingContext, tracing
+    from torch._inductor.compile_fx import compile_fx
+
+    # With no worker pool there are no processes left behind, and none that import the user's script again.
+    options = {"compile_threads": 1}
+    try:
+        with torch.no_grad(), tracing(TracingContext(trace.fake_mode)):
+            compiled: Any = compile_fx(trace.graph, trace.inputs, config_patches=options)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise CompileError(f"Inductor failed with {type(error).__name__}: {reason}") from error
+    return compiled

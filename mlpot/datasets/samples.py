@@ -1,0 +1,99 @@
+"""Structures and their labels as tensors."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from ase import Atoms
+from torch import Tensor
+
+from mlpot.batch import Batch, join_batches, search_batch
+from mlpot.datasets.labels import labels_of
+from mlpot.derivatives import differentiate
+from mlpot.errors import InputError
+from mlpot.geometry import Structure
+from mlpot.potential import Potential
+
+
+class Values(NamedTuple):
+    """Labels or predictions in float64. NaN marks one that does not exist."""
+
+    energy: Tensor  # (structures,) eV per atom
+    forces: Tensor  # (atoms, 3) eV/Å
+    stress: Tensor  # (structures, 6) eV/Å³
+
+
+class Sample:
+    """One or more labelled structures. Not a tuple, so that Lightning neither takes it apart nor casts it."""
+
+    def __init__(self, batch: Batch, labels: Values) -> None:
+        self.batch, self.labels = batch, labels
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Sample":
+        return Sample(self.batch.to(device), Values(*(label.to(device) for label in self.labels)))
+
+
+class Frames(NamedTuple):
+    """Labelled frames, each with the words that say where it came from."""
+
+    atoms: list[Atoms]
+    places: list[str]
+
+    @classmethod
+    def numbered(cls, atoms: Sequence[Atoms], source: str) -> "Frames":
+        """All of `atoms`, which must have something to learn from or compare with."""
+        frames = cls(list(atoms), [f"{source}, frame {index}" for index in range(len(atoms))])
+        if not any({"energy", "forces"} & set(frames.labels(index)) for index in range(len(atoms))):
+            keys = sorted({key for frame in atoms for key in (*frame.info, *frame.arrays)})
+            raise InputError(
+                f"{source} has no energies or forces. Its keys are {', '.join(keys)}; the energy_key and "
+                "forces_key options choose among them."
+            )
+        return frames
+
+    def labels(self, index: int) -> dict[str, np.ndarray]:
+        try:
+            return labels_of(self.atoms[index])
+        except InputError as error:
+            raise InputError(f"{self.places[index]}: {error}") from error
+
+    def subset(self, indices: Sequence[int]) -> "Frames":
+        return Frames([self.atoms[index] for index in indices], [self.places[index] for index in indices])
+
+    def sample(self, index: int, cutoffs: Sequence[float], potential: Potential | None = None) -> Sample:
+        """One frame with its neighbors, checked to be one that `potential` can take."""
+        atoms, labels = self.atoms[index], self.labels(index)
+        try:
+            batch = search_batch(Structure.from_atoms(atoms), cutoffs)
+            for term in potential.terms if potential is not None else ():
+                term._admit(batch)
+        except InputError as error:
+            raise type(error)(f"{self.places[index]}: {error}") from error
+        arrays = (
+            np.full(1, labels.get("energy", np.nan) / len(atoms)),
+            np.full((len(atoms), 3), labels.get("forces", np.nan)),
+            np.full((1, 6), labels.get("stress", np.nan)),
+        )
+        return Sample(batch, Values(*map(torch.from_numpy, arrays)))
+
+
+def join_values(values: Sequence[Values]) -> Values:
+    return Values(*(torch.cat(column) for column in zip(*values, strict=True)))
+
+
+def join_samples(samples: Sequence[Sample]) -> Sample:
+    return Sample(join_batches([s.batch for s in samples]), join_values([s.labels for s in samples]))
+
+
+def predict(potential: Potential, batch: Batch) -> Values:
+    """What `potential` gives, in the form of the labels."""
+    energies, forces, strain_gradients = differentiate(potential, batch)
+    sizes = energies.new_tensor([len(structure.numbers) for structure in batch._structures])
+    volumes = energies.new_tensor(
+        [structure.volume * potential.has_stress for structure in batch._structures]
+    )[:, None]
+    stress = strain_gradients / torch.where(volumes > 0, volumes, 1)
+    return Values(
+        batch.sum_per_structure(energies) / sizes, forces, torch.where(volumes > 0, stress, torch.nan)
+    )

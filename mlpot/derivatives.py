@@ -1,0 +1,72 @@
+"""The one derivative engine: forces and virial are `torch.func.grad` of a potential's energy."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlpot.batch import Batch, pair_vectors
+from mlpot.errors import InputError
+from mlpot.potential import Potential
+
+VOIGT_ROWS, VOIGT_COLUMNS = [0, 1, 2, 1, 0, 0], [0, 1, 2, 2, 2, 1]
+
+
+class Derivatives(NamedTuple):
+    """An energy with its first derivatives, all in float64."""
+
+    energies: Tensor  # (atoms,) eV
+    forces: Tensor  # (atoms, 3) eV/Å
+    strain_gradients: Tensor  # (structures, 6) eV: stress times volume, in ASE's sign and order
+
+
+def differentiate(potential: Potential, batch: Batch) -> Derivatives:
+    """Evaluate eagerly, term by term. With gradients enabled, the results backpropagate to the weights."""
+    training = torch.is_grad_enabled()
+    # Inference mode would make every derivative zero, and Lightning validates in it.
+    with torch.inference_mode(False), torch.set_grad_enabled(training):
+        batch = batch._map(lambda tensor: tensor.clone() if tensor.is_inference() else tensor)
+        for term in potential.terms:
+            term._admit(batch)
+        return add_up(differentiate_term(term, batch._narrowed(term.cutoff)) for term in potential.terms)
+
+
+def add_up(terms: Iterable[Derivatives]) -> Derivatives:
+    return Derivatives(*(sum(rest, first) for first, *rest in zip(*terms, strict=True)))
+
+
+def differentiate_term(energy: Callable[[Batch], Tensor], batch: Batch) -> Derivatives:
+    """One term, on a batch narrowed to its cutoff. This is the function that gets compiled.
+
+    The pair vectors are an independent variable beside positions and cells, and the chain rule back to
+    the atoms is applied here, by a gather.
+    """
+    table = next(iter(batch._tables.values()), None)
+    vectors = () if table is None else pair_vectors(batch, table)
+
+    def total(variables: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        positions, cells, *pairs = variables
+        energies = energy(replace(batch, positions=positions, cells=cells, _vectors=tuple(pairs) or None))
+        if not isinstance(energies, Tensor) or energies.shape != batch.numbers.shape:
+            found = tuple(energies.shape) if isinstance(energies, Tensor) else type(energies).__name__
+            raise InputError(f"forward must return one energy per atom, of shape (atoms,), not {found}")
+        return energies.sum(), energies.double()
+
+    gradients, energies = torch.func.grad(total, has_aux=True)((batch.positions, batch.cells, *vectors))
+    by_position, by_cell, *by_vector = gradients
+    forces = -by_position
+    strain = batch.sum_per_structure(batch.positions[:, :, None] * by_position[:, None, :])
+    strain = strain + (batch.cells[..., None] * by_cell[:, :, None]).sum(1)
+    strain = (strain + strain.mT)[:, VOIGT_ROWS, VOIGT_COLUMNS] / 2
+    if table is not None:
+        forces = forces + torch.stack(
+            [(g - g[table.indices, table.mirrors]).sum(1) for g in by_vector], dim=1
+        )
+        per_atom = [
+            (vectors[row] * by_vector[column] + vectors[column] * by_vector[row]).sum(1) / 2
+            for row, column in zip(VOIGT_ROWS, VOIGT_COLUMNS, strict=True)
+        ]
+        strain = strain + torch.stack([batch.sum_per_structure(values) for values in per_atom], dim=1)
+    return Derivatives(energies, forces, strain)

@@ -1,0 +1,21 @@
+"""The exceptions that mlpot raises on purpose."""
+
+
+class MLPotError(Exception):
+    """Base of every error whose message is written for the user."""
+
+
+class InputError(MLPotError, ValueError):
+    """A structure, file or option cannot be used."""
+
+
+class WrapError(InputError):
+    """A NumPy function cannot be wrapped, or failed the comparison with itself."""
+
+
+class CompileError(MLPotError, RuntimeError):
+    """A graph could not be built, or disagreed with eager execution."""
+
+
+class NotOneGraphError(CompileError):
+    """The code is sound, but its path depends on values, so it can only run eagerly."""

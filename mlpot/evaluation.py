@@ -1,0 +1,112 @@
+"""Errors of a potential against labels, as numbers, a table and a parity plot."""
+
+import io
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlpot.datasets.samples import Frames, Values, join_values, predict
+from mlpot.errors import InputError
+from mlpot.files import write_atomically
+from mlpot.potential import Potential, cutoffs_of
+
+UNITS = {"energy": "eV/atom", "forces": "eV/Å", "stress": "eV/Å³"}
+
+
+class Comparison(NamedTuple):
+    """One frame's labels beside its predictions."""
+
+    group: str | None  # its config_type
+    labels: Values
+    predictions: Values
+
+
+def compare(potential: Potential, frames: Frames) -> list[Comparison]:
+    device, cutoffs = potential.terms[0]._precision.device, cutoffs_of(potential)
+    comparisons = []
+    for index, atoms in enumerate(frames.atoms):
+        sample = frames.sample(index, cutoffs, potential)
+        with torch.no_grad():
+            predictions = Values(*(value.cpu() for value in predict(potential, sample.batch.to(device))))
+        # Further on, NaN means "no label", so a NaN prediction would vanish from the errors.
+        if not (predictions.energy.sum() + predictions.forces.sum()).isfinite():
+            raise InputError(f"{frames.places[index]}: the model's energy or forces are NaN or infinite")
+        group = atoms.info.get("config_type")
+        comparisons.append(Comparison(None if group is None else str(group), sample.labels, predictions))
+    return comparisons
+
+
+def _pairs(comparisons: Sequence[Comparison]) -> dict[str, tuple[Tensor, Tensor]]:
+    """Flat labels and predictions of each quantity, where both exist."""
+    labels = join_values([comparison.labels for comparison in comparisons])
+    predictions = join_values([comparison.predictions for comparison in comparisons])
+    pairs = {}
+    for name, label, prediction in zip(Values._fields, labels, predictions, strict=True):
+        present = ~(label - prediction).isnan()
+        if present.any():
+            pairs[name] = label[present], prediction[present]
+    return pairs
+
+
+def errors(comparisons: Sequence[Comparison]) -> dict[str, Any]:
+    """The frame count, and MAE and RMSE in `UNITS` over the components of each quantity that has labels."""
+    result: dict[str, Any] = {"frames": len(comparisons)}
+    for name, (label, prediction) in _pairs(comparisons).items():
+        result[f"{name}_mae"] = (prediction - label).abs().mean().item()
+        result[f"{name}_rmse"] = (prediction - label).square().mean().sqrt().item()
+    return result
+
+
+def errors_by_group(comparisons: Sequence[Comparison]) -> dict[str, dict[str, Any]]:
+    groups = sorted({comparison.group for comparison in comparisons if comparison.group is not None})
+    return {group: errors([each for each in comparisons if each.group == group]) for group in groups}
+
+
+def format_table(rows: Sequence[tuple[str, dict[str, Any]]]) -> str:
+    """Named results of `errors`, in meV."""
+    quantities = [name for name in UNITS if any(f"{name}_mae" in row for _, row in rows)]
+    titles = [_printable(title) for title, _ in rows]
+    width = max(map(len, titles))
+    lines = [
+        " " * (width + 8) + "".join(f"{f'{name} (m{UNITS[name]})':>20}" for name in quantities),
+        " " * width + f"{'frames':>8}" + f"{'MAE':>11}{'RMSE':>9}" * len(quantities),
+    ]
+    for title, (_, row) in zip(titles, rows, strict=True):
+        cells = [
+            (f" {1000 * row[f'{name}_{kind}']:.2f}" if f"{name}_{kind}" in row else "-").rjust(size)
+            for name in quantities
+            for kind, size in (("mae", 11), ("rmse", 9))
+        ]
+        lines.append(f"{title:<{width}}{row['frames']:>8}" + "".join(cells))
+    return "\n".join(lines)
+
+
+def _printable(text: str) -> str:
+    """A file's own words must not move the terminal's cursor."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def write_parity_plot(comparisons: Sequence[Comparison], path: str | os.PathLike[str]) -> None:
+    """One panel per quantity, in the format that the suffix of `path` names."""
+    from matplotlib.figure import Figure
+
+    pairs, scores = _pairs(comparisons), errors(comparisons)
+    figure = Figure(figsize=(4 * len(pairs), 4), layout="constrained")
+    suffix = Path(path).suffix.removeprefix(".").lower() or "png"
+    if suffix not in figure.canvas.get_supported_filetypes():
+        raise InputError(f"cannot write a plot as {path}: use .png, .pdf or .svg")
+    for axes, (name, (label, prediction)) in zip(
+        figure.subplots(1, len(pairs), squeeze=False)[0], pairs.items(), strict=True
+    ):
+        axes.axline((label[0].item(),) * 2, slope=1, color="0.6", linewidth=1)
+        axes.plot(label.numpy(), prediction.numpy(), ".", markersize=4, alpha=0.6, rasterized=True)
+        axes.set_xlabel(f"reference {name} ({UNITS[name]})")
+        axes.set_ylabel(f"predicted {name} ({UNITS[name]})")
+        axes.set_title(f"RMSE {1000 * scores[f'{name}_rmse']:.2f} m{UNITS[name]}")
+    image = io.BytesIO()
+    figure.savefig(image, format=suffix, dpi=150)
+    write_atomically(path, image.getvalue())

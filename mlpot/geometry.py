@@ -1,0 +1,120 @@
+"""One structure as NumPy arrays, and the checks that it makes sense."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from ase import Atoms
+from ase.geometry import minkowski_reduce
+from scipy.spatial import KDTree
+
+from mlpot.errors import InputError
+
+# Atoms closer than this, in Å, are at one point.
+COINCIDENT_DISTANCE = 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """A private copy of all in an `Atoms` that an energy may depend on."""
+
+    positions: np.ndarray  # (atoms, 3) Å
+    numbers: np.ndarray  # (atoms,)
+    cell: np.ndarray  # (3, 3) Å, one lattice vector in each row
+    pbc: np.ndarray  # (3,)
+    charges: np.ndarray | None  # (atoms,) e; None where the Atoms has no initial charges
+
+    @classmethod
+    def from_atoms(cls, atoms: Atoms) -> "Structure":
+        if len(atoms) == 0:
+            raise InputError("the structure has no atoms")
+        if not np.isfinite(atoms.positions).all():
+            broken = np.flatnonzero(~np.isfinite(atoms.positions).all(axis=1))
+            raise InputError(f"NaN or infinite positions for atoms {broken[:10].tolist()}")
+        if not np.isfinite(atoms.cell.array).all():
+            raise InputError(f"the cell holds NaN or infinity: {atoms.cell.array.tolist()}")
+        charges = atoms.arrays.get("initial_charges")
+        return cls(
+            positions=np.array(atoms.positions, dtype=np.float64, order="C"),
+            numbers=atoms.numbers.astype(np.int64),
+            cell=np.array(atoms.cell.array, dtype=np.float64, order="C"),
+            pbc=atoms.pbc.copy(),
+            charges=None if charges is None else charges.astype(np.float64),
+        )
+
+    def matches(self, atoms: Atoms) -> bool:
+        """Whether `atoms` is still exactly this structure."""
+        charges = atoms.arrays.get("initial_charges")
+        if charges is None or self.charges is None:
+            same_charges = charges is self.charges
+        else:
+            same_charges = np.array_equal(self.charges, charges)
+        return (
+            same_charges
+            and np.array_equal(self.positions, atoms.positions)
+            and np.array_equal(self.numbers, atoms.numbers)
+            and np.array_equal(self.cell, atoms.cell.array)
+            and np.array_equal(self.pbc, atoms.pbc)
+        )
+
+    @property
+    def volume(self) -> float:
+        """ASE's volume in Å³, which is zero unless the cell has three independent vectors."""
+        volume = abs(float(np.linalg.det(self.cell)))
+        return volume if volume > 1e-12 * np.linalg.norm(self.cell, axis=1).prod() else 0.0
+
+
+def full_basis(cell: np.ndarray, pbc: np.ndarray) -> np.ndarray:
+    """The periodic vectors of `cell`, with orthonormal ones across them in the open rows. (3, 3)"""
+    if not pbc.any():
+        return np.eye(3)
+    _, spans, directions = np.linalg.svd(cell[pbc])
+    if spans[-1] <= 1e-12 * spans[0]:
+        raise InputError(
+            f"pbc is {pbc.tolist()}, but the cell {cell.tolist()} has no volume along the periodic axes: "
+            "give a cell, or turn pbc off"
+        )
+    basis = cell.copy()
+    basis[~pbc] = directions[pbc.sum() :]
+    return basis
+
+
+@dataclass(frozen=True, eq=False)
+class Folded:
+    """A structure moved into the most compact cell of its lattice, where a search is cheapest."""
+
+    basis: np.ndarray  # (3, 3) Å
+    fractions: np.ndarray  # (atoms, 3): from 0 to 1 along periodic axes, from 0 upward along open ones
+    wraps: np.ndarray  # (atoms, 3): the whole vectors of `basis` taken off each atom
+    reduction: np.ndarray  # (3, 3) integers: the periodic rows of `basis` are those of `reduction @ cell`
+
+    @classmethod
+    def of(cls, structure: Structure) -> "Folded":
+        pbc = structure.pbc
+        basis = full_basis(structure.cell, pbc)
+        reduction = np.eye(3, dtype=np.int64)
+        # The reduction costs more than a small search, so only skewed cells get it.
+        if np.linalg.norm(basis, axis=1).prod() > 2 * abs(np.linalg.det(basis)):
+            _, reduction = minkowski_reduce(basis, pbc)
+            basis = reduction @ basis
+        fractions = structure.positions @ np.linalg.inv(basis)
+        wraps = np.where(pbc, np.floor(fractions), 0.0)
+        fractions = fractions - np.where(pbc, wraps, fractions.min(axis=0))
+        return cls(basis, fractions, wraps, reduction)
+
+
+def coincidence_error(first: int, second: int) -> InputError:
+    return InputError(f"atoms {min(first, second)} and {max(first, second)} are at the same point")
+
+
+def refuse_coincident_atoms(structure: Structure) -> None:
+    """Raise if two atoms are at one point, for callers that build no neighbor list."""
+    positions = structure.positions
+    if structure.pbc.any():
+        folded = Folded.of(structure)
+        # The nudge puts an atom on a face of the cell beside its twin on the opposite face.
+        nudged = np.where(structure.pbc, (folded.fractions + 1e-9) % 1, folded.fractions)
+        positions = nudged @ folded.basis
+    distances, indices = KDTree(positions).query(positions, k=2, distance_upper_bound=COINCIDENT_DISTANCE)
+    crowded = np.flatnonzero(np.isfinite(distances[:, 1]))
+    if len(crowded):
+        raise coincidence_error(*indices[crowded[0]].tolist())

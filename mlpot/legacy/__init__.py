@@ -1,0 +1,1 @@
+"""Turning NumPy energy functions, unedited, into potentials."""

@@ -1,0 +1,124 @@
+"""Neighbor search, and its reuse from one MD step to the next."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import vesin
+from torch import Tensor
+
+from mlpot.errors import InputError
+from mlpot.geometry import COINCIDENT_DISTANCE, Folded, Structure, coincidence_error, full_basis
+
+MAXIMUM_NEIGHBORS = 5000
+
+
+class NeighborTable(NamedTuple):
+    """Every atom's neighbors, one padded row per atom. An empty slot points to itself.
+
+    Each pair stands in both of its atoms' rows, and `mirrors` links the two entries, so that forces can
+    be gathered. A scatter would need atomic additions, which are slow and not reproducible.
+    """
+
+    indices: Tensor  # (atoms, slots): the neighbor
+    mirrors: Tensor  # (atoms, slots): the slot of this same pair in the neighbor's row
+    shifts: Tensor  # (3, atoms, slots): whole cell vectors to add to the neighbor's position
+    filled: Tensor  # (atoms, slots): False for padding
+
+    def to(self, device: torch.device | str) -> "NeighborTable":
+        return NeighborTable(*(tensor.to(device) for tensor in self))
+
+
+def find_neighbors(structure: Structure, cutoff: float) -> NeighborTable:
+    """All pairs within `cutoff` Å, periodic images included."""
+    folded = Folded.of(structure)
+    _refuse_crowding(_estimate_neighbors(folded, structure.pbc, cutoff), cutoff)
+    lengths = np.where(structure.pbc, 1.0, folded.fractions.max(axis=0) + cutoff)
+    search = vesin.NeighborList(cutoff=cutoff, full_list=False, n_threads=torch.get_num_threads())
+    first, second, shifts, distances = search.compute(
+        folded.fractions @ folded.basis, folded.basis * lengths[:, None], structure.pbc, "ijSd"
+    )
+    if len(distances) and distances.min() < COINCIDENT_DISTANCE:
+        closest = distances.argmin()
+        raise coincidence_error(int(first[closest]), int(second[closest]))
+    shifts = (shifts + folded.wraps[first] - folded.wraps[second]) @ folded.reduction
+
+    centers = np.concatenate([first, second])
+    counts = np.bincount(centers, minlength=len(structure.numbers))
+    _refuse_crowding(counts.max(), cutoff)
+    slots = np.empty_like(centers)
+    slots[np.argsort(centers, kind="stable")] = np.arange(len(centers)) - np.repeat(
+        counts.cumsum() - counts, counts
+    )
+    # At least two slots, because compiled graphs treat sizes 0 and 1 as special.
+    table = _empty_table(len(counts), max(2, counts.max()))
+    entries = centers * table.indices.shape[1] + slots
+    table.indices.numpy().reshape(-1)[entries] = np.concatenate([second, first])
+    table.mirrors.numpy().reshape(-1)[entries] = np.roll(slots, len(first))
+    table.shifts.numpy().reshape(3, -1)[:, entries] = np.concatenate([shifts, -shifts]).T
+    table.filled.numpy().reshape(-1)[entries] = True
+    return table
+
+
+def join_tables(tables: Sequence[NeighborTable]) -> NeighborTable:
+    """The table of several structures, their atoms numbered one after another."""
+    shapes = [table.indices.shape for table in tables]
+    joined = _empty_table(sum(shape[0] for shape in shapes), max(shape[1] for shape in shapes))
+    start = 0
+    for table, (atoms, slots) in zip(tables, shapes, strict=True):
+        for target, source in zip(joined, table._replace(indices=table.indices + start), strict=True):
+            target[..., start : start + atoms, :slots] = source
+        start += atoms
+    return joined
+
+
+def _empty_table(atoms: int, slots: int) -> NeighborTable:
+    rows, columns = np.indices((atoms, slots), dtype=np.int64)
+    arrays = rows, columns, np.zeros((3, atoms, slots), np.float32), np.zeros((atoms, slots), bool)
+    return NeighborTable(*map(torch.from_numpy, arrays))
+
+
+def _estimate_neighbors(folded: Folded, pbc: np.ndarray, cutoff: float) -> float:
+    """Neighbors of an atom in the densest region, from a histogram, so with no list of pairs in memory."""
+    heights = 1 / np.linalg.norm(np.linalg.inv(folded.basis), axis=0)
+    widths = np.where(pbc, 1 / np.maximum(1, np.floor(heights / cutoff)), cutoff)
+    bins = np.floor(folded.fractions / widths)
+    # Distant bins may share a key, which can only raise the estimate.
+    fullest = np.unique(bins @ [1.0, 2.0**17, 2.0**34], return_counts=True)[1].max()
+    density = fullest / (abs(np.linalg.det(folded.basis)) * widths.prod())
+    images = np.where(pbc, 2 * np.ceil(cutoff / heights) + 1, 1).prod()
+    return min(density * 4 / 3 * np.pi * cutoff**3, len(bins) * images)
+
+
+def _refuse_crowding(neighbors: float, cutoff: float) -> None:
+    if neighbors > MAXIMUM_NEIGHBORS:
+        raise InputError(
+            f"an atom has about {neighbors:,.0f} neighbors within {cutoff:g} Å, and the limit is "
+            f"{MAXIMUM_NEIGHBORS:,}. Are the cell and positions in Å, and has the cell not collapsed?"
+        )
+
+
+class NeighborCache:
+    """A table built `skin` Å wider than needed, and kept for as long as no pair can be missing from it."""
+
+    def __init__(self, cutoff: float, skin: float, device: torch.device) -> None:
+        self.cutoff, self.skin, self.device = cutoff, skin, device
+        self._built: tuple[Structure, NeighborTable] | None = None
+
+    def table_for(self, structure: Structure) -> NeighborTable:
+        if self._built is None or not self._covers(self._built[0], structure):
+            self._built = structure, find_neighbors(structure, self.cutoff + self.skin).to(self.device)
+        return self._built[1]
+
+    def _covers(self, old: Structure, new: Structure) -> bool:
+        if len(old.numbers) != len(new.numbers) or not np.array_equal(old.pbc, new.pbc):
+            return False
+        carried, stretch = old.positions, 1.0
+        if not np.array_equal(old.cell, new.cell):
+            # A change of cell shortens no pair by more than its smallest singular value does.
+            deformation = np.linalg.solve(full_basis(old.cell, old.pbc), full_basis(new.cell, new.pbc))
+            carried, stretch = carried @ deformation, np.linalg.svd(deformation, compute_uv=False)[-1]
+        moves = new.positions - carried
+        farthest = np.sqrt(np.einsum("ij,ij->i", moves, moves).max())
+        return bool(stretch * (self.cutoff + self.skin) - 2 * farthest >= self.cutoff)

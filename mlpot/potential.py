@@ -1,0 +1,143 @@
+"""The base class of every energy, and the sum of several."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+import torch
+from ase.data import chemical_symbols
+from torch import Tensor, nn
+
+from mlpot.batch import Batch
+from mlpot.errors import InputError
+from mlpot.references import CodeReference
+
+
+class Potential(nn.Module):
+    """Maps a `Batch` to one energy per atom. Potentials add with `+`.
+
+    Subclass it, and write `forward(batch)` to return (atoms,) energies in eV. Write no force code: forces
+    and stress are derivatives of that energy.
+
+    Args:
+        cutoff: The largest radius in Å that `forward` passes to `batch.neighborhood`, or None if it
+            reads no neighbors.
+        elements: The atomic numbers that it is defined for, or None for all.
+
+    Attributes:
+        has_stress: False where the energy ignores the cell, so that asking for stress raises.
+        has_atom_energies: False where only the sum over each structure means anything.
+    """
+
+    has_stress = True
+    has_atom_energies = True
+    # Buffers that `.float()` and `.to(dtype)` leave in float64.
+    _float64_buffers: tuple[str, ...] = ()
+    # For `save`: a wrapper's constructor takes the user's function first, and the file holds its name.
+    _wraps_function = False
+    _function_reference: CodeReference | None = None
+    _precision: Tensor
+    _constructor_call: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Remembering the call lets `save` store any subclass with no help from its author.
+        instance = super().__new__(cls)
+        instance.__dict__["_constructor_call"] = (args, kwargs)
+        return instance
+
+    def __init__(self, cutoff: float | None = None, elements: Iterable[int] | None = None) -> None:
+        super().__init__()
+        if cutoff is not None and not (isinstance(cutoff, Real) and 0 < float(cutoff) < math.inf):
+            raise InputError(f"cutoff must be a positive number of Å, not {cutoff!r}")
+        self.cutoff = None if cutoff is None else float(cutoff)
+        self.elements = None if elements is None else tuple(sorted({int(number) for number in elements}))
+        self.register_buffer("_precision", torch.empty(0), persistent=False)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The arithmetic inside this term. It follows `.to(dtype)`, as weights do."""
+        return self._precision.dtype
+
+    @property
+    def reach(self) -> float:
+        """The distance in Å beyond which an atom cannot change another's energy. Override it if that
+        is not the cutoff, as with message passing."""
+        return math.inf if self.cutoff is None else self.cutoff
+
+    @property
+    def terms(self) -> tuple["Potential", ...]:
+        """The potentials that this one is the sum of: itself alone, unless it was made by `+`."""
+        return (self,)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """(atoms,) energies in eV."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(batch)")
+
+    def __add__(self, other: "Potential") -> "Potential":
+        return Sum([self, other]) if isinstance(other, Potential) else NotImplemented
+
+    def __radd__(self, other: int) -> "Potential":
+        # The builtin `sum` starts from zero.
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
+    @property
+    def _label(self) -> str:
+        """What messages call this term."""
+        return type(self).__name__
+
+    def _admit(self, batch: Batch) -> None:
+        """Raise unless this term can be trusted on `batch`. It runs outside all tracing."""
+        if self.elements is None:
+            return
+        for structure in batch._structures:
+            unknown = set(np.flatnonzero(np.bincount(structure.numbers)).tolist()) - set(self.elements)
+            if unknown:
+                atom = np.flatnonzero(structure.numbers == min(unknown))[0]
+                raise InputError(
+                    f"atom {atom} is {chemical_symbols[min(unknown)]}, an element that {self._label} does "
+                    f"not know: it has {', '.join(chemical_symbols[number] for number in self.elements)}"
+                )
+
+    def _graph_key(self, batch: Batch) -> Hashable | None:
+        """What a compiled graph of this term has built in, or None if one graph serves every size."""
+        return None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        exact = {name: getattr(self, name) for name in self._float64_buffers}
+        super()._apply(fn, recurse)
+        for name, tensor in exact.items():
+            setattr(self, name, tensor.to(self._precision.device))
+        return self
+
+
+class Sum(Potential):
+    """Several potentials as one. Each keeps its own cutoff and arithmetic."""
+
+    def __init__(self, potentials: Sequence[Potential]) -> None:
+        terms = [term for potential in potentials for term in potential.terms]
+        known = [set(term.elements) for term in terms if term.elements is not None]
+        super().__init__(
+            cutoff=max((term.cutoff for term in terms if term.cutoff is not None), default=None),
+            elements=set.intersection(*known) if known else None,
+        )
+        self.parts = nn.ModuleList(terms)
+        self.has_stress = all(term.has_stress for term in terms)
+        self.has_atom_energies = all(term.has_atom_energies for term in terms)
+
+    @property
+    def reach(self) -> float:
+        return max(term.reach for term in self.terms)
+
+    @property
+    def terms(self) -> tuple[Potential, ...]:
+        return tuple(term for term in self.parts if isinstance(term, Potential))
+
+    def forward(self, batch: Batch) -> Tensor:
+        return torch.stack([term(batch).double() for term in self.terms]).sum(0)
+
+
+def cutoffs_of(potential: Potential) -> list[float]:
+    """The distinct cutoffs of its terms, each of which gets a neighbor table."""
+    return sorted({term.cutoff for term in potential.terms if term.cutoff is not None})

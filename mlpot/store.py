@@ -1,0 +1,180 @@
+"""The model file: safetensors, with a versioned JSON description in its header."""
+
+import json
+import os
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+
+import mlpot
+from mlpot.errors import InputError, MLPotError
+from mlpot.files import write_atomically
+from mlpot.placement import DTYPES, dtype_name
+from mlpot.potential import Potential, Sum
+from mlpot.references import CodeReference, reference_to, warn_if_unguarded_script
+
+FORMAT_VERSION = 1
+
+# The only classes that a file can ask for without `trust_code`. The names on the left are part of the
+# format, so the classes can move.
+_REGISTERED = {
+    "local_network": "mlpot.networks.local:LocalNetwork",
+    "wrapped_pair": "mlpot.legacy.pair:WrappedPair",
+    "wrapped_structure": "mlpot.legacy.structure:WrappedStructure",
+}
+
+
+def save(potential: Potential, path: str | os.PathLike[str]) -> None:
+    """Write a potential to one file, atomically. Python code is stored by name, never by value."""
+    description = describe(potential, Path(path).resolve().parent)
+    tensors = {
+        f"{index}.{name}": tensor.detach().cpu().contiguous().clone()
+        for index, term in enumerate(potential.terms)
+        for name, tensor in term.state_dict().items()
+    }
+    write_atomically(path, safetensors.torch.save(tensors, metadata={"mlpot": json.dumps(description)}))
+
+
+def load(path: str | os.PathLike[str], *, trust_code: bool = False) -> Potential:
+    """Read a saved potential, onto the CPU.
+
+    Args:
+        path: A file written by `save` or `mlpot fit`.
+        trust_code: Allow importing the Python code that the file names. Without it, no code is run, and
+            a file that names any is refused.
+    """
+    file = Path(path)
+    if not file.is_file():
+        raise InputError(f"cannot find the model file {file}")
+    try:
+        # Read rather than mapped, so that replacing the file cannot change a running model.
+        tensors = safetensors.torch.load(file.read_bytes())
+        with safetensors.safe_open(file, framework="pt") as stored:
+            description = json.loads((stored.metadata() or {})["mlpot"])
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise InputError(f"{file} is not an mlpot model, or is damaged ({error})") from error
+    try:
+        with torch.inference_mode(False):
+            potential = rebuild(description, file.resolve().parent, trust_code=trust_code)
+            for index, term in enumerate(potential.terms):
+                prefix = f"{index}."
+                _restore(
+                    term, {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+                )
+    except MLPotError as error:
+        raise InputError(f"{file}: {error}") from error
+    except (LookupError, TypeError, ValueError, RuntimeError) as error:
+        reason = " ".join(str(error).split())
+        raise InputError(
+            f"{file} is damaged, or does not fit its code ({type(error).__name__}: {reason})"
+        ) from error
+    return potential
+
+
+def describe(potential: Potential, folder: Path) -> dict[str, Any]:
+    """All but the weights, as JSON for a file in `folder`. Raises if the potential cannot be saved."""
+    if not isinstance(potential, Potential):
+        raise InputError(f"only a Potential can be saved, not a {type(potential).__name__}")
+    terms = [_describe_term(term, folder) for term in potential.terms]
+    return {"format_version": FORMAT_VERSION, "written_by": mlpot.__version__, "terms": terms}
+
+
+def rebuild(description: dict[str, Any], folder: Path, *, trust_code: bool) -> Potential:
+    """The potential that `describe` described, with untrained weights."""
+    if description["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"it has format version {description['format_version']}, and this mlpot reads up to "
+            f"{FORMAT_VERSION}: upgrade mlpot"
+        )
+    entries = description["terms"]
+    references = [entry["code"] and CodeReference.from_json(entry["code"], folder) for entry in entries]
+    if not trust_code and any(references):
+        raise InputError(
+            f"loading it would import and run {', '.join(str(code) for code in references if code)}. "
+            "If you trust that code, pass trust_code=True, or --trust-code to a command."
+        )
+    # A constructor may draw initial weights, and loading should not move the caller's random stream.
+    with torch.random.fork_rng(devices=[]):
+        terms = [_rebuild_term(entry, code) for entry, code in zip(entries, references, strict=True)]
+    return terms[0] if len(entries) < 2 else Sum(terms)
+
+
+def _describe_term(term: Potential, folder: Path) -> dict[str, Any]:
+    home = f"{type(term).__module__}:{type(term).__qualname__}"
+    kind = next((name for name, registered in _REGISTERED.items() if registered == home), "custom")
+    arguments, keywords = term._constructor_call
+    reference = reference_to(type(term)) if kind == "custom" else term._function_reference
+    if reference is None and (kind == "custom" or term._wraps_function):
+        raise InputError(
+            f"{term._label} cannot be saved, because no other process could import it. A lambda, a closure "
+            "and anything defined in a notebook have no importable name: define it at the top of a .py file."
+        )
+    if reference is not None:
+        warn_if_unguarded_script(reference)
+    return {
+        "kind": kind,
+        "code": reference and reference.to_json(folder),
+        "arguments": _encode(list(arguments), term._label),
+        "keywords": {name: _encode(value, f"{name} of {term._label}") for name, value in keywords.items()},
+        "dtype": dtype_name(term.dtype),
+    }
+
+
+def _rebuild_term(entry: dict[str, Any], reference: CodeReference | None) -> Potential:
+    arguments = _decode(entry["arguments"])
+    keywords = {name: _decode(value) for name, value in entry["keywords"].items()}
+    if entry["kind"] == "custom" and reference is not None:
+        constructor = reference.resolve()
+    elif entry["kind"] in _REGISTERED:
+        module, name = _REGISTERED[entry["kind"]].split(":")
+        constructor = getattr(import_module(module), name)
+        if constructor._wraps_function:
+            # The reference alone takes this place, so that no text in the file can pose as code.
+            arguments = [reference, *arguments]
+    else:
+        raise InputError(f"it holds a term of kind {entry['kind']!r}, which this mlpot lacks: upgrade mlpot")
+    term: Potential = constructor(*arguments, **keywords)
+    return term if term.dtype == DTYPES[entry["dtype"]] else term.to(DTYPES[entry["dtype"]])
+
+
+def _restore(term: Potential, tensors: dict[str, torch.Tensor]) -> None:
+    term.load_state_dict(tensors)
+    if any(tensor.isnan().any() for tensor in tensors.values()):
+        raise InputError(f"the weights of {term._label} hold NaN")
+
+
+def _encode(value: Any, place: str) -> Any:
+    """JSON that keeps arrays, tuples and a dictionary's keys as they were."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list):
+        return [_encode(item, place) for item in value]
+    if isinstance(value, tuple):
+        return {"tuple": _encode(list(value), place)}
+    if isinstance(value, dict):
+        return {"dict": [_encode(list(item), place) for item in value.items()]}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return {"array": value.tolist(), "dtype": value.dtype.name}
+    raise InputError(
+        f"cannot save the {type(value).__name__} given to {place}: arguments must be numbers, text, NumPy "
+        "arrays, or lists and dictionaries of those"
+    )
+
+
+def _decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_decode(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "tuple" in value:
+        return tuple(_decode(value["tuple"]))
+    if "dict" in value:
+        return dict(_decode(value["dict"]))
+    return np.array(value["array"], dtype=value["dtype"])

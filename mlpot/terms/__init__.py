@@ -1,0 +1,1 @@
+"""Physical terms that add to any potential."""

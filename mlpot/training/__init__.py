@@ -1,0 +1,6 @@
+"""Training with Lightning."""
+
+from mlpot.training.data import StructureDataModule
+from mlpot.training.module import PotentialModule
+
+__all__ = ["PotentialModule", "StructureDataModule"]

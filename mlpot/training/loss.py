@@ -1,0 +1,28 @@
+"""The training loss: norms of errors, which outliers sway less than squares."""
+
+import torch
+from torch import Tensor
+
+from mlpot.datasets.samples import Values
+
+# Rounds the norm's tip, where an error of exactly zero would have no gradient.
+_SOFTENING = 1e-4
+
+
+def masked_errors(predictions: Values, labels: Values) -> list[Tensor]:
+    """Errors of energy, forces and stress as (rows, components), without the rows that have no label."""
+    errors = [
+        (found - label).reshape(len(label), -1) for found, label in zip(predictions, labels, strict=True)
+    ]
+    present = [~label.reshape(len(label), -1)[:, 0].isnan() for label in labels]
+    # A NaN stress is a structure with no volume or a model with no stress. Other NaNs must show.
+    present[2] = present[2] & ~predictions.stress[:, 0].isnan()
+    return [error[rows] for error, rows in zip(errors, present, strict=True)]
+
+
+def weighted_loss(predictions: Values, labels: Values, weights: tuple[float, float, float]) -> Tensor:
+    terms = [
+        weight * (error.square().sum(1) + _SOFTENING**2).sqrt().sum() / max(len(error), 1)
+        for weight, error in zip(weights, masked_errors(predictions, labels), strict=True)
+    ]
+    return torch.stack(terms).sum()
