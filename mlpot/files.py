@@ -2,14 +2,17 @@
 
 import os
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 from mlpot.errors import InputError
 
 
-def require_writable(path: str | os.PathLike[str]) -> None:
-    """Make the folder of `path`, and raise if a file could not be written there."""
+def require_output(path: str | os.PathLike[str], inputs: Iterable[str | os.PathLike[str]] = ()) -> None:
+    """Make the folder of `path`, and raise if it could not be written, or is one of the `inputs`."""
     target = Path(path)
+    if target.resolve() in [Path(source).resolve() for source in inputs]:
+        raise InputError(f"cannot write {target}: it is also an input, which would be lost")
     if target.is_dir():
         raise InputError(f"cannot write {target}: it is a folder")
     try:
@@ -22,7 +25,7 @@ def require_writable(path: str | os.PathLike[str]) -> None:
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     """Replace `path` by `content` in one step, or leave it as it was."""
-    require_writable(path)
+    require_output(path)
     target = Path(path).resolve()
     temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
     try:

@@ -8,7 +8,7 @@ from pytorch_lightning.callbacks import Timer
 _WARM_UP = 0.02
 
 
-def run_progress(trainer: pl.Trainer) -> float:
+def local_progress(trainer: pl.Trainer) -> float:
     """From 0 to 1. Both the timer and the step count are restored with a checkpoint."""
     fractions = []
     for timer in trainer.callbacks:  # type: ignore[attr-defined]
@@ -17,9 +17,12 @@ def run_progress(trainer: pl.Trainer) -> float:
     if 0 < trainer.estimated_stepping_batches < math.inf:
         fractions.append((trainer.global_step + 0.5) / trainer.estimated_stepping_batches)
     # With no limit at all, the rate stays at its peak.
-    progress = min(1.0, max(fractions, default=_WARM_UP))
-    # Clocks differ between processes, and their weights must not.
-    return trainer.strategy.broadcast(progress)
+    return min(1.0, max(fractions, default=_WARM_UP))
+
+
+def run_progress(trainer: pl.Trainer) -> float:
+    """The first process's progress: clocks differ between processes, and their weights must not."""
+    return trainer.strategy.broadcast(local_progress(trainer))
 
 
 def rate_factor(progress: float) -> float:

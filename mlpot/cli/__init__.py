@@ -1,0 +1,34 @@
+"""The `mlpot` command. Each subcommand is imported only when it is run, so that `--help` is instant."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from mlpot import __version__
+from mlpot.errors import MLPotError
+
+_COMMANDS = {
+    "fit": "train a potential on labelled structures",
+    "evaluate": "report a saved model's errors on labelled structures",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a subcommand, and return the exit status."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    parser = argparse.ArgumentParser(prog="mlpot", description="Machine-learning interatomic potentials.")
+    parser.add_argument("--version", action="version", version=f"mlpot {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="command")
+    for name, summary in _COMMANDS.items():
+        subparsers.add_parser(name, help=summary)
+    command = parser.parse_args(arguments[:1]).command
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            import_module(f"mlpot.cli.{command}").run(arguments[1:])
+    except (MLPotError, OSError) as error:
+        print(f"mlpot {command}: error: {error}", file=sys.stderr)
+        return 1
+    return 0
