@@ -3,7 +3,9 @@
 import numpy as np
 
 
-def pair_energy(r: np.ndarray, depth: float = 1.0, stiffness: float = 1.5, distance: float = 2.35) -> np.ndarray:
+def pair_energy(
+    r: np.ndarray, depth: float = 1.0, stiffness: float = 1.5, distance: float = 2.35
+) -> np.ndarray:
     """The energy of each pair at distances `r`, for `mlpot.wrap_pair`."""
     decay = np.exp(-stiffness * (r - distance))
     return depth * decay * (decay - 2)

@@ -26,12 +26,16 @@ def sample(temperature: int, count: int, seed: int) -> Iterator[Atoms]:
     atoms = molecule("CH3CH2OH")
     atoms.calc = TBLite(method="GFN2-xTB", accuracy=0.1, verbosity=0)
     random = np.random.default_rng([seed, temperature])
-    dynamics = Langevin(atoms, 0.5 * units.fs, temperature_K=temperature, friction=0.02 / units.fs, fixcm=False, rng=random)
+    dynamics = Langevin(
+        atoms, 0.5 * units.fs, temperature_K=temperature, friction=0.02 / units.fs, fixcm=False, rng=random
+    )
     dynamics.run(500)
     for _ in range(count):
         dynamics.run(STEPS_BETWEEN_FRAMES)
         frame = Atoms(atoms.numbers, atoms.positions, info={"config_type": f"md_{temperature}K"})
-        frame.calc = SinglePointCalculator(frame, energy=atoms.get_potential_energy(), forces=atoms.get_forces())
+        frame.calc = SinglePointCalculator(
+            frame, energy=atoms.get_potential_energy(), forces=atoms.get_forces()
+        )
         yield frame
 
 

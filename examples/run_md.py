@@ -24,7 +24,9 @@ def main() -> None:
     parser.add_argument("--timestep", type=float, default=0.5, help="fs")
     parser.add_argument("--temperature", type=float, default=400.0, help="K, of the first velocities")
     parser.add_argument("--plot", type=Path, default=Path("output/md.png"))
-    parser.add_argument("--trust-code", action="store_true", help="import the NumPy code that the model names")
+    parser.add_argument(
+        "--trust-code", action="store_true", help="import the NumPy code that the model names"
+    )
     options = parser.parse_args()
 
     atoms = ase.io.read(options.structure, 0)
@@ -34,7 +36,9 @@ def main() -> None:
 
     dynamics = VelocityVerlet(atoms, options.timestep * units.fs)
     start = time.perf_counter()
-    history = [(atoms.get_potential_energy(), atoms.get_kinetic_energy()) for _ in dynamics.irun(options.steps)]
+    history = [
+        (atoms.get_potential_energy(), atoms.get_kinetic_energy()) for _ in dynamics.irun(options.steps)
+    ]
     potential, kinetic = 1000 * (np.array(history) - history[0]).T / len(atoms)
     total = potential + kinetic
     print(f"{options.steps} steps in {time.perf_counter() - start:.0f} s")
@@ -43,7 +47,11 @@ def main() -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     times = options.timestep * np.arange(len(total))
-    for values, label, width in ((potential, "potential", 0.6), (kinetic, "kinetic", 0.6), (total, "total", 2)):
+    for values, label, width in (
+        (potential, "potential", 0.6),
+        (kinetic, "kinetic", 0.6),
+        (total, "total", 2),
+    ):
         axes.plot(times, values, label=label, linewidth=width)
     axes.set(xlabel="time (fs)", ylabel="change in energy (meV/atom)")
     figure.legend(ncols=3, loc="outside upper center")

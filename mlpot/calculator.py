@@ -70,7 +70,8 @@ class MLPotCalculator(BaseCalculator):
 
     def _start(self) -> None:
         self._device = self._potential._precision.device
-        self._runners = [TermRunner(term, self._mode) for term in self._potential.terms]
+        reported: set[str] = set()
+        self._runners = [TermRunner(term, self._mode, reported) for term in self._potential.terms]
         self._caches = [
             NeighborCache(cutoff, self._skin, self._device) for cutoff in cutoffs_of(self._potential)
         ]

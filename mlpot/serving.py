@@ -36,8 +36,10 @@ class _Graph:
 class TermRunner:
     """Evaluates one term of a potential, with gradients off, on one structure at a time."""
 
-    def __init__(self, term: Potential, mode: CompileMode) -> None:
+    def __init__(self, term: Potential, mode: CompileMode, reported: set[str]) -> None:
         self.term, self.mode = term, mode
+        # Shared by the terms of one potential, so that a missing compiler is mentioned once.
+        self._reported = reported
         self.compilations = 0
         # Inputs of the graph rather than constants in it, so that a changed weight is never missed.
         self._weights = dict(term.named_parameters()) | dict(term.named_buffers())
@@ -61,13 +63,18 @@ class TermRunner:
         except CompileError as error:
             if self.mode is True and not isinstance(error, NotOneGraphError):
                 raise CompileError(f"cannot compile {self.term._label}: {error}") from error
-            warnings.warn(f"{self.term._label} stays in eager mode: {error}", stacklevel=2)
+            self._warn(error)
             self.mode = False
         start = time.perf_counter()
         derivatives = differentiate_term(self.term, batch)
         # No single call decides: the first also pays for imports, and one large structure is not a run.
         graph.eager_seconds += min(time.perf_counter() - start, COMPILE_SECONDS / 4)
         return derivatives
+
+    def _warn(self, error: CompileError) -> None:
+        if str(error) not in self._reported:
+            self._reported.add(str(error))
+            warnings.warn(f"{self.term._label} stays in eager mode: {error}", stacklevel=2)
 
     def _graph_for(self, batch: Batch) -> _Graph:
         # Inductor builds the thread count into its loops.

@@ -1,5 +1,6 @@
 """The model file: safetensors, with a versioned JSON description in its header."""
 
+import hashlib
 import json
 import os
 from importlib import import_module
@@ -37,6 +38,7 @@ def save(potential: Potential, path: str | os.PathLike[str]) -> None:
         for index, term in enumerate(potential.terms)
         for name, tensor in term.state_dict().items()
     }
+    description["weights_sha256"] = _checksum(tensors)
     write_atomically(path, safetensors.torch.save(tensors, metadata={"mlpot": json.dumps(description)}))
 
 
@@ -61,6 +63,8 @@ def load(path: str | os.PathLike[str], *, trust_code: bool = False) -> Potential
     try:
         with torch.inference_mode(False):
             potential = rebuild(description, file.resolve().parent, trust_code=trust_code)
+            if description["weights_sha256"] != _checksum(tensors):
+                raise InputError("its weights are damaged: they do not match their checksum")
             for index, term in enumerate(potential.terms):
                 prefix = f"{index}."
                 _restore(
@@ -140,6 +144,13 @@ def _rebuild_term(entry: dict[str, Any], reference: CodeReference | None) -> Pot
         raise InputError(f"it holds a term of kind {entry['kind']!r}, which this mlpot lacks: upgrade mlpot")
     term: Potential = constructor(*arguments, **keywords)
     return term if term.dtype == DTYPES[entry["dtype"]] else term.to(DTYPES[entry["dtype"]])
+
+
+def _checksum(tensors: dict[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()
 
 
 def _restore(term: Potential, tensors: dict[str, torch.Tensor]) -> None:

@@ -35,8 +35,17 @@ _STEP = 1e-5
 
 def check_all(potential: Potential, atoms: Atoms, *, compile: bool = True) -> None:
     """Run every check that applies, and report all that fail. `compile=False` leaves out the slow one."""
-    checks = [check_translation, check_rotation, check_permutation, check_extensivity, check_forces, check_batching]
-    checks += [check_stress] * (potential.has_stress and atoms.cell.rank == 3) + [check_compiled] * compile
+    checks = [
+        check_translation,
+        check_rotation,
+        check_permutation,
+        check_extensivity,
+        check_forces,
+        check_batching,
+    ]
+    checks += [check_stress] * bool(potential.has_stress and atoms.cell.rank == 3) + [
+        check_compiled
+    ] * compile
     failures = []
     for check in checks:
         try:
@@ -121,7 +130,9 @@ def check_stress(potential: Potential, atoms: Atoms, *, tolerance: float = 1e-5)
             strained.set_cell(atoms.cell.array @ deformation, scale_atoms=True)
             slopes[component] += sign * calculator.get_potential_energy(strained) / (2 * _STEP)
     found = {"stress times volume": calculator.get_stress(atoms) * atoms.get_volume()}
-    _require("finite differences", found, {"stress times volume": slopes}, tolerance + _rounding(calculator, atoms))
+    _require(
+        "finite differences", found, {"stress times volume": slopes}, tolerance + _rounding(calculator, atoms)
+    )
 
 
 def check_batching(potential: Potential, atoms: Atoms, *, tolerance: float = 1e-8) -> None:
@@ -169,7 +180,10 @@ def _results(potential: Potential, atoms: Atoms) -> _Results:
 
 
 def _results_from(calculator: MLPotCalculator, atoms: Atoms) -> _Results:
-    results = {"energy": np.array(calculator.get_potential_energy(atoms)), "forces": calculator.get_forces(atoms)}
+    results = {
+        "energy": np.array(calculator.get_potential_energy(atoms)),
+        "forces": calculator.get_forces(atoms),
+    }
     if "stress" in calculator.results:
         results["stress"] = calculator.results["stress"][[[0, 5, 4], [5, 1, 3], [4, 3, 2]]]
     return results

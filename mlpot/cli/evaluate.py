@@ -12,10 +12,14 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("data", help="labelled structures as extended XYZ, in eV and Å")
     parser.add_argument("--json", action="store_true", help="print JSON, in eV and Å, in place of the table")
     parser.add_argument("--plot", metavar="FILE", help="write a parity plot: .png, .pdf or .svg")
-    parser.add_argument("--trust-code", action="store_true", help="import the Python code that the model names")
+    parser.add_argument(
+        "--trust-code", action="store_true", help="import the Python code that the model names"
+    )
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
     for label in ("energy", "forces", "stress"):
-        parser.add_argument(f"--{label}-key", f"--{label}_key", metavar="KEY", help=f"the name of the {label} in the data")
+        parser.add_argument(
+            f"--{label}-key", f"--{label}_key", metavar="KEY", help=f"the name of the {label} in the data"
+        )
     options = parser.parse_args(arguments)
 
     from mlpot import evaluation
@@ -28,7 +32,12 @@ def run(arguments: list[str]) -> None:
     if options.plot:
         require_output(options.plot, inputs=[options.model, options.data])
     potential = placed_copy(load(options.model, trust_code=options.trust_code), options.device)
-    atoms = read(options.data, energy_key=options.energy_key, forces_key=options.forces_key, stress_key=options.stress_key)
+    atoms = read(
+        options.data,
+        energy_key=options.energy_key,
+        forces_key=options.forces_key,
+        stress_key=options.stress_key,
+    )
     comparisons = evaluation.compare(potential, Frames.numbered(atoms, options.data))
     overall, groups = evaluation.errors(comparisons), evaluation.errors_by_group(comparisons)
     if options.json:

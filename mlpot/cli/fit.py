@@ -52,7 +52,9 @@ class Term:
             return wrap(self.function, params=self.params, trainable=self.trainable)
         if self.cutoff is None:
             raise InputError(f"term {self.function}: a pair function needs a cutoff, in Å")
-        return wrap_pair(self.function, self.cutoff, params=self.params, trainable=self.trainable, shift=self.shift)
+        return wrap_pair(
+            self.function, self.cutoff, params=self.params, trainable=self.trainable, shift=self.shift
+        )
 
 
 class ConfiguredModule(PotentialModule):
@@ -71,9 +73,20 @@ class ConfiguredModule(PotentialModule):
 
 class FitCLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--output", type=str, default="model.mlpot", help="Where to save the trained model.")
-        parser.add_argument("--preset", type=Literal["fast", "none"], default="fast", help="The network; none fits model.terms alone.")
-        parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to resume from, with the options that wrote it.")
+        parser.add_argument(
+            "--output", type=str, default="model.mlpot", help="Where to save the trained model."
+        )
+        parser.add_argument(
+            "--preset",
+            type=Literal["fast", "none"],
+            default="fast",
+            help="The network; none fits model.terms alone.",
+        )
+        parser.add_argument(
+            "--ckpt_path",
+            type=str | None,
+            help="A checkpoint to resume from, with the options that wrote it.",
+        )
         parser.link_arguments("preset", "model.preset")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
@@ -88,9 +101,16 @@ class FitCLI(LightningCLI):
 
 def run(arguments: list[str]) -> None:
     # Advice on loader workers and logging intervals does not apply to small batches held in memory.
-    for noise in (".*does not have many workers", ".*smaller than the logging interval", ".*LeafSpec", ".*tensorboardX"):
+    for noise in (
+        ".*does not have many workers",
+        ".*smaller than the logging interval",
+        ".*LeafSpec",
+        ".*tensorboardX",
+    ):
         warnings.filterwarnings("ignore", noise)
-    logging.getLogger("pytorch_lightning.utilities.rank_zero").addFilter(lambda record: "Tip:" not in record.getMessage())
+    logging.getLogger("pytorch_lightning.utilities.rank_zero").addFilter(
+        lambda record: "Tip:" not in record.getMessage()
+    )
     try:
         cli = FitCLI(
             ConfiguredModule,
@@ -130,7 +150,10 @@ def _fit(cli: FitCLI) -> None:
         return
     save(module.potential, output)
     sys.stderr.flush()
-    rows = [(name, evaluation.errors(evaluation.compare(module.potential, frames))) for name, frames in data._frames.items()]
+    rows = [
+        (name, evaluation.errors(evaluation.compare(module.potential, frames)))
+        for name, frames in data._frames.items()
+    ]
     print(f"\n{evaluation.format_table(rows)}\n")
     for term in module.potential.terms:
         if isinstance(term, WrappedFunction) and term._trainable:
@@ -144,4 +167,6 @@ def _require_checkpoint(path: str) -> None:
     try:
         torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError) as error:
-        raise InputError(f"{path} is not a checkpoint, is damaged, or holds pickled objects, which are never loaded") from error
+        raise InputError(
+            f"{path} is not a checkpoint, is damaged, or holds pickled objects, which are never loaded"
+        ) from error

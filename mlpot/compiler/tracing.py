@@ -70,9 +70,9 @@ class Trace:
         _transpose_before_multiplying(self.graph.graph)
         self.graph.graph.eliminate_dead_code()
         self.graph.recompile()
-        if len(self.graph.graph.nodes) > MAXIMUM_OPERATIONS:
+        if (operations := len(self.graph.graph.nodes)) > MAXIMUM_OPERATIONS:
             raise NotOneGraphError(
-                f"its graph has {len(self.graph.graph.nodes):,} operations, and the limit is {MAXIMUM_OPERATIONS:,}"
+                f"its graph has {operations:,} operations, and the limit is {MAXIMUM_OPERATIONS:,}"
             )
         for axis, symbol in zip(sizes, self._symbols, strict=True):
             if self._shapes.replace(symbol).is_number:

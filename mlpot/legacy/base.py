@@ -95,7 +95,8 @@ class WrappedFunction(Potential):
         argument = self._later_arguments().get(name)
         if argument is None or argument.default is Parameter.empty:
             raise WrapError(
-                f"trainable {name!r} has no starting value: add it to params. {self._label} takes {self._function.signature}"
+                f"trainable {name!r} has no starting value: add it to params. "
+                f"{self._label} takes {self._function.signature}"
             )
         return argument.default
 

@@ -108,7 +108,8 @@ class WrappedPair(WrappedFunction):
             )
         if not close(real(distances, second, first), expected, 1e-10):
             raise WrapError(
-                f"{self._label} changes when atomic numbers {first} and {second} swap places, but a pair has no order"
+                f"{self._label} changes when atomic numbers {first} and {second} swap places, "
+                "but a pair has no order"
             )
         if self._shift and not np.isfinite(real(np.full(2, self._radius))).all():
             raise WrapError(f"{self._label} is NaN or infinite at the cutoff, so it cannot be shifted")

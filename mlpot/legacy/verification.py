@@ -101,7 +101,7 @@ def verify(
                 break
         else:
             raise WrapError(
-                f"cannot wrap {function.name}: its traced gradient by {name} disagrees with finite differences"
+                f"cannot wrap {function.name}: its gradient by {name} disagrees with finite differences"
             )
 
 

@@ -22,8 +22,8 @@ from mlpot.terms.zbl import zbl_constants, zbl_energy
 
 # Up to this many elements each get their own density. More share them, so the cost stops growing.
 _SPECIES_CHANNELS = 4
-# In units of a pair's core distance: where repulsion begins, and over what range the network levels off.
-_REPULSION_START, _LEVELING_WIDTH = 1.15, 0.4
+# Below a pair's core distance repulsion sets in, and over this share of it the network levels off.
+_LEVELING_WIDTH = 0.4
 
 
 class LocalNetwork(Potential):
@@ -149,7 +149,7 @@ class LocalNetwork(Potential):
             core, *zbl = (table.to(self.dtype)[species[:, None], neighbor_species] for table in tables)
         else:
             core, *zbl = (table.to(self.dtype) for table in tables)
-        switch = envelope((distances / (_REPULSION_START * core).clamp(max=self.radius)) ** 3)
+        switch = envelope((distances / core.clamp(max=self.radius)) ** 3)
         repulsion = torch.where(neighbors.mask, switch * zbl_energy(distances, *zbl), 0).sum(1) / 2
 
         # Below the shortest distances of the training data the network's input levels off, so whatever

@@ -75,7 +75,7 @@ class StructureDataModule(pl.LightningDataModule):
 
     def _split(self, frames: Frames) -> tuple[Frames, Frames]:
         order = np.random.default_rng(self._split_seed).permutation(len(frames.atoms)).tolist()
-        # Training keeps isolated atoms, and the first frame of every element, or the model could not know them.
+        # Training keeps isolated atoms and one frame of every element, or the model could not know them.
         seen: set[int] = set()
         spare = []
         for index in order:
@@ -106,7 +106,7 @@ class StructureDataModule(pl.LightningDataModule):
         samples = self._samples_of(name, cutoffs_of(potential), potential)
         sizes = [len(atoms) for atoms in self._frames["train"].atoms]
         batch_size = self._batch_size or max(1, round(_ATOMS_PER_BATCH / np.mean(sizes)))
-        return DataLoader(samples, batch_size, shuffle=name == "train", collate_fn=join_samples)  # type: ignore[arg-type]
+        return DataLoader(samples, batch_size=batch_size, shuffle=name == "train", collate_fn=join_samples)  # type: ignore[arg-type]
 
     def train_dataloader(self) -> DataLoader[Sample]:
         return self._loader("train")

@@ -28,7 +28,9 @@ class RunProgressBar(ProgressBar):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._enabled and sys.stderr.isatty():
             layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}  {desc}"
-            self._bar = tqdm(total=1.0, initial=local_progress(trainer), bar_format=layout, mininterval=0.5, miniters=0)
+            self._bar = tqdm(
+                total=1.0, initial=local_progress(trainer), bar_format=layout, mininterval=0.5, miniters=0
+            )
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
         progress = local_progress(trainer)
@@ -48,11 +50,19 @@ def _status(trainer: pl.Trainer) -> str:
     metrics = trainer.callback_metrics
     units = {"validation_energy_rmse": "meV/atom", "validation_forces_rmse": "meV/Å"}
     errors = [f"{1000 * metrics[name]:.1f} {unit}" for name, unit in units.items() if name in metrics]
-    detail = "validation RMSE " + ", ".join(errors) if errors else f"loss {metrics.get('train_loss', float('nan')):.4f}"
+    detail = (
+        "validation RMSE " + ", ".join(errors)
+        if errors
+        else f"loss {metrics.get('train_loss', float('nan')):.4f}"
+    )
     return f"epoch {trainer.current_epoch}, {detail}"
 
 
 def progress_callbacks(configured: Any) -> list[pl.Callback]:
     """This bar, unless the user's callbacks, as parsed from the options, bring their own."""
     entries = configured if isinstance(configured, list) else [configured]
-    return [] if any("ProgressBar" in getattr(entry, "class_path", "") for entry in entries) else [RunProgressBar()]
+    return (
+        []
+        if any("ProgressBar" in getattr(entry, "class_path", "") for entry in entries)
+        else [RunProgressBar()]
+    )

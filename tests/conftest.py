@@ -1,0 +1,24 @@
+import pytest
+import torch
+from hypothesis import settings
+
+import mlpot
+from mlpot.training import PotentialModule, StructureDataModule
+from tests.helpers import ETHANOL_TRAIN, quiet_trainer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def ethanol_model():
+    torch.manual_seed(0)
+    module = PotentialModule()
+    data = StructureDataModule(mlpot.read(ETHANOL_TRAIN)[::2], batch_size=8)
+    quiet_trainer(max_steps=300).fit(module, datamodule=data)
+    return module.potential
