@@ -51,7 +51,7 @@ class Potential(nn.Module):
         super().__init__()
         if cutoff is not None and not (isinstance(cutoff, Real) and 0 < float(cutoff) < math.inf):
             raise InputError(f"cutoff must be a positive number of Å, not {cutoff!r}")
-        self.cutoff = None if cutoff is None else float(cutoff)
+        self.cutoff: float | None = None if cutoff is None else float(cutoff)
         self.elements = None if elements is None else tuple(sorted({int(number) for number in elements}))
         self.register_buffer("_precision", torch.empty(0), persistent=False)
 

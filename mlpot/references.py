@@ -8,7 +8,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial, reduce
 from pathlib import Path
@@ -104,9 +104,8 @@ def reference_to(code: Any) -> CodeReference | None:
     candidates = dict(vars(module))
     qualified = getattr(owner, "__qualname__", "")
     if "." in qualified and "<locals>" not in qualified:
-        candidates[qualified] = reduce(
-            lambda found, part: getattr(found, part, None), qualified.split("."), module
-        )
+        with suppress(InputError):
+            candidates[qualified] = _attribute(module, qualified)
     names = [name for name, value in candidates.items() if value is owner]
     return _reference_in(module, (qualified if qualified in names else names[0]) + suffix) if names else None
 

@@ -79,7 +79,7 @@ class TermRunner:
     def _graph_for(self, batch: Batch) -> _Graph:
         # Inductor builds the thread count into its loops.
         key = self.term._graph_key(batch), torch.get_num_threads()
-        self._graphs[key] = self._graphs.pop(key, None) or _Graph()
+        self._graphs[key] = self._graphs.pop(key, _Graph())
         if len(self._graphs) > _GRAPHS_KEPT:
             del self._graphs[next(iter(self._graphs))]
         return self._graphs[key]

@@ -34,12 +34,12 @@ def test_legacy_idioms_are_right_at_several_sizes(monkeypatch):
     energies, sample = (find_code(f"{file}:{name}")[0] for name in ("ENERGIES", "sample_positions"))
     for name, function in energies.items():
         calculator = mlpot.MLPotCalculator(mlpot.wrap(function), compile=False)
-        for count, seed in ((8, 0), (8, 1), (6, 2)):
+        for count, seed in ((8, 0), (8, 1), (6, 3)):
             atoms = Atoms(f"H{count}", sample(count, seed))
             assert calculator.get_potential_energy(atoms) == pytest.approx(
                 function(sample(count, seed)), rel=1e-10
             ), name
-            slopes = numerical_gradient(function, atoms.positions, step=1e-7)
+            slopes = numerical_gradient(function, atoms.positions)
             np.testing.assert_allclose(
                 calculator.get_forces(atoms), -slopes, rtol=1e-5, atol=1e-6, err_msg=name
             )

@@ -112,7 +112,7 @@ def _parse(lines: list[str], first_line: int) -> Atoms:
     names = {name.lower(): name for name in columns}
     if "pos" not in names or not {"species", "z"} & set(names):
         raise InputError(f"Properties must include species and pos, but has only {', '.join(columns)}")
-    numbers = columns.pop(names["z"]) if "z" in names else None
+    numbers: Any = columns.pop(names["z"]) if "z" in names else None
     if "species" in names:
         numbers = [_atomic_number(symbol) for symbol in columns.pop(names["species"])]
     lattice = info.pop("lattice", None)

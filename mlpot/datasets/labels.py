@@ -96,7 +96,7 @@ def _numbers(value: Any, key: str) -> np.ndarray:
 def labels_of(atoms: Atoms) -> dict[str, Any]:
     """The energy, forces and stress that a frame's calculator has stored, whichever it has."""
     results = getattr(atoms.calc, "results", {})
-    labels = {"energy": results.get("free_energy", results.get("energy"))}
+    labels: dict[str, Any] = {"energy": results.get("free_energy", results.get("energy"))}
     labels |= {"forces": results.get("forces"), "stress": results.get("stress")}
     if np.shape(labels["stress"]) == (3, 3):
         labels["stress"] = full_3x3_to_voigt_6_stress(labels["stress"])

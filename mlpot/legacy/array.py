@@ -240,7 +240,7 @@ class TracedArray(NDArrayOperatorsMixin):
     def astype(self, dtype: Any) -> "TracedArray":
         return TracedArray(self.tracer, self.tensor.to(self.tracer.attempt(self.tracer.torch_dtype, dtype)))
 
-    def conj(self) -> "TracedArray":
+    def conj(self) -> Any:
         return np.conjugate(self)
 
     def item(self) -> "TracedArray":

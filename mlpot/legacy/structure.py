@@ -62,7 +62,7 @@ class WrappedStructure(WrappedFunction):
 
     def _facts(self, structure: Structure, cell: Tensor | np.ndarray) -> dict[str, Any]:
         """The arguments that come from the structure. One that it lacks keeps its default."""
-        facts = {
+        facts: dict[str, Any] = {
             "cell": cell,
             "pbc": structure.pbc,
             "numbers": structure.numbers,

@@ -93,6 +93,8 @@ class LocalNetwork(Potential):
         if count == species_channels:
             self.neighbor_embedding.data = torch.eye(count, dtype=torch.float32)
         self.center_gains = nn.Parameter(torch.ones(2, count, channels))
+        # With one element, `forward` skips both.
+        self.neighbor_embedding.requires_grad = self.center_gains.requires_grad = count > 1
         self.center_biases = nn.Parameter(torch.zeros(count, hidden))
         self.density_weights = random(3, degree_count, densities, channels, fan_in=densities)
         self.product_weights = random(degree_count, channels, channels, fan_in=channels)

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from mlpot.datasets.samples import Values
 
-# Rounds the norm's tip, where an error of exactly zero would have no gradient.
-_SOFTENING = 1e-4
+# For energy, forces and stress. Below these errors the norm turns into a square: an error of exactly zero
+# then has a gradient, and a frame that is already right stops adding noise to the step.
+_SOFTENINGS = [5e-3, 1e-3, 1e-3]
 
 
 def masked_errors(predictions: Values, labels: Values) -> list[Tensor]:
@@ -22,7 +23,7 @@ def masked_errors(predictions: Values, labels: Values) -> list[Tensor]:
 
 def weighted_loss(predictions: Values, labels: Values, weights: tuple[float, float, float]) -> Tensor:
     terms = [
-        weight * (error.square().sum(1) + _SOFTENING**2).sqrt().sum() / max(len(error), 1)
-        for weight, error in zip(weights, masked_errors(predictions, labels), strict=True)
+        weight * ((error.square().sum(1) + softening**2).sqrt() - softening).sum() / max(len(error), 1)
+        for weight, softening, error in zip(weights, _SOFTENINGS, masked_errors(predictions, labels), strict=True)
     ]
     return torch.stack(terms).sum()
