@@ -140,8 +140,23 @@ def test_a_wrong_graph_is_never_used(monkeypatch):
 def test_a_graph_knows_the_sizes_that_it_holds_at():
     trace = Trace(lambda x: [x * 2 if x.shape[0] > 10 else x], [torch.ones(20)], [("atoms",)])
     assert trace.holds_at((11,)) and not trace.holds_at((10,))
-    with pytest.raises(NotOneGraphError, match="number of atoms"):
+    with pytest.raises(NotOneGraphError, match="as a Python integer"):
         Trace(lambda x: [x / len(x)], [torch.ones(20)], [("atoms",)])
+    with pytest.raises(NotOneGraphError, match="as a Python integer"):
+        Trace(lambda x: [x / len(x.flatten())], [torch.ones(20, 5)], [("atoms", "slots")])
+
+
+def test_pair_function_may_allocate_by_len(without_inductor):
+    def allocating(r):
+        energies = np.zeros(len(r))
+        energies += np.exp(-r)
+        return energies
+
+    potential = mlpot.wrap_pair(allocating, 4.0, shift=True)
+    calculator = MLPotCalculator(potential, compile=True)
+    for atoms in (silicon_carbide(), silicon_carbide(2)):
+        assert_same(served(calculator, atoms), evaluate(potential, atoms))
+    assert compilations(calculator) == [1]
 
 
 def test_without_a_compiler_auto_warns_once_and_true_raises():

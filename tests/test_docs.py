@@ -8,7 +8,9 @@ import pytest
 from tests.helpers import ROOT, morse_pair
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/wrapping.md", "docs/training.md", "docs/model-format.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/wrapping.md", "docs/training.md", "docs/model-format.md"]
+)
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     for folder in ("calculators", "data"):
         shutil.copytree(ROOT / folder, tmp_path / folder)

@@ -111,6 +111,7 @@ def hides_the_failure(x):
     [
         (unsupported, r"test_wrap.py:\d+ \(`return np.sum\(np.fft.*fft is not supported"),
         (unsupported_option, "where"),
+        (lambda x: x.byteswap().sum(), "byteswap is not supported"),
         (loses_the_gradient, "gradient would be lost"),
         (hides_the_failure, "j0 is not supported"),
         (lambda x: np.random.default_rng().random() * x.sum(), "random"),

@@ -74,9 +74,11 @@ class Trace:
             raise NotOneGraphError(
                 f"its graph has {operations:,} operations, and the limit is {MAXIMUM_OPERATIONS:,}"
             )
-        for axis, symbol in zip(sizes, self._symbols, strict=True):
-            if self._shapes.replace(symbol).is_number:
-                raise NotOneGraphError(f"it uses the number of {axis} as a Python integer, as len() does")
+        # Such a graph would need building again whenever a neighbor came or went.
+        if any(guard.expr.is_Equality and guard.expr.rhs.is_number for guard in self._shapes.guards):
+            raise NotOneGraphError(
+                "it uses the size of an array as a Python integer, as len() and range() do"
+            )
         self.holds_at = lru_cache(maxsize=256)(self._holds_at)
 
     def _holds_at(self, sizes: tuple[int, ...]) -> bool:

@@ -107,7 +107,11 @@ class Rebinder:
 
     def _copy(self, function: FunctionType) -> FunctionType:
         namespace = dict(function.__globals__)
-        namespace["__builtins__"] = vars(builtins) | {"float": _Float, "__import__": self._import}
+        namespace["__builtins__"] = vars(builtins) | {
+            "float": _Float,
+            "len": _length,
+            "__import__": self._import,
+        }
         cells = tuple(CellType() for _ in function.__closure__ or ())
         copy = FunctionType(function.__code__, namespace, function.__name__, None, cells)
         # Entered before its names are followed, since a function may name itself.
@@ -126,6 +130,11 @@ class Rebinder:
         # NumPy's own C code imports through the calling frame, with a list where a statement has a tuple.
         from_statement = len(args) < 3 or not isinstance(args[2], list)
         return self(module) if from_statement else module
+
+
+def _length(value: Any) -> int:
+    """`len` would turn a symbolic size into a constant."""
+    return value.shape[0] if isinstance(value, TracedArray) and value.ndim else len(value)
 
 
 def _package(module: str | None) -> str:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from mlpot.errors import WrapError
-from mlpot.legacy.array import holds_traced
+from mlpot.legacy.array import TracedArray, holds_traced
 from mlpot.legacy.dispatch import NumpyTracer
 from mlpot.legacy.namespace import Rebinder
 from mlpot.references import CodeReference, find_code, reference_to
@@ -94,6 +94,8 @@ class UserFunction:
             )
         except Exception as error:
             cause = tracer.failure or error
+            if isinstance(cause, AttributeError) and isinstance(cause.obj, TracedArray):
+                cause = WrapError(f"the array attribute .{cause.name} is not supported yet")
             place = _place(error) or _place(cause)
             cause.add_note(place.strip())
             reason = (

@@ -73,7 +73,7 @@ class LocalNetwork(Potential):
         self,
         elements: Sequence[int],
         cutoff: float = 5.0,
-        radial: int = 10,
+        radial: int = 8,
         channels: int = 24,
         hidden: int = 64,
         seed: int = 0,

@@ -10,9 +10,10 @@ from mlpot.datasets.samples import Sample, Values, join_samples, join_values, pr
 from mlpot.networks.local import LocalNetwork
 from mlpot.potential import Potential
 
-# Eigenvalues of the densities' covariance below this share of the largest are not amplified further.
-_WHITENING_FLOOR = 1e-3
-_DENSITY_SCALE = 1.0
+# Directions of the densities' covariance below this share of the largest are amplified no further. Full
+# whitening would make rapid radial wiggles as cheap as smooth trends, and the network would overfit.
+_WHITENING_FLOOR = 0.2
+_DENSITY_SCALE = 2.0
 
 
 def _chunks(samples: Sequence[Sample], device: torch.device) -> Iterator[Sample]:

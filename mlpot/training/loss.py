@@ -24,6 +24,8 @@ def masked_errors(predictions: Values, labels: Values) -> list[Tensor]:
 def weighted_loss(predictions: Values, labels: Values, weights: tuple[float, float, float]) -> Tensor:
     terms = [
         weight * ((error.square().sum(1) + softening**2).sqrt() - softening).sum() / max(len(error), 1)
-        for weight, softening, error in zip(weights, _SOFTENINGS, masked_errors(predictions, labels), strict=True)
+        for weight, softening, error in zip(
+            weights, _SOFTENINGS, masked_errors(predictions, labels), strict=True
+        )
     ]
     return torch.stack(terms).sum()
