@@ -87,7 +87,7 @@ def test_missing_labels_are_masked_and_zero_error_has_a_finite_gradient():
     labels = Values(torch.tensor([3.0, torch.nan]), torch.ones(4, 3), torch.full((2, 6), torch.nan))
     loss = weighted_loss(predictions, labels, (1.0, 1.0, 1.0))
     loss.backward()
-    assert loss.item() == pytest.approx(2, abs=1e-2)
+    assert loss.item() == pytest.approx(2, abs=2e-2)
     assert predictions.energy.grad.tolist() == pytest.approx([-1, 0], abs=1e-4)
     assert not predictions.forces.grad.any() and not predictions.stress.grad.any()
 

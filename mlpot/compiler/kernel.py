@@ -84,7 +84,8 @@ def _build(trace: Trace) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
     # With no worker pool there are no processes left behind, and none that import the user's script again.
-    options = {"compile_threads": 1}
+    # Inputs are made contiguous and their sizes checked before every call, so Inductor need not repeat it.
+    options = {"compile_threads": 1, "size_asserts": False}
     try:
         with torch.no_grad(), tracing(TracingContext(trace.fake_mode)):
             compiled: Any = compile_fx(trace.graph, trace.inputs, config_patches=options)

@@ -1,6 +1,7 @@
 """Functions of one pair vector, and the grid on which functions on the sphere are multiplied."""
 
 import math
+from itertools import product
 
 import torch
 from scipy.integrate import lebedev_rule
@@ -42,12 +43,21 @@ def spherical_harmonics(x: Tensor, y: Tensor, z: Tensor) -> list[Tensor]:
 def sphere_grid() -> tuple[Tensor, Tensor]:
     """Matrices from harmonics to values on a grid, (points, 16), and back, (16, points), in float64.
 
-    The rule is exact to degree 9, so a product of two expansions projects back with no error, and
-    rotating the atoms changes nothing.
+    The vertices of an icosahedron and of its dual dodecahedron make a rule that is exact to degree 9, with
+    32 points to Lebedev's 38. A product of two expansions thus projects back with no error, and rotating
+    the atoms changes nothing.
     """
-    points, weights = map(torch.from_numpy, lebedev_rule(3 * MAXIMUM_DEGREE))
-    to_grid = torch.stack(spherical_harmonics(*points), dim=1)
-    return to_grid, (to_grid * weights[:, None] / (4 * math.pi)).T.contiguous()
+    golden, signs = (1 + math.sqrt(5)) / 2, (1.0, -1.0)
+
+    def cycled(first: float, second: float) -> list[tuple[float, ...]]:
+        corners = [(0.0, one * first, other * second) for one, other in product(signs, signs)]
+        return [corner[k:] + corner[:k] for corner in corners for k in range(3)]
+
+    vertices = cycled(1, golden) + cycled(golden, 1 / golden) + list(product(signs, repeat=3))
+    points = torch.tensor(vertices, dtype=torch.float64).T
+    weights = torch.tensor([25 / 840] * 12 + [27 / 840] * 20, dtype=torch.float64)
+    to_grid = torch.stack(spherical_harmonics(*(points / points.norm(dim=0))), dim=1)
+    return to_grid, (to_grid * weights[:, None]).T.contiguous()
 
 
 def _lobe(cosines: Tensor) -> Tensor:

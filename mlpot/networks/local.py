@@ -74,7 +74,7 @@ class LocalNetwork(Potential):
         elements: Sequence[int],
         cutoff: float = 5.0,
         radial: int = 8,
-        channels: int = 24,
+        channels: int = 16,
         hidden: int = 64,
         seed: int = 0,
     ) -> None:

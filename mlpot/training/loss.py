@@ -7,7 +7,7 @@ from mlpot.datasets.samples import Values
 
 # For energy, forces and stress. Below these errors the norm turns into a square: an error of exactly zero
 # then has a gradient, and a frame that is already right stops adding noise to the step.
-_SOFTENINGS = [5e-3, 1e-3, 1e-3]
+_SOFTENINGS = (1e-2, 1e-3, 1e-3)
 
 
 def masked_errors(predictions: Values, labels: Values) -> list[Tensor]:

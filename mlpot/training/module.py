@@ -19,7 +19,7 @@ from mlpot.training.schedule import rate_factor, run_progress
 
 CHECKPOINT_VERSION = 1
 # Every size is spelled out, because these go into model files, which must outlive a change of defaults.
-PRESETS: dict[str, dict[str, Any]] = {"fast": {"cutoff": 5.0, "radial": 8, "channels": 24, "hidden": 64}}
+PRESETS: dict[str, dict[str, Any]] = {"fast": {"cutoff": 5.0, "radial": 8, "channels": 16, "hidden": 64}}
 
 
 class PotentialModule(pl.LightningModule):
@@ -46,8 +46,8 @@ class PotentialModule(pl.LightningModule):
         *,
         cutoff: float | None = None,
         learning_rate: float = 0.01,
-        weight_decay: float = 0.17,
-        energy_weight: float = 6.0,
+        weight_decay: float = 0.13,
+        energy_weight: float = 10.0,
         forces_weight: float = 1.0,
         stress_weight: float = 2.0,
     ) -> None:
