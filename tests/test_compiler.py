@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -65,14 +66,18 @@ def test_many_steps_with_varying_neighbors_neither_recompile_nor_grow():
     def breathe(steps):
         for step in range(steps):
             atoms.set_cell(cell * (1.2 + 0.2 * np.sin(step * np.pi / 50)), scale_atoms=True)
+            atoms.positions += 0.05
+            atoms.wrap()
             atoms.get_forces()
             widths.add(atoms.calc._caches[0]._built[1].indices.shape[1])
+        gc.collect()  # also empties the interpreter's free lists, which would look like growth
         return tracemalloc.get_traced_memory()[0]
 
     breathe(100)
     tracemalloc.start()
     try:
-        assert -breathe(100) + breathe(1000) < 100_000
+        before = breathe(100)
+        assert breathe(1000) - before < 100_000
     finally:
         tracemalloc.stop()
     assert len(widths) > 3 and compilations(atoms.calc) == [1]
