@@ -20,7 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Constant-energy MD with a saved model.")
     parser.add_argument("model")
     parser.add_argument("structure", help="any file that ASE reads; its first frame is used")
-    parser.add_argument("--steps", type=int, default=4000)
+    parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--timestep", type=float, default=0.5, help="fs")
     parser.add_argument("--temperature", type=float, default=400.0, help="K, of the first velocities")
     parser.add_argument("--plot", type=Path, default=Path("output/md.png"))

@@ -20,7 +20,7 @@ CompileMode = bool | Literal["auto"]
 
 # About what one compilation takes. Compiling once eager calls have cost as much keeps the total within
 # a small factor of the best choice in hindsight, however long the run turns out to be.
-COMPILE_SECONDS = 20.0
+COMPILE_SECONDS = 30.0
 # Graphs kept for a term that needs one per composition.
 _GRAPHS_KEPT = 32
 _KERNELS_PER_GRAPH = 4

@@ -59,7 +59,10 @@ class WrappedFunction(Potential):
         return self._function.name
 
     def extra_repr(self) -> str:
-        return ", ".join([self._label, *(f"{name}={value}" for name, value in self.params.items())])
+        values = (
+            f"{name}={np.array2string(np.asarray(value), precision=6)}" for name, value in self.params.items()
+        )
+        return f"{self._label}({', '.join(values)})"
 
     def _fitted(self) -> dict[str, Tensor]:
         return {name: getattr(self, _PREFIX + name) for name in self._trainable}
