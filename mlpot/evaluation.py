@@ -104,6 +104,7 @@ def write_parity_plot(comparisons: Sequence[Comparison], path: str | os.PathLike
     ):
         axes.axline((label[0].item(),) * 2, slope=1, color="0.6", linewidth=1)
         axes.plot(label.numpy(), prediction.numpy(), ".", markersize=4, alpha=0.6, rasterized=True)
+        axes.locator_params(nbins=5)
         axes.set_xlabel(f"reference {name} ({UNITS[name]})")
         axes.set_ylabel(f"predicted {name} ({UNITS[name]})")
         axes.set_title(f"RMSE {1000 * scores[f'{name}_rmse']:.2f} m{UNITS[name]}")

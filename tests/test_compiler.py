@@ -92,6 +92,18 @@ def test_whole_structure_function_compiles_with_stress():
     assert compilations(calculator) == [1]
 
 
+def test_accumulating_into_zeros_compiles():
+    def embedded(positions):
+        first, second = np.triu_indices(len(positions), 1)
+        density = np.zeros(len(positions))
+        np.add.at(density, first, np.sum((positions[first] - positions[second]) ** 2, axis=1))
+        return np.sum(density**2)
+
+    atoms = silicon_carbide()
+    calculator = MLPotCalculator(mlpot.wrap(embedded), compile=True)
+    assert calculator.get_potential_energy(atoms) == pytest.approx(embedded(atoms.positions))
+
+
 def test_whole_structure_graph_is_not_reused_for_another_composition(without_inductor):
     def weighted(positions, numbers):
         return np.sum(numbers * np.sin(positions).sum(axis=1))

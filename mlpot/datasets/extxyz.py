@@ -12,7 +12,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.data import atomic_numbers
 from ase.io.extxyz import key_val_str_to_dict
 
-from mlpot.datasets.labels import choose_key, extract_labels, stand_ins
+from mlpot.datasets.labels import choose_keys, extract_labels
 from mlpot.errors import InputError
 
 _LAYOUT_KEY = re.compile(r"(?<![^\s])(lattice|properties|pbc|config_type)(?=\s*=)", re.IGNORECASE)
@@ -48,14 +48,9 @@ def read(
     per_atom = {key for frame in frames for key in frame.arrays}
     try:
         keys = {
-            label: [chosen]
-            if choose_key(label, names, chosen) and chosen
-            else stand_ins(choose_key(label, names, None))
-            for label, names, chosen in (
-                ("energy", per_frame, energy_key),
-                ("forces", per_atom, forces_key),
-                ("stress", per_frame, stress_key),
-            )
+            "energy": choose_keys("energy", per_frame, energy_key),
+            "forces": choose_keys("forces", per_atom, forces_key),
+            "stress": choose_keys("stress", per_frame, stress_key),
         }
     except InputError as error:
         raise InputError(f"{path}: {error}") from error

@@ -28,16 +28,16 @@ _OTHER_QUANTITIES = {
 }
 
 
-def choose_key(label: str, keys: Iterable[str], chosen: str | None) -> str | None:
-    """Which of a file's `keys` holds `label`, or None if none does. It never guesses between two."""
+def choose_keys(label: str, keys: Iterable[str], chosen: str | None) -> list[str]:
+    """Which of a file's `keys` holds `label`, then any twin for frames that lack it. It never guesses."""
     keys = sorted(keys)
     if chosen is not None:
         if chosen not in keys:
             raise InputError(f"no frame has the {label} key {chosen!r}; the keys are {', '.join(keys)}")
-        return chosen
+        return [chosen]
     pattern = re.compile(rf"(?:(?P<before>[a-z0-9]+)_)??(?:{_NAMES[label]})(?:_(?P<after>[a-z0-9]+))?")
     matches = {key: match for key in keys if (match := pattern.fullmatch(key.lower()))}
-    found = [
+    found = candidates = [
         key for key, match in matches.items() if not {match["before"], match["after"]} & _OTHER_QUANTITIES
     ]
     # With smearing, forces are derivatives of the free energy. Stress and virial say the same thing twice.
@@ -48,14 +48,7 @@ def choose_key(label: str, keys: Iterable[str], chosen: str | None) -> str | Non
         raise InputError(
             f"several keys could be the {label}: {', '.join(found)}. Choose one with the {label}_key option."
         )
-    return found[0] if found else None
-
-
-def stand_ins(key: str | None) -> list[str]:
-    """`key`, then the twin that a frame without it may use instead."""
-    if key is None:
-        return []
-    return [key, key.replace("free_energy", "energy").replace("stress", "virial")]
+    return found + [key for key in candidates if key not in found]
 
 
 def extract_labels(atoms: Atoms, keys: Mapping[str, list[str]]) -> dict[str, Any]:

@@ -132,7 +132,8 @@ class TracedArray(NDArrayOperatorsMixin):
         current = self.tensor
         places = select(torch.arange(current.numel(), device=current.device).reshape(current.shape))
         values = values.to(current.dtype).broadcast_to(places.shape).flatten()
-        flat, places = current.flatten(), places.flatten()
+        # Inductor would add in place even to a broadcast tensor, whose entries share one address.
+        flat, places = current.contiguous().flatten(), places.flatten()
         if accumulate:
             flat = flat.index_add(0, places, values)
         elif places.shape[0] > 0:
