@@ -17,7 +17,7 @@ from mlpot.errors import InputError
 from mlpot.geometry import Structure, refuse_coincident_atoms
 from mlpot.neighbors import NeighborCache
 from mlpot.placement import placed_copy
-from mlpot.potential import Potential, cutoffs_of
+from mlpot.potential import Potential, cutoffs_of, device_of
 from mlpot.serving import CompileMode, TermRunner
 from mlpot.store import load
 
@@ -69,7 +69,7 @@ class MLPotCalculator(BaseCalculator):
             require_compiler(self._device)
 
     def _start(self) -> None:
-        self._device = self._potential._precision.device
+        self._device = device_of(self._potential)
         reported: set[str] = set()
         self._runners = [TermRunner(term, self._mode, reported) for term in self._potential.terms]
         self._caches = [

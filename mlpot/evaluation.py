@@ -12,7 +12,7 @@ from torch import Tensor
 from mlpot.datasets.samples import Frames, Values, join_values, predict
 from mlpot.errors import InputError
 from mlpot.files import write_atomically
-from mlpot.potential import Potential, cutoffs_of
+from mlpot.potential import Potential, cutoffs_of, device_of
 
 UNITS = {"energy": "eV/atom", "forces": "eV/Å", "stress": "eV/Å³"}
 
@@ -26,7 +26,7 @@ class Comparison(NamedTuple):
 
 
 def compare(potential: Potential, frames: Frames) -> list[Comparison]:
-    device, cutoffs = potential.terms[0]._precision.device, cutoffs_of(potential)
+    device, cutoffs = device_of(potential), cutoffs_of(potential)
     comparisons = []
     for index, atoms in enumerate(frames.atoms):
         sample = frames.sample(index, cutoffs, potential)

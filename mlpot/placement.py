@@ -5,7 +5,7 @@ import copy
 import torch
 
 from mlpot.errors import InputError
-from mlpot.potential import Potential
+from mlpot.potential import Potential, device_of
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
@@ -23,7 +23,7 @@ def placed_copy(
 ) -> Potential:
     """A copy for inference, so that the caller's potential is neither moved nor cast."""
     try:
-        target = potential.terms[0]._precision.device if device is None else torch.device(device)
+        target = device_of(potential) if device is None else torch.device(device)
     except RuntimeError as error:
         raise InputError(f'device must be "cpu" or "cuda", not {device!r}') from error
     if target.type == "cuda" and not torch.cuda.is_available():

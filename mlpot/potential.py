@@ -138,6 +138,11 @@ class Sum(Potential):
         return torch.stack([term(batch).double() for term in self.terms]).sum(0)
 
 
+def device_of(potential: Potential) -> torch.device:
+    """Asked of a term, since a sum made from terms on a GPU has not itself been moved there."""
+    return potential.terms[0]._precision.device
+
+
 def cutoffs_of(potential: Potential) -> list[float]:
     """The distinct cutoffs of its terms, each of which gets a neighbor table."""
     return sorted({term.cutoff for term in potential.terms if term.cutoff is not None})

@@ -7,6 +7,7 @@ rattled one: where forces are zero anyway, little can go wrong.
 import numpy as np
 import torch
 from ase import Atoms
+from ase.stress import voigt_6_to_full_3x3_stress
 from scipy.spatial.transform import Rotation
 
 from mlpot.batch import Batch
@@ -15,7 +16,7 @@ from mlpot.datasets.samples import predict
 from mlpot.derivatives import VOIGT_COLUMNS, VOIGT_ROWS
 from mlpot.errors import InputError
 from mlpot.placement import placed_copy
-from mlpot.potential import Potential
+from mlpot.potential import Potential, device_of
 
 __all__ = [
     "check_all",
@@ -43,9 +44,10 @@ def check_all(potential: Potential, atoms: Atoms, *, compile: bool = True) -> No
         check_forces,
         check_batching,
     ]
-    checks += [check_stress] * bool(potential.has_stress and atoms.cell.rank == 3) + [
-        check_compiled
-    ] * compile
+    if potential.has_stress and atoms.cell.rank == 3:
+        checks.append(check_stress)
+    if compile:
+        checks.append(check_compiled)
     failures = []
     for check in checks:
         try:
@@ -143,7 +145,7 @@ def check_batching(potential: Potential, atoms: Atoms, *, tolerance: float = 1e-
     frames = [other, atoms, other]
     placed = placed_copy(potential, dtype="float64")
     with torch.no_grad():
-        batch = Batch.from_atoms(frames, potential.cutoff).to(placed._precision.device)
+        batch = Batch.from_atoms(frames, potential.cutoff).to(device_of(placed))
         energy, forces, stress = (value.cpu().numpy() for value in predict(placed, batch))
     found = {"energy": energy * len(atoms), "forces": forces.reshape(3, -1, 3), "stress": stress}
     alone = [_results(potential, frame) for frame in frames]
@@ -185,7 +187,7 @@ def _results_from(calculator: MLPotCalculator, atoms: Atoms) -> _Results:
         "forces": calculator.get_forces(atoms),
     }
     if "stress" in calculator.results:
-        results["stress"] = calculator.results["stress"][[[0, 5, 4], [5, 1, 3], [4, 3, 2]]]
+        results["stress"] = voigt_6_to_full_3x3_stress(calculator.results["stress"])
     return results
 
 

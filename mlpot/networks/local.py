@@ -72,10 +72,10 @@ class LocalNetwork(Potential):
     def __init__(
         self,
         elements: Sequence[int],
-        cutoff: float = 5.0,
-        radial: int = 8,
-        channels: int = 16,
-        hidden: int = 64,
+        cutoff: float,
+        radial: int,
+        channels: int,
+        hidden: int,
         seed: int = 0,
     ) -> None:
         super().__init__(cutoff, elements)

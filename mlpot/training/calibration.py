@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mlpot.datasets.samples import Sample, Values, join_samples, join_values, predict
 from mlpot.networks.local import LocalNetwork
-from mlpot.potential import Potential
+from mlpot.potential import Potential, device_of
 
 # Directions of the densities' covariance below this share of the largest are amplified no further. Full
 # whitening would make rapid radial wiggles as cheap as smooth trends, and the network would overfit.
@@ -26,7 +26,7 @@ def _chunks(samples: Sequence[Sample], device: torch.device) -> Iterator[Sample]
 def residuals(potential: Potential, samples: Sequence[Sample]) -> Values:
     """Labels less predictions, on the CPU."""
     parts = []
-    for chunk in _chunks(samples, potential.terms[0]._precision.device):
+    for chunk in _chunks(samples, device_of(potential)):
         predictions = predict(potential, chunk.batch)
         parts.append(
             Values(*((label - value).cpu() for label, value in zip(chunk.labels, predictions, strict=True)))
