@@ -1,7 +1,7 @@
 """Machine-learning interatomic potentials that build on your NumPy energy functions.
 
-The names in `__all__` are public, with those that `mlpot.testing` and `mlpot.training` list in theirs.
-Every other module is private. Units are ASE's: eV and Å.
+The names in `__all__` are public, with those that `mlpot.func`, `mlpot.testing` and `mlpot.training` list in
+theirs. Every other module is private. Units are ASE's: eV and Å.
 """
 
 from importlib import import_module
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mlpot.batch import Batch
     from mlpot.calculator import MLPotCalculator
+    from mlpot.checking import check
     from mlpot.datasets.extxyz import read
     from mlpot.errors import MLPotError
     from mlpot.legacy.pair import wrap_pair
@@ -18,7 +19,18 @@ if TYPE_CHECKING:
     from mlpot.store import load, save
 
 __version__ = "0.1.0"
-__all__ = ["Batch", "MLPotCalculator", "MLPotError", "Potential", "load", "read", "save", "wrap", "wrap_pair"]
+__all__ = [
+    "Batch",
+    "MLPotCalculator",
+    "MLPotError",
+    "Potential",
+    "check",
+    "load",
+    "read",
+    "save",
+    "wrap",
+    "wrap_pair",
+]
 
 # Importing torch takes seconds, so each name is imported on first use.
 _HOMES = {
@@ -26,6 +38,7 @@ _HOMES = {
     "MLPotCalculator": "calculator",
     "MLPotError": "errors",
     "Potential": "potential",
+    "check": "checking",
     "load": "store",
     "read": "datasets.extxyz",
     "save": "store",
@@ -37,10 +50,10 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"mlpot.{_HOMES[name]}"), name)
-    if name in ("testing", "training"):
+    if name in ("func", "testing", "training"):
         return import_module(f"mlpot.{name}")
     raise AttributeError(f"module 'mlpot' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "testing", "training", "__version__"]
+    return [*__all__, "func", "testing", "training", "__version__"]

@@ -51,6 +51,8 @@ class Batch:
     _tables: Mapping[float, NeighborTable] = field(repr=False)
     # Set by the derivative engine for the one table left: it differentiates by these.
     _vectors: Components | None = field(default=None, repr=False)
+    # False lets a term for which stress costs extra give NaN in its place.
+    _wants_stress: bool = field(default=True, repr=False)
 
     @classmethod
     def from_atoms(cls, atoms: Atoms | Sequence[Atoms], cutoff: float | None = None) -> "Batch":
@@ -104,7 +106,8 @@ class Batch:
     def _with_tensors(self, tensors: Sequence[Tensor]) -> "Batch":
         positions, numbers, charges, structure_index, cells, *rest = tensors
         tables = {cutoff: NeighborTable(*rest[4 * k : 4 * k + 4]) for k, cutoff in enumerate(self._tables)}
-        return Batch(positions, numbers, charges, structure_index, cells, self._structures, tables)
+        own = positions, numbers, charges, structure_index, cells
+        return Batch(*own, self._structures, tables, _wants_stress=self._wants_stress)
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         return self._with_tensors([function(tensor) for tensor in self._tensors()])

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -60,16 +61,21 @@ class MLPotCalculator(BaseCalculator):
             )
         self._potential = placed_copy(potential, device, dtype)
         self._mode, self._skin = compile, skin
-        self.implemented_properties = ["energy", "free_energy", "forces"]
-        self.implemented_properties += ["energies"] * potential.has_atom_energies + [
-            "stress"
-        ] * potential.has_stress
+        # Once stress has been asked for, it is found at every step, even where it costs extra.
+        self._wants_stress = False
         self._start()
         if compile is True:
             require_compiler(self._device)
 
+    @property
+    def implemented_properties(self) -> list[str]:
+        potential = self._potential
+        optional = ["energies"] * potential.has_atom_energies + ["stress"] * potential.has_stress
+        return ["energy", "free_energy", "forces", *optional]
+
     def _start(self) -> None:
         self._device = device_of(self._potential)
+        self._reads_details = any(term._reads_details for term in self._potential.terms)
         reported: set[str] = set()
         self._runners = [TermRunner(term, self._mode, reported) for term in self._potential.terms]
         self._caches = [
@@ -85,21 +91,26 @@ class MLPotCalculator(BaseCalculator):
 
     def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
         # ASE's own version takes longer than a whole small MD step, and overlooks tiny moves.
-        return [] if self._structure is not None and self._structure.matches(atoms) else list(all_changes)
+        last = self._structure
+        same = (
+            last is not None
+            and last.matches(atoms)
+            and (not self._reads_details or last.matches_details(atoms))
+        )
+        return [] if same else list(all_changes)
 
     def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
-        if name not in self.implemented_properties:
-            raise PropertyNotImplementedError(self._why_missing(name))
-        if self._structure is None or (atoms is not None and self.check_state(atoms)):
+        if name not in ("energy", "free_energy", "forces", "energies", "stress"):
+            raise PropertyNotImplementedError(f"{name} is not implemented")
+        left_out = name == "stress" and not self._wants_stress and name not in self.results
+        if self._structure is None or left_out or (atoms is not None and self.check_state(atoms)):
             if not allow_calculation:
                 return None
-            self.calculate(atoms)
+            self.calculate(atoms, [name])
         if name not in self.results:
             if not allow_calculation:
                 return None
-            raise PropertyNotImplementedError(
-                "stress needs a cell with a volume, and this structure has none"
-            )
+            raise PropertyNotImplementedError(self._why_missing(name))
         return copy.copy(self.results[name])
 
     def calculate(
@@ -109,11 +120,12 @@ class MLPotCalculator(BaseCalculator):
         atoms = self.atoms if atoms is None else atoms
         if atoms is None:
             raise InputError("the calculator has no structure yet: pass an Atoms")
+        self._wants_stress |= "stress" in properties
         self.reset()
         structure = Structure.from_atoms(atoms)
         with torch.inference_mode(False), torch.no_grad():
             tables = {cache.cutoff: cache.table_for(structure) for cache in self._caches}
-            batch = single_batch(structure, tables)
+            batch = replace(single_batch(structure, tables), _wants_stress=self._wants_stress)
             if self._device.type != "cpu":
                 batch = batch.to(self._device)
             terms = [runner(batch) for runner in self._runners]
@@ -124,17 +136,21 @@ class MLPotCalculator(BaseCalculator):
         results = {"energy": energy, "free_energy": energy, "forces": np.ascontiguousarray(forces)}
         if self._potential.has_atom_energies:
             results["energies"] = energies
-        if self._potential.has_stress and (volume := structure.volume):
+        if (
+            self._potential.has_stress
+            and (volume := structure.volume)
+            and not np.isnan(strain_gradients).any()
+        ):
             results["stress"] = strain_gradients[0] / volume
         self.results, self._structure, self.atoms = results, structure, atoms
 
     def _why_missing(self, name: str) -> str:
         for term in self._potential.terms:
             if name == "stress" and not term.has_stress:
-                return f"{term._label} has no stress, because it does not take the cell"
+                return f"{term._label} has no stress, because it does not take the cell, or cannot strain it"
             if name == "energies" and not term.has_atom_energies:
                 return f"{term._label} gives the energy of a whole structure, not of each atom"
-        return f"{name} is not implemented"
+        return "stress needs a cell with a volume, and a finite derivative by it"
 
     def _non_finite_error(self, structure: Structure, terms: list[Derivatives]) -> InputError:
         refuse_coincident_atoms(structure)

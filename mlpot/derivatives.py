@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -22,15 +23,19 @@ class Derivatives(NamedTuple):
     strain_gradients: Tensor  # (structures, 6) eV: stress times volume, in ASE's sign and order
 
 
-def differentiate(potential: Potential, batch: Batch) -> Derivatives:
+def differentiate(terms: Iterable[Potential], batch: Batch) -> list[Derivatives]:
     """Evaluate eagerly, term by term. With gradients enabled, the results backpropagate to the weights."""
     training = torch.is_grad_enabled()
     # Inference mode would make every derivative zero, and Lightning validates in it.
     with torch.inference_mode(False), torch.set_grad_enabled(training):
         batch = batch._map(lambda tensor: tensor.clone() if tensor.is_inference() else tensor)
-        for term in potential.terms:
+        results = []
+        for term in terms:
             term._admit(batch)
-        return add_up(differentiate_term(term, batch._narrowed(term.cutoff)) for term in potential.terms)
+            results.append(
+                term._differentiate(batch._narrowed(term.cutoff), partial(differentiate_term, term))
+            )
+        return results
 
 
 def add_up(terms: Iterable[Derivatives]) -> Derivatives:

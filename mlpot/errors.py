@@ -19,3 +19,15 @@ class CompileError(MLPotError, RuntimeError):
 
 class NotOneGraphError(CompileError):
     """The code is sound, but its path depends on values, so it can only run eagerly."""
+
+
+class TraceError(WrapError):
+    """The code may be sound, but its derivatives cannot be followed through it."""
+
+
+class TooManyOperationsError(TraceError):
+    """The code is too long to follow, as Python loops over large arrays are."""
+
+
+class ValuesNeededError(NotOneGraphError):
+    """The code reads values that do not exist yet, because it is being compiled or vectorized."""

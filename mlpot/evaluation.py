@@ -2,17 +2,17 @@
 
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mlpot.datasets.samples import Frames, Values, join_values, predict
+from mlpot.datasets.samples import Frames, Sample, Values, join_values, predict
 from mlpot.errors import InputError
 from mlpot.files import write_atomically
-from mlpot.potential import Potential, cutoffs_of, device_of
+from mlpot.potential import Potential, device_of
 
 UNITS = {"energy": "eV/atom", "forces": "eV/Å", "stress": "eV/Å³"}
 
@@ -25,13 +25,15 @@ class Comparison(NamedTuple):
     predictions: Values
 
 
-def compare(potential: Potential, frames: Frames) -> list[Comparison]:
-    device, cutoffs = device_of(potential), cutoffs_of(potential)
+def compare(
+    potential: Potential, frames: Frames, samples: Iterable[Sample] | None = None
+) -> list[Comparison]:
+    """`samples` are those of `frames`, where they have been made already."""
     comparisons = []
-    for index, atoms in enumerate(frames.atoms):
-        sample = frames.sample(index, cutoffs, potential)
+    for index, sample in enumerate(samples or frames.samples(potential)):
+        atoms, placed = frames.atoms[index], sample.to(device_of(potential))
         with torch.no_grad():
-            predictions = Values(*(value.cpu() for value in predict(potential, sample.batch.to(device))))
+            predictions = Values(*(value.cpu() for value in predict(potential, placed.batch, placed.known)))
         # Further on, NaN means "no label", so a NaN prediction would vanish from the errors.
         if not (predictions.energy.sum() + predictions.forces.sum()).isfinite():
             raise InputError(f"{frames.places[index]}: the model's energy or forces are NaN or infinite")

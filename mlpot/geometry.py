@@ -1,6 +1,7 @@
 """One structure as NumPy arrays, and the checks that it makes sense."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from ase import Atoms
@@ -11,6 +12,8 @@ from mlpot.errors import InputError
 
 # Atoms closer than this, in Å, are at one point.
 COINCIDENT_DISTANCE = 1e-6
+# Momenta change at every step, and no potential depends on them.
+_NOT_DETAILS = ("positions", "numbers", "initial_charges", "momenta")
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +25,9 @@ class Structure:
     cell: np.ndarray  # (3, 3) Å, one lattice vector in each row
     pbc: np.ndarray  # (3,)
     charges: np.ndarray | None  # (atoms,) e; None where the Atoms has no initial charges
+    # What only some wrapped code reads: masses, tags, magnetic moments, a total charge and the like.
+    arrays: dict[str, np.ndarray]
+    info: dict[str, Any]
 
     @classmethod
     def from_atoms(cls, atoms: Atoms) -> "Structure":
@@ -39,7 +45,23 @@ class Structure:
             cell=np.array(atoms.cell.array, dtype=np.float64, order="C"),
             pbc=atoms.pbc.copy(),
             charges=None if charges is None else charges.astype(np.float64),
+            arrays={name: array.copy() for name, array in atoms.arrays.items() if name not in _NOT_DETAILS},
+            info=dict(atoms.info),
         )
+
+    def to_atoms(self, positions: np.ndarray, cell: np.ndarray) -> Atoms:
+        """A new `Atoms` with this geometry."""
+        atoms = Atoms(self.numbers, positions, cell=cell, pbc=self.pbc, charges=self.charges, info=self.info)
+        atoms.arrays.update({name: array.copy() for name, array in self.arrays.items()})
+        return atoms
+
+    def details(self) -> tuple[Any, ...]:
+        """`arrays` and `info`, in a form that can be compared and hashed."""
+        return _fingerprint(self.arrays, self.info)
+
+    def matches_details(self, atoms: Atoms) -> bool:
+        arrays = {name: array for name, array in atoms.arrays.items() if name not in _NOT_DETAILS}
+        return self.details() == _fingerprint(arrays, atoms.info)
 
     def matches(self, atoms: Atoms) -> bool:
         """Whether `atoms` is still exactly this structure."""
@@ -61,6 +83,14 @@ class Structure:
         """ASE's volume in Å³, which is zero unless the cell has three independent vectors."""
         volume = abs(float(np.linalg.det(self.cell)))
         return volume if volume > 1e-12 * np.linalg.norm(self.cell, axis=1).prod() else 0.0
+
+
+def _fingerprint(*mappings: dict[str, Any]) -> tuple[Any, ...]:
+    return tuple(
+        (name, value.tobytes() if isinstance(value, np.ndarray) else repr(value))
+        for mapping in mappings
+        for name, value in mapping.items()
+    )
 
 
 def full_basis(cell: np.ndarray, pbc: np.ndarray) -> np.ndarray:

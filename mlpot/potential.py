@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from numbers import Real
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from mlpot.batch import Batch
 from mlpot.errors import InputError
 from mlpot.references import CodeReference
+
+if TYPE_CHECKING:
+    from mlpot.derivatives import Derivatives
 
 
 class Potential(nn.Module):
@@ -38,6 +41,10 @@ class Potential(nn.Module):
     # For `save`: a wrapper's constructor takes the user's function first, and the file holds its name.
     _wraps_function = False
     _function_reference: CodeReference | None = None
+    # Whether it may read more of an `Atoms` than a `Batch` shows, so that any change needs a new result.
+    _reads_details = False
+    # Goes up when the graphs compiled from it so far no longer hold.
+    _graph_version = 0
     _precision: Tensor
     _constructor_call: tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -100,6 +107,10 @@ class Potential(nn.Module):
                     f"not know: it has {', '.join(chemical_symbols[number] for number in self.elements)}"
                 )
 
+    def _differentiate(self, batch: Batch, engine: Callable[[Batch], "Derivatives"]) -> "Derivatives":
+        """The place for a term to check what `engine` gives for it, or to get its derivatives elsewhere."""
+        return engine(batch)
+
     def _graph_key(self, batch: Batch) -> Hashable | None:
         """What a compiled graph of this term has built in, or None if one graph serves every size."""
         return None
@@ -123,8 +134,15 @@ class Sum(Potential):
             elements=set.intersection(*known) if known else None,
         )
         self.parts = nn.ModuleList(terms)
-        self.has_stress = all(term.has_stress for term in terms)
-        self.has_atom_energies = all(term.has_atom_energies for term in terms)
+
+    # Asked anew each time, since wrapped code shows what it has only when it is first called.
+    @property
+    def has_stress(self) -> bool:  # type: ignore[override]
+        return all(term.has_stress for term in self.terms)
+
+    @property
+    def has_atom_energies(self) -> bool:  # type: ignore[override]
+        return all(term.has_atom_energies for term in self.terms)
 
     @property
     def reach(self) -> float:

@@ -41,13 +41,17 @@ class TermRunner:
         # Shared by the terms of one potential, so that a missing compiler is mentioned once.
         self._reported = reported
         self.compilations = 0
+        # Why it has given up compiling, if it has.
+        self.obstacle: str | None = None
         # Inputs of the graph rather than constants in it, so that a changed weight is never missed.
         self._weights = dict(term.named_parameters()) | dict(term.named_buffers())
         self._graphs: dict[Hashable, _Graph] = {}
 
     def __call__(self, batch: Batch) -> Derivatives:
         self.term._admit(batch)
-        batch = batch._narrowed(self.term.cutoff)
+        return self.term._differentiate(batch._narrowed(self.term.cutoff), self._evaluate)
+
+    def _evaluate(self, batch: Batch) -> Derivatives:
         if self.mode is False or batch.numbers.shape[0] == 1:
             return differentiate_term(self.term, batch)
         graph = self._graph_for(batch)
@@ -64,7 +68,7 @@ class TermRunner:
             if self.mode is True and not isinstance(error, NotOneGraphError):
                 raise CompileError(f"cannot compile {self.term._label}: {error}") from error
             self._warn(error)
-            self.mode = False
+            self.mode, self.obstacle = False, str(error)
         start = time.perf_counter()
         derivatives = differentiate_term(self.term, batch)
         # No single call decides: the first also pays for imports, and one large structure is not a run.
@@ -78,7 +82,7 @@ class TermRunner:
 
     def _graph_for(self, batch: Batch) -> _Graph:
         # Inductor builds the thread count into its loops.
-        key = self.term._graph_key(batch), torch.get_num_threads()
+        key = self.term._graph_key(batch), self.term._graph_version, torch.get_num_threads()
         self._graphs[key] = self._graphs.pop(key, _Graph())
         if len(self._graphs) > _GRAPHS_KEPT:
             del self._graphs[next(iter(self._graphs))]

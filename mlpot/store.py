@@ -116,7 +116,8 @@ def _describe_term(term: Potential, folder: Path) -> dict[str, Any]:
     if reference is None and (kind == "custom" or term._wraps_function):
         raise InputError(
             f"{term._label} cannot be saved, because no other process could import it. A lambda, a closure "
-            "and anything defined in a notebook have no importable name: define it at the top of a .py file."
+            "and anything defined in a notebook have no importable name: define it at the top of a .py file. "
+            "For an ASE calculator, wrap its class, with the constructor's arguments as params."
         )
     if reference is not None:
         warn_if_unguarded_script(reference)

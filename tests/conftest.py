@@ -3,6 +3,7 @@ import torch
 from hypothesis import settings
 
 import mlpot
+from mlpot.compiler import kernel
 from mlpot.training import PotentialModule, StructureDataModule
 from tests.helpers import ETHANOL_TRAIN, quiet_trainer
 
@@ -13,6 +14,12 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seeded_torch():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """Runs the traced graph as it is, for tests of everything around the slow C++ build."""
+    monkeypatch.setattr(kernel, "_build", lambda trace: trace.graph)
 
 
 @pytest.fixture(scope="session")

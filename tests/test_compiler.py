@@ -27,12 +27,6 @@ def served(calculator, atoms):
     return calculator.results
 
 
-@pytest.fixture
-def without_inductor(monkeypatch):
-    """Runs the traced graph as it is, for tests of everything around the slow C++ build."""
-    monkeypatch.setattr(kernel, "_build", lambda trace: trace.graph)
-
-
 @pytest.mark.parametrize(("build", "tolerance"), [(morse_pair, 1e-9), (network, 2e-4)])
 def test_one_graph_serves_other_sizes_cells_and_compositions(build, tolerance, monkeypatch):
     potential, state = build(), torch.get_rng_state()

@@ -1,16 +1,15 @@
+import math
+
 import numpy as np
 import pytest
-import scipy.special
 import torch
 from ase import Atoms
-from ase.calculators.emt import EMT
 from ase.neighborlist import neighbor_list
+from scipy.interpolate import interp1d
 
 import mlpot
 from calculators import lennard_jones, morse
-from mlpot.legacy import elementwise
-from mlpot.references import find_code
-from tests.helpers import evaluate, numerical_gradient, shared, silicon_carbide
+from tests.helpers import evaluate, numerical_gradient, silicon_carbide
 
 SIZES = np.zeros(15)
 SIZES[[6, 14]] = 1.4, 1.9
@@ -27,22 +26,6 @@ class Springs:
     def energy(self, positions):
         self.last = np.diff(positions, axis=0)
         return self.stiffness * np.sum(self.last**2)
-
-
-def test_legacy_idioms_are_right_at_several_sizes(monkeypatch):
-    file = shared("legacy/idioms.py")
-    energies, sample = (find_code(f"{file}:{name}")[0] for name in ("ENERGIES", "sample_positions"))
-    for name, function in energies.items():
-        calculator = mlpot.MLPotCalculator(mlpot.wrap(function), compile=False)
-        for count, seed in ((8, 0), (8, 1), (6, 3)):
-            atoms = Atoms(f"H{count}", sample(count, seed))
-            assert calculator.get_potential_energy(atoms) == pytest.approx(
-                function(sample(count, seed)), rel=1e-10
-            ), name
-            slopes = numerical_gradient(function, atoms.positions)
-            np.testing.assert_allclose(
-                calculator.get_forces(atoms), -slopes, rtol=1e-5, atol=1e-6, err_msg=name
-            )
 
 
 @pytest.mark.parametrize("shift", [False, True])
@@ -87,42 +70,20 @@ def test_function_is_called_per_structure_and_cannot_change_the_callers_arrays()
     assert torch.equal(batch.positions[:8], torch.tensor(silicon_carbide().positions))
 
 
-def unsupported(x):
-    return np.sum(np.fft.fft(x).real)
-
-
-def unsupported_option(x):
-    return np.sum(x, where=x > 0)
-
-
-def loses_the_gradient(x):
-    return sum(np.fromiter(iter(x[0]), float))
-
-
-def hides_the_failure(x):
-    try:
-        return scipy.special.j0(x).sum()
-    except Exception:
-        return 0.0
-
-
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (unsupported, r"test_wrap.py:\d+ \(`return np.sum\(np.fft.*fft is not supported"),
-        (unsupported_option, "where"),
-        (lambda x: x.byteswap().sum(), "byteswap is not supported"),
-        (loses_the_gradient, "gradient would be lost"),
-        (hides_the_failure, "j0 is not supported"),
         (lambda x: np.random.default_rng().random() * x.sum(), "random"),
         (lambda x: np.log(-np.sum(x**2)), "NaN"),
-        (lambda x: (x.sum(), x), "one real number, but returned a tuple"),
-        (lambda x: x.sum(axis=1), r"one real number, but returned an array of shape \(8,\)"),
-        (lambda x: x[100, 0], "itself fails.*IndexError"),
-        (lambda x: x.sum() * (type(x).__name__ == "ndarray"), "another energy"),
-        (lambda x, box: x.sum(), r"params=\{'box'"),
+        (lambda x: (x.sum(), x), 'returns="energy,forces"'),
+        (lambda x: x.sum(axis=0), r"one for each of the 8 atoms, but returned an array of shape \(3,\)"),
+        (lambda x: None, "real numbers, but returned a NoneType"),
+        (lambda x: x[100, 0], "itself fails.*test_wrap.py.*IndexError"),
+        (lambda x: np.linalg.norm(x[20] - x[0]), "itself fails.*IndexError"),
+        (lambda x, stiffness: x.sum(), r"params=\{'stiffness'.*bind=\{'stiffness'"),
         (lambda x, charges: x.sum(), "set_initial_charges"),
-        (EMT(), "only a Python function"),
+        (lambda x, box: np.sum(x % box), "orthorhombic"),
+        (Springs, "only a function"),
     ],
 )
 def test_what_cannot_be_wrapped_is_refused(function, message):
@@ -134,8 +95,9 @@ def test_what_cannot_be_wrapped_is_refused(function, message):
     ("function", "options", "message"),
     [
         (lambda r: r - r.mean(), {}, "depends on the others"),
-        (lambda r: np.sum(1 / r), {}, "for each distance"),
-        (lambda r: 1 / r if r < 2 else 0.0, {}, "itself fails.*array of shape"),
+        (lambda r: np.ones(3), {}, "for each distance"),
+        (morse.pair_energy, {"units": ("kcal", "Angstrom")}, "not a unit of energy.*kcal/mol"),
+        (morse.pair_energy, {"returns": "forces"}, "returns must be"),
         (lambda r, numbers_i: numbers_i / r, {}, "swap places"),
         (morse.pair_energy, {"params": {"depht": 1}}, "no parameter 'depht'"),
         (morse.pair_energy, {"params": {"depth": "1"}}, "must be a number"),
@@ -148,9 +110,36 @@ def test_what_is_no_pair_energy_is_refused(function, options, message):
         evaluate(mlpot.wrap_pair(function, **{"cutoff": 4.0} | options), silicon_carbide())
 
 
-def test_a_wrong_derivative_in_the_tracer_is_caught(monkeypatch):
-    monkeypatch.setitem(elementwise.INEXACT, "exp", lambda x: torch.exp(0.99 * x + 0.01 * x.detach()))
-    with pytest.raises(mlpot.MLPotError, match="disagrees with finite differences"):
-        mlpot.wrap_pair(morse.pair_energy, 4.0)
-    with pytest.raises(mlpot.MLPotError, match="disagrees with finite differences"):
-        evaluate(mlpot.wrap(lambda x: np.exp(x).sum()), silicon_carbide())
+def one_at_a_time(r, numbers_i, numbers_j, depth=0.1):
+    if r < 0.4:
+        raise ValueError("too close")
+    if r > 3.5:
+        return 0.0
+    return depth * math.exp(-r) * (1 if numbers_i == numbers_j else -3)
+
+
+def test_pair_function_of_one_distance_compiles(without_inductor):
+    atoms = silicon_carbide()
+    i, j, r = neighbor_list("ijd", atoms, 4.0)
+    calculator = mlpot.MLPotCalculator(mlpot.wrap_pair(one_at_a_time, 4.0, trainable=["depth"]), compile=True)
+    expected = sum(map(one_at_a_time, r, atoms.numbers[i], atoms.numbers[j])) / 2
+    assert calculator.get_potential_energy(atoms) == pytest.approx(expected, rel=1e-12)
+    assert calculator._runners[0].compilations == 1
+    with pytest.raises(mlpot.MLPotError, match="too close"):
+        calculator.get_forces(Atoms("C2", [[0, 0, 0], [0, 0, 0.3]]))
+
+
+def test_pair_function_with_masks_or_a_bounded_table_compiles(without_inductor):
+    table = interp1d(np.linspace(1, 4, 50), np.exp(-np.linspace(1, 4, 50)), "cubic")
+
+    def masked(r):
+        energies = np.zeros_like(r)
+        energies[r < 3] = table(r[r < 3])
+        return energies
+
+    atoms = silicon_carbide()
+    calculator = mlpot.MLPotCalculator(mlpot.wrap_pair(masked, 4.0), compile=True)
+    assert calculator.get_potential_energy(atoms) == pytest.approx(
+        masked(neighbor_list("d", atoms, 4.0)).sum() / 2
+    )
+    assert calculator._runners[0].compilations == 1

@@ -10,6 +10,7 @@ from mlpot import __version__
 from mlpot.errors import MLPotError
 
 _COMMANDS = {
+    "check": "say how a NumPy function or a model runs, and whether its forces are right",
     "fit": "train a potential on labelled structures",
     "evaluate": "report a saved model's errors on labelled structures",
 }
@@ -27,8 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-            import_module(f"mlpot.cli.{command}").run(arguments[1:])
+            return import_module(f"mlpot.cli.{command}").run(arguments[1:]) or 0
     except (MLPotError, OSError) as error:
         print(f"mlpot {command}: error: {error}", file=sys.stderr)
         return 1
-    return 0

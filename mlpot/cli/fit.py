@@ -30,12 +30,16 @@ class Term:
     """A NumPy function as a term of the model.
 
     Args:
-        function: "file.py:name", relative to the working directory, or "package.module:name".
+        function: "file.py:name", relative to the working directory, or "package.module:name". It may
+            name an ASE calculator or its class.
         kind: "pair" for mlpot.wrap_pair, or "structure" for mlpot.wrap.
         cutoff: In Å, for a pair function.
         shift: Shift a pair energy to zero at the cutoff.
         params: Values for the function's keyword arguments.
         trainable: Which of them to fit. The others stay frozen.
+        units: The function's units of energy and length.
+        returns: "energy,forces" or "energy,gradient", where it returns such a pair.
+        bind: What to fill a structure function's arguments with, where their names do not tell.
     """
 
     function: str
@@ -44,17 +48,21 @@ class Term:
     shift: bool = False
     params: dict[str, Any] = field(default_factory=dict)
     trainable: list[str] = field(default_factory=list)
+    units: list[str | float] = field(default_factory=lambda: ["eV", "Angstrom"])
+    returns: str | None = None
+    bind: dict[str, str] = field(default_factory=dict)
 
     def build(self) -> Potential:
+        options: dict[str, Any] = {
+            name: getattr(self, name) for name in ("params", "trainable", "units", "returns")
+        }
         if self.kind == "structure":
             if self.cutoff is not None or self.shift:
                 raise InputError(f"term {self.function}: cutoff and shift apply only to `kind: pair`")
-            return wrap(self.function, params=self.params, trainable=self.trainable)
-        if self.cutoff is None:
-            raise InputError(f"term {self.function}: a pair function needs a cutoff, in Å")
-        return wrap_pair(
-            self.function, self.cutoff, params=self.params, trainable=self.trainable, shift=self.shift
-        )
+            return wrap(self.function, bind=self.bind, **options)
+        if self.cutoff is None or self.bind:
+            raise InputError(f"term {self.function}: a pair function needs a cutoff, in Å, and takes no bind")
+        return wrap_pair(self.function, self.cutoff, shift=self.shift, **options)
 
 
 class ConfiguredModule(PotentialModule):
@@ -151,7 +159,12 @@ def _fit(cli: FitCLI) -> None:
     save(module.potential, output)
     sys.stderr.flush()
     rows = [
-        (name, evaluation.errors(evaluation.compare(module.potential, frames)))
+        (
+            name,
+            evaluation.errors(
+                evaluation.compare(module.potential, frames, data._samples_of(name, module.potential))
+            ),
+        )
         for name, frames in data._frames.items()
     ]
     print(f"\n{evaluation.format_table(rows)}\n")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlpot.errors import NotOneGraphError
+from mlpot.errors import MLPotError, NotOneGraphError
 
 AxisNames = Sequence[Sequence[str | None]]
 
@@ -106,11 +106,8 @@ def _transpose_before_multiplying(graph: torch.fx.Graph) -> None:
 
 
 def _explain(error: BaseException) -> str:
-    cause = error
-    while cause.__cause__ is not None:
-        cause = cause.__cause__
-    if any(word in type(cause).__name__ for word in ("DataDependent", "DynamicOutputShape")):
-        return " ".join(
-            ["its path or an array's size depends on the values", *getattr(cause, "__notes__", [])]
-        )
+    if isinstance(error, MLPotError):
+        return str(error)
+    if any(word in type(error).__name__ for word in ("DataDependent", "DynamicOutputShape")):
+        return "its path or an array's size depends on the values"
     return f"tracing failed with {type(error).__name__}: " + str(error).strip().partition("\n")[0]

@@ -34,16 +34,8 @@ def read(
     by their usual names; the options choose where a file has several candidates. A stress key with
     "virial" in its name is read as a virial in eV.
     """
-    places, frames = [], []
-    for index, (line, lines) in enumerate(_split(Path(path))):
-        places.append(f"{path}, frame {index} (line {line})")
-        try:
-            frames.append(_parse(lines, line))
-        except (ValueError, LookupError, AssertionError) as error:
-            raise InputError(f"{places[-1]}: {error}") from error
-    if not frames:
-        raise InputError(f"{path} holds no frames")
-
+    by_place = read_frames(path)
+    frames = list(by_place.values())
     per_frame = {key for frame in frames for key in frame.info}
     per_atom = {key for frame in frames for key in frame.arrays}
     try:
@@ -54,7 +46,7 @@ def read(
         }
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    for place, frame in zip(places, frames, strict=True):
+    for place, frame in by_place.items():
         try:
             labels = extract_labels(frame, keys)
         except InputError as error:
@@ -64,6 +56,20 @@ def read(
             frame.info.pop(name, None)
         frame.arrays.pop("forces", None)
         frame.calc = SinglePointCalculator(frame, **labels) if labels else None
+    return frames
+
+
+def read_frames(path: str | os.PathLike[str]) -> dict[str, Atoms]:
+    """The frames as they are written, each under the words that say where it is."""
+    frames = {}
+    for index, (line, lines) in enumerate(_split(Path(path))):
+        place = f"{path}, frame {index} (line {line})"
+        try:
+            frames[place] = _parse(lines, line)
+        except (ValueError, LookupError, AssertionError) as error:
+            raise InputError(f"{place}: {error}") from error
+    if not frames:
+        raise InputError(f"{path} holds no frames")
     return frames
 
 

@@ -1,6 +1,6 @@
 """Structures and their labels as tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +10,10 @@ from torch import Tensor
 
 from mlpot.batch import Batch, join_batches, search_batch
 from mlpot.datasets.labels import labels_of
-from mlpot.derivatives import differentiate
+from mlpot.derivatives import Derivatives, add_up, differentiate
 from mlpot.errors import InputError
 from mlpot.geometry import Structure
-from mlpot.potential import Potential
+from mlpot.potential import Potential, cutoffs_of
 
 
 class Values(NamedTuple):
@@ -24,14 +24,25 @@ class Values(NamedTuple):
     stress: Tensor  # (structures, 6) eV/Å³
 
 
+Known = Mapping[Potential, Derivatives]
+
+
 class Sample:
     """One or more labelled structures. Not a tuple, so that Lightning neither takes it apart nor casts it."""
 
-    def __init__(self, batch: Batch, labels: Values) -> None:
-        self.batch, self.labels = batch, labels
+    def __init__(self, batch: Batch, labels: Values, known: Known | None = None) -> None:
+        self.batch, self.labels, self.known = batch, labels, known or {}
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Sample":
-        return Sample(self.batch.to(device), Values(*(label.to(device) for label in self.labels)))
+        known = {
+            term: Derivatives(*(part.to(device) for part in parts)) for term, parts in self.known.items()
+        }
+        return Sample(self.batch.to(device), Values(*(label.to(device) for label in self.labels)), known)
+
+
+def fixed_terms(potential: Potential) -> tuple[Potential, ...]:
+    """The wrapped terms that training cannot change, so that one evaluation of each frame serves for all."""
+    return tuple(term for term in potential.terms if term._wraps_function and not list(term.parameters()))
 
 
 class Frames(NamedTuple):
@@ -61,13 +72,19 @@ class Frames(NamedTuple):
     def subset(self, indices: Sequence[int]) -> "Frames":
         return Frames([self.atoms[index] for index in indices], [self.places[index] for index in indices])
 
-    def sample(self, index: int, cutoffs: Sequence[float], potential: Potential | None = None) -> Sample:
-        """One frame with its neighbors, checked to be one that `potential` can take."""
+    def samples(self, potential: Potential) -> Iterator[Sample]:
+        return (self._sample(index, potential) for index in range(len(self.atoms)))
+
+    def _sample(self, index: int, potential: Potential) -> Sample:
+        """One frame with its neighbors and the results of the fixed terms, checked for `potential`."""
         atoms, labels = self.atoms[index], self.labels(index)
         try:
-            batch = search_batch(Structure.from_atoms(atoms), cutoffs)
-            for term in potential.terms if potential is not None else ():
+            batch = search_batch(Structure.from_atoms(atoms), cutoffs_of(potential))
+            for term in potential.terms:
                 term._admit(batch)
+            fixed = fixed_terms(potential)
+            with torch.no_grad():
+                known = dict(zip(fixed, differentiate(fixed, batch), strict=True))
         except InputError as error:
             raise type(error)(f"{self.places[index]}: {error}") from error
         arrays = (
@@ -75,7 +92,7 @@ class Frames(NamedTuple):
             np.full((len(atoms), 3), labels.get("forces", np.nan)),
             np.full((1, 6), labels.get("stress", np.nan)),
         )
-        return Sample(batch, Values(*map(torch.from_numpy, arrays)))
+        return Sample(batch, Values(*map(torch.from_numpy, arrays)), known)
 
 
 def join_values(values: Sequence[Values]) -> Values:
@@ -83,12 +100,20 @@ def join_values(values: Sequence[Values]) -> Values:
 
 
 def join_samples(samples: Sequence[Sample]) -> Sample:
-    return Sample(join_batches([s.batch for s in samples]), join_values([s.labels for s in samples]))
+    known = {
+        term: Derivatives(*map(torch.cat, zip(*(sample.known[term] for sample in samples), strict=True)))
+        for term in samples[0].known
+    }
+    return Sample(join_batches([s.batch for s in samples]), join_values([s.labels for s in samples]), known)
 
 
-def predict(potential: Potential, batch: Batch) -> Values:
-    """What `potential` gives, in the form of the labels."""
-    energies, forces, strain_gradients = differentiate(potential, batch)
+def predict(potential: Potential, batch: Batch, known: Known | None = None) -> Values:
+    """What `potential` gives, in the form of the labels. The terms in `known` are not evaluated again."""
+    known = known or {}
+    fresh = differentiate([term for term in potential.terms if term not in known], batch)
+    energies, forces, strain_gradients = add_up(
+        [*fresh, *(known[term] for term in potential.terms if term in known)]
+    )
     sizes = energies.new_tensor([len(structure.numbers) for structure in batch._structures])
     volumes = energies.new_tensor(
         [structure.volume * potential.has_stress for structure in batch._structures]

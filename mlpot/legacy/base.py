@@ -1,7 +1,7 @@
-"""What wrapped pair and whole-structure functions share: their arguments and parameters."""
+"""What all wrapped functions share: their parameters."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
@@ -10,20 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from mlpot.errors import WrapError
-from mlpot.legacy.user_function import UserFunction
+from mlpot.legacy.results import Returns
+from mlpot.legacy.units import Units
+from mlpot.legacy.user_function import FunctionSource, UserFunction
 from mlpot.potential import Potential
-from mlpot.references import CodeReference
 
-FunctionSource = Callable[..., Any] | str | CodeReference
 _PREFIX = "fitted_"
 
 
 class WrappedFunction(Potential):
-    """A potential whose energy is a user's NumPy function."""
+    """A potential whose energy is a user's function."""
 
     _wraps_function = True
-    # The argument names, after the first, that are filled from the structure.
-    _supplied_names: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -35,6 +33,8 @@ class WrappedFunction(Potential):
         super().__init__(cutoff=settings.get("cutoff"))
         self._function = UserFunction(source)
         self._function_reference = self._function.reference
+        self._units = Units.named(settings["units"])
+        self._returns = Returns(settings.get("returns"), self._label)
         self._trainable = list(dict.fromkeys([trainable] if isinstance(trainable, str) else trainable))
         self._initial = {name: self._checked(name, value) for name, value in (params or {}).items()}
         for name in self._trainable:
@@ -43,16 +43,13 @@ class WrappedFunction(Potential):
             self.register_parameter(
                 _PREFIX + name, nn.Parameter(torch.tensor(self._initial[name], dtype=torch.float64))
             )
-        self._supplied = self._bind()
-        self._verified: set[Hashable] = set()
         self._constructor_call = (), {"params": self._initial, "trainable": self._trainable, **settings}
         self.double()
 
     @property
     def params(self) -> dict[str, Any]:
-        """The present value of each parameter that was given or trained, as a number or NumPy array."""
-        values = {name: tensor.detach().double().cpu().numpy() for name, tensor in self._fitted().items()}
-        return copy.deepcopy(self._initial | {name: v if v.ndim else v.item() for name, v in values.items()})
+        """The present value of each parameter that was given or trained, in the function's own units."""
+        return copy.deepcopy(self._initial) | self._numbers(self._fitted_values())
 
     @property
     def _label(self) -> str:
@@ -60,42 +57,50 @@ class WrappedFunction(Potential):
 
     def extra_repr(self) -> str:
         values = (
-            f"{name}={np.array2string(np.asarray(value), precision=6)}" for name, value in self.params.items()
+            f"{name}={np.array2string(np.asarray(value), precision=6) if _is_numeric(value) else repr(value)}"
+            for name, value in self.params.items()
         )
         return f"{self._label}({', '.join(values)})"
 
     def _fitted(self) -> dict[str, Tensor]:
+        """Frozen values are left out. They stay numbers, so that code which branches on them still compiles."""
         return {name: getattr(self, _PREFIX + name) for name in self._trainable}
 
-    def _traced_params(self, dtype: torch.dtype) -> dict[str, Any]:
-        """Frozen values stay numbers, so that code which branches or loops on them still compiles."""
-        return self._initial | {name: tensor.to(dtype) for name, tensor in self._fitted().items()}
+    def _fitted_values(self) -> dict[str, np.ndarray]:
+        return {
+            name: tensor.detach().double().cpu().numpy().copy() for name, tensor in self._fitted().items()
+        }
+
+    def _numbers(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """The trainable parameters among `variables`, as the function takes them."""
+        chosen = {name: variables[name] for name in self._trainable}
+        return {
+            name: v.item() if isinstance(v, np.ndarray | np.generic) and not v.ndim else v
+            for name, v in chosen.items()
+        }
 
     def _initial_size(self, parameter_name: str) -> float:
         return float(np.abs(self._initial[parameter_name.removeprefix(_PREFIX)]).mean()) or 1.0
 
-    def _later_arguments(self) -> dict[str, Parameter]:
-        return dict(list(self._function.signature.parameters.items())[1:])
-
     def _checked(self, name: str, value: Any) -> Any:
-        arguments = self._later_arguments()
+        arguments = self._function.signature.parameters
         takes_any = any(argument.kind is Parameter.VAR_KEYWORD for argument in arguments.values())
         if not (name in arguments or takes_any or self._function.is_attribute(name)):
             raise WrapError(f"{self._label} has no parameter {name!r}; it takes {self._function.signature}")
-        try:
-            array = np.array(value)
-        except ValueError:
-            array = np.array(None)
-        if array.dtype.kind not in "biuf" or np.isnan(array).any():
+        if _is_numeric(value) and not np.isnan(value).any():
+            # A tuple stays one, for use as a key or an index. A list is how a config file writes an array.
+            keep = isinstance(value, tuple) and name not in self._trainable
+            return value if keep else np.array(value) if np.ndim(value) else np.array(value).item()
+        if _is_numeric(value) or name in self._trainable or _is_number_as_text(value):
             raise WrapError(
                 f"parameter {name!r} of {self._label} must be a number or an array of numbers, not {value!r}"
             )
-        return array if array.ndim else array.item()
+        return value
 
     def _default(self, name: str) -> Any:
         if self._function.is_attribute(name):
             return getattr(self._function.owner, name)
-        argument = self._later_arguments().get(name)
+        argument = self._function.signature.parameters.get(name)
         if argument is None or argument.default is Parameter.empty:
             raise WrapError(
                 f"trainable {name!r} has no starting value: add it to params. "
@@ -103,19 +108,20 @@ class WrappedFunction(Potential):
             )
         return argument.default
 
-    def _bind(self) -> list[str]:
-        """The arguments to fill from the structure. Any other must have a value already."""
-        if not self._function.signature.parameters:
-            raise WrapError(f"{self._label} takes no arguments, so its energy cannot depend on the atoms")
-        supplied = []
-        for name, argument in self._later_arguments().items():
-            if name in self._initial or argument.kind in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL):
-                continue
-            if name in self._supplied_names:
-                supplied.append(name)
-            elif argument.default is Parameter.empty:
-                raise WrapError(
-                    f"argument {name!r} of {self._label} has no value: pass params={{{name!r}: ...}}. "
-                    f"Only {', '.join(self._supplied_names)} are filled from the structure."
-                )
-        return supplied
+
+def _is_numeric(value: Any) -> bool:
+    try:
+        return (
+            isinstance(value, int | float | np.generic | np.ndarray | list | tuple)
+            and np.array(value).dtype.kind in "biuf"
+        )
+    except ValueError:  # ragged
+        return False
+
+
+def _is_number_as_text(value: Any) -> bool:
+    """As YAML leaves 1e-3."""
+    try:
+        return isinstance(value, str) and np.isfinite(float(value))
+    except ValueError:
+        return False

@@ -2,32 +2,43 @@
 
 import copy
 import inspect
-import traceback
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from inspect import Parameter
 from types import MethodType
 from typing import Any
 
 import numpy as np
-import scipy
 import torch
 from torch import Tensor
 
 from mlpot.errors import WrapError
-from mlpot.legacy.array import TracedArray, holds_traced
-from mlpot.legacy.dispatch import NumpyTracer
-from mlpot.legacy.namespace import Rebinder
+from mlpot.legacy.ase_calculators import CalculatorFunction, is_calculator
 from mlpot.references import CodeReference, find_code, reference_to
+from mlpot.tracer.branches import on_each
+from mlpot.tracer.call import tracing
+from mlpot.tracer.dispatch import Tracer
+from mlpot.tracer.namespace import Rebinder
+from mlpot.tracer.places import place_of
+from mlpot.tracer.watch import Watch
 
-_NOT_THE_USERS = tuple(
-    Path(file).parent for file in (np.__file__, scipy.__file__, torch.__file__, Path(__file__).parent)
-)
+FunctionSource = Callable[..., Any] | str | CodeReference | Any
+_ONE_ARGUMENT = inspect.Signature([Parameter("x", Parameter.POSITIONAL_ONLY)])
+
+
+class Deferred:
+    """An argument that is not a tensor but holds some."""
+
+    def real(self) -> Any:
+        raise NotImplementedError
+
+    def traced(self, tracer: Tracer, rebind: Rebinder) -> Any:
+        raise NotImplementedError
 
 
 class UserFunction:
-    """Takes a callable, a "file.py:name", or a reference from a model file."""
+    """Takes a callable, an ASE calculator, a "file.py:name", or a reference from a model file."""
 
-    def __init__(self, source: Callable[..., Any] | str | CodeReference) -> None:
+    def __init__(self, source: FunctionSource) -> None:
         function: Any
         self.reference: CodeReference | None
         if isinstance(source, CodeReference):
@@ -36,91 +47,127 @@ class UserFunction:
             function, self.reference = find_code(source)
         else:
             function, self.reference = source, reference_to(source)
+        self._source, self.calls = function, 0
+        if is_calculator(function):
+            function = CalculatorFunction(function)
         if not callable(function) or isinstance(function, type):
-            raise WrapError(f"only a Python function or method can be wrapped yet, not {function!r}")
+            raise WrapError(
+                f"only a function, a method or an ASE calculator can be wrapped, not {function!r}"
+            )
         self.name = getattr(function, "__name__", None) or getattr(
             getattr(function, "func", None), "__name__", type(function).__name__
         )
-        self.function = function.__call__ if inspect.isfunction(type(function).__call__) else function
+        self.calculator = function if isinstance(function, CalculatorFunction) else None
+        is_object = inspect.isfunction(type(function).__call__) and not isinstance(function, np.vectorize)
+        self.function = function.__call__ if is_object else function
         try:
-            self.signature = inspect.signature(self.function)
-        except (TypeError, ValueError) as error:
-            raise WrapError(
-                f"cannot wrap {self.name}: only functions written in Python can be wrapped yet"
-            ) from error
+            self.signature = inspect.signature(getattr(function, "pyfunc", self.function))
+        except (TypeError, ValueError):
+            self.signature = _ONE_ARGUMENT
+        if all(
+            each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+            for each in self.signature.parameters.values()
+        ):
+            self.signature = _with_first_argument(self.signature)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "UserFunction":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         # By reference where there is one, since pickle cannot find a file that was loaded by its path.
-        return UserFunction, (self.reference or self.function,)
+        return UserFunction, (self.reference or self._source,)
 
     @property
     def owner(self) -> Any:
         """The object that a method belongs to, or None."""
-        return self.function.__self__ if isinstance(self.function, MethodType) else None
+        return (
+            self.function.__self__ if isinstance(self.function, MethodType) and not self.calculator else None
+        )
 
     def is_attribute(self, name: str) -> bool:
         return name not in self.signature.parameters and self.owner is not None and hasattr(self.owner, name)
 
-    def run(self, first: np.ndarray, arguments: Mapping[str, Any]) -> Any:
-        """Call it in real NumPy, on copies of the arrays."""
+    def run(self, arguments: Mapping[str, Any], invalid: str = "ignore") -> Any:
+        """Call it in real NumPy, on copies of the arrays. `invalid` is as for `np.errstate`."""
+        values = {name: _private(value) for name, value in arguments.items()}
+        function = self.function
+        if any(map(self.is_attribute, values)):
+            # On a copy, so that parameters never stay on the user's object.
+            function = MethodType(function.__func__, copy.copy(self.owner))
         try:
-            with np.errstate(all="ignore"):
-                return self._call(
-                    lambda value: value, first.copy(), {k: copy.copy(v) for k, v in arguments.items()}
-                )
+            self.calls += 1
+            # With gradients on, since opaque code may itself take its forces from torch.
+            with np.errstate(all="ignore", invalid=invalid), torch.inference_mode(False), torch.enable_grad():  # type: ignore[arg-type]
+                return self._call(function, values)
         except Exception as error:
+            shapes = (
+                f"{name} of shape {value.shape}"
+                for name, value in values.items()
+                if isinstance(value, np.ndarray)
+            )
+            given = f", given {text}" if (text := ", ".join(shapes)) else ""
             raise WrapError(
-                f"{self.name} itself fails in plain NumPy, given an array of shape {first.shape}"
-                f"{_place(error)}: {type(error).__name__}: {error}"
+                f"{self.name} itself fails{given}{place_of(error)}: {type(error).__name__}: {error}"
             ) from error
 
-    def trace(self, first: Tensor, arguments: Mapping[str, Any]) -> Tensor:
-        """Call it with each tensor as a traced array, so that the result can be differentiated."""
-        tracer = NumpyTracer(first.dtype, first.device)
-        rebind = Rebinder(tracer)
-        values = {
-            k: tracer.wrap(v) if isinstance(v, Tensor) else rebind(copy.copy(v)) for k, v in arguments.items()
-        }
-        try:
-            with np.errstate(all="ignore"):
-                result = self._call(rebind, tracer.wrap(first), values)
-            if tracer.failure is not None:
-                raise tracer.failure
-            return tracer.tensor(result if holds_traced(result) else np.asarray(result, float)).to(
-                first.dtype
+    def trace(
+        self,
+        arguments: Mapping[str, Any],
+        like: Tensor,
+        pick: Callable[[Any], Any],
+        one_at_a_time: tuple[str, ...] = (),
+    ) -> tuple[Tensor, Watch]:
+        """Call it with each tensor as a traced array, so that the result can be differentiated.
+
+        Args:
+            arguments: By name.
+            like: Has the dtype and device to work in.
+            pick: Takes the energy out of what the function returns.
+            one_at_a_time: The arguments whose entries it must be given one by one.
+
+        Returns:
+            The energy, and a watch on all else that the function read.
+        """
+        with tracing(self.function, like.dtype, like.device) as (tracer, rebind):
+            function = rebind(self.function)
+            if any(map(self.is_attribute, arguments)) and function.__self__ is self.owner:
+                function = MethodType(function.__func__, copy.copy(self.owner))
+            values = {name: _traced(value, tracer, rebind) for name, value in arguments.items()}
+
+            def call(*numbers: Any) -> Any:
+                return pick(self._call(function, values | dict(zip(one_at_a_time, numbers, strict=True))))
+
+            result = (
+                on_each(tracer, call, [values[name] for name in one_at_a_time]) if one_at_a_time else call()
             )
-        except Exception as error:
-            cause = tracer.failure or error
-            if isinstance(cause, AttributeError) and isinstance(cause.obj, TracedArray):
-                cause = WrapError(f"the array attribute .{cause.name} is not supported yet")
-            place = _place(error) or _place(cause)
-            cause.add_note(place.strip())
-            reason = (
-                str(cause).partition("\n")[0]
-                if isinstance(cause, WrapError)
-                else f"{type(cause).__name__}: {cause}"
-            )
-            raise WrapError(f"cannot wrap {self.name}{place}: {reason}") from cause
+            return tracer.tensor(result).to(like.dtype), rebind.watch
 
-    def _call(self, rebind: Callable[[Any], Any], first: Any, arguments: Mapping[str, Any]) -> Any:
-        function = self.function
-        if self.owner is not None and not isinstance(self.owner, type):
-            # On a copy, so that parameters and traced results never stay on the user's object.
-            owner = copy.copy(self.owner)
-            for name, value in getattr(owner, "__dict__", {}).items():
-                vars(owner)[name] = rebind(value)
-            for name in filter(self.is_attribute, arguments):
-                object.__setattr__(owner, name, arguments[name])
-            function = MethodType(function.__func__, owner)
-        return rebind(function)(first, **{k: v for k, v in arguments.items() if not self.is_attribute(k)})
+    def _call(self, function: Any, arguments: Mapping[str, Any]) -> Any:
+        keywords = dict(arguments)
+        for name in filter(self.is_attribute, arguments):
+            object.__setattr__(function.__self__, name, keywords.pop(name))
+        # By position as far as possible, since compiled code and decorators often take nothing else.
+        positional = []
+        for name, argument in self.signature.parameters.items():
+            if name not in keywords or argument.kind > Parameter.POSITIONAL_OR_KEYWORD:
+                break
+            positional.append(keywords.pop(name))
+        return function(*positional, **keywords)
 
 
-def _place(error: BaseException) -> str:
-    """The deepest line of the user's own code in a traceback."""
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not any(Path(frame.filename).is_relative_to(folder) for folder in _NOT_THE_USERS):
-            return f" at {frame.filename}:{frame.lineno}" + (f" (`{frame.line}`)" if frame.line else "")
-    return ""
+def _with_first_argument(signature: inspect.Signature) -> inspect.Signature:
+    if not any(each.kind is each.VAR_POSITIONAL for each in signature.parameters.values()):
+        return signature
+    return signature.replace(parameters=[*_ONE_ARGUMENT.parameters.values(), *signature.parameters.values()])
+
+
+def _private(value: Any) -> Any:
+    if isinstance(value, Deferred):
+        return value.real()
+    return copy.deepcopy(value) if isinstance(value, np.ndarray | list | dict) else value
+
+
+def _traced(value: Any, tracer: Tracer, rebind: Rebinder) -> Any:
+    if isinstance(value, Deferred):
+        return value.traced(tracer, rebind)
+    return tracer.wrap(value) if isinstance(value, torch.Tensor) else rebind(value)

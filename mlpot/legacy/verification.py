@@ -1,119 +1,168 @@
-"""Comparing a traced function with the same function as real NumPy runs it."""
+"""Comparing each route with the function as it really runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.errors import WrapError
-from mlpot.legacy.user_function import UserFunction
+from mlpot.errors import TraceError, WrapError
+from mlpot.func.comparison import close, random_direction, slopes_agree
+from mlpot.func.differences import ROUNDING, Line, central
+from mlpot.geometry import Structure
+from mlpot.legacy.results import Outcome
+from mlpot.legacy.units import energy_ratio_hint
 
-# A hard cutoff or a kink may lie within one step of a sample, but hardly within all of them.
-_STEPS = (1e-4, 1e-5, 1e-6)
-_ROUNDING = 100 * np.finfo(float).eps
-
-
-def real_values(
-    function: UserFunction, first: np.ndarray, arguments: Mapping[str, Any], shape: tuple[int, ...]
-) -> np.ndarray:
-    """The function's result in real NumPy, which must have `shape`."""
-    result = function.run(first, arguments)
-    values = np.asarray(None if isinstance(result, tuple | dict) else result)
-    if values.dtype.kind not in "iuf" or (values.shape != shape and (shape or values.size != 1)):
-        found = (
-            f"an array of shape {values.shape} and type {values.dtype}"
-            if values.ndim
-            else f"a {type(result).__name__}"
-        )
-        wanted = (
-            "one real energy for each distance in the array it is given"
-            if shape
-            else "the energy as one real number"
-        )
-        raise WrapError(f"{function.name} must return {wanted}, but returned {found}")
-    return values.astype(float).reshape(shape)
+# Large first, since opaque code often has few digits.
+_OWN_FORCE_STEPS = (1e-3, 1e-4, 1e-2, 1e-5, 1e-6)
+_OWN_FORCE_TOLERANCE = 0.01
 
 
-def verify(
-    function: UserFunction,
-    first: np.ndarray,
-    arguments: Mapping[str, Any],
-    differentiable: Sequence[str],
-    shape: tuple[int, ...],
-    traced: Sequence[str] = (),
-) -> None:
-    """Raise unless tracing gives NumPy's values, and the slopes of its finite differences.
+@dataclass(frozen=True)
+class Probe:
+    """A function at one sample, as a function of all that it is differentiated by.
 
-    Args:
-        function: What to check.
-        first: Its first argument.
-        arguments: All the others.
-        differentiable: Which of those need gradients, as the first does.
-        shape: Of the result. Its entries are checked one by one, except those that are not finite.
-        traced: Which arguments will be tensors in use, though they need no gradient.
+    Attributes:
+        name: The function's.
+        start: The variables by name, the positions or distances first.
+        real: Runs it.
+        traced: Traces it, and gives the energies.
+        each: Whether each energy is that of one entry of the first variable, rather than part of a sum.
     """
-    expected = real_values(function, first, arguments, shape)
-    finite = np.isfinite(expected)
-    if not finite.any():
-        raise WrapError(f"{function.name} returns NaN or infinity in plain NumPy")
-    if not close(real_values(function, first, arguments, shape), expected, 1e-12):
+
+    name: str
+    start: dict[str, np.ndarray]
+    real: Callable[[Mapping[str, np.ndarray]], Outcome]
+    traced: Callable[[Mapping[str, Tensor]], Tensor]
+    each: bool = False
+
+    def energies(self, name: str, value: np.ndarray) -> np.ndarray:
+        """With one variable changed: each pair's energy, or a structure's total."""
+        energies = self.real(self.start | {name: value}).energies
+        return energies if self.each else energies.sum().reshape(1)
+
+
+def repeatable_outcome(probe: Probe) -> Outcome:
+    first, second = probe.real(probe.start), probe.real(probe.start)
+    if not np.isfinite(first.energies).all():
+        raise WrapError(f"{probe.name} itself returns NaN or infinity")
+    # Threads and restarts from an earlier solution move the last digits of honest code.
+    if not np.allclose(first.energies, second.energies, rtol=1e-9, atol=1e-8):
         raise WrapError(
-            f"{function.name} gives different results for the same input, so it is random or keeps state"
+            f"{probe.name} gives different results for the same input, so it is random or keeps state"
         )
+    return second
 
-    start = [first, *(np.asarray(arguments[name], float) for name in differentiable)]
+
+def verify_trace(probe: Probe, expected: Outcome) -> None:
+    """Raise `TraceError` unless tracing gives the real values, and the slopes of their finite differences."""
     with torch.inference_mode(False), torch.enable_grad():
-        leaves = [torch.tensor(value, requires_grad=True) for value in start]
-        tensors = dict(zip(differentiable, leaves[1:], strict=True)) | {
-            name: torch.tensor(arguments[name]) for name in traced
-        }
-        found = function.trace(leaves[0], {**arguments, **tensors})
-        if found.numel() != expected.size or not close(found.detach().numpy().reshape(shape), expected, 1e-9):
-            raise WrapError(
-                f"cannot wrap {function.name}: traced, it gives another energy than in plain NumPy"
-            )
-        gradients = _gradients(found.flatten(), leaves, np.flatnonzero(finite))
-
-    random = np.random.default_rng(0)
-    for position, name in enumerate(["its first argument", *differentiable]):
-        direction = random.choice([-1.0, 1.0], start[position].shape) * random.uniform(
-            0.5, 1, start[position].shape
-        )
-        if position > 0:
-            direction = direction * (np.abs(start[position]).mean() or 1.0)
-        terms = (gradients[position] * direction).reshape(finite.sum(), -1)
-        agreed = np.zeros(finite.sum(), bool)
-        for step in _STEPS:
-            sides = []
-            for sign in (1, -1):
-                moved = list(start)
-                moved[position] = start[position] + sign * step * direction
-                changed = {name: value[()] for name, value in zip(differentiable, moved[1:], strict=True)}
-                sides.append(real_values(function, moved[0], {**arguments, **changed}, shape)[finite])
-            allowed = (
-                1e-5 * np.linalg.norm(terms, axis=1) + 1e-7 + _ROUNDING * np.abs(expected[finite]) / step
-            )
-            with np.errstate(invalid="ignore"):
-                agreed |= np.abs((sides[0] - sides[1]) / (2 * step) - terms.sum(1)) <= allowed
-            if agreed.all():
-                break
-        else:
-            raise WrapError(
-                f"cannot wrap {function.name}: its gradient by {name} disagrees with finite differences"
-            )
+        leaves = {name: torch.tensor(value, requires_grad=True) for name, value in probe.start.items()}
+        found = probe.traced(leaves).flatten()
+        if not close(found.detach().numpy(), expected.energies.ravel()):
+            raise TraceError("traced, it gives another energy than it does itself")
+        gradients = _gradients(found if probe.each else found.sum()[None], list(leaves.values()))
+    for position, (name, start) in enumerate(probe.start.items()):
+        scale = 1.0 if position == 0 or name == "cell" else float(np.abs(start).mean()) or 1.0
+        if not slopes_agree(partial(probe.energies, name), start, gradients[position], scale):
+            raise TraceError(f"its traced gradient by {name} disagrees with finite differences")
 
 
-def close(found: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
-    return np.allclose(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
-
-
-def _gradients(values: Tensor, leaves: list[Tensor], entries: np.ndarray) -> list[np.ndarray]:
-    """For each leaf, the gradient of each of these entries, as (entries, *leaf.shape)."""
+def _gradients(values: Tensor, leaves: list[Tensor]) -> list[np.ndarray]:
+    """For each leaf, the gradient of each value, as (values, *leaf.shape)."""
     if not values.requires_grad:
-        return [np.zeros((len(entries), *leaf.shape)) for leaf in leaves]
-    rows = [
-        torch.autograd.grad(values[k], leaves, retain_graph=True, materialize_grads=True) for k in entries
-    ]
+        return [np.zeros((len(values), *leaf.shape)) for leaf in leaves]
+    try:
+        rows = [
+            torch.autograd.grad(value, leaves, retain_graph=True, materialize_grads=True) for value in values
+        ]
+    except RuntimeError as error:
+        raise TraceError(f"torch cannot differentiate it: {error}") from error
     return [torch.stack(column).detach().numpy() for column in zip(*rows, strict=True)]
+
+
+def verify_own_gradient(probe: Probe, gradient: np.ndarray) -> None:
+    """Raise unless it is the energy's slope, both along itself and along a random direction."""
+    name, start = next(iter(probe.start.items()))
+    if not np.isfinite(gradient).all():
+        raise WrapError(f"{probe.name} returns NaN or infinite forces")
+    subject = f"the forces that {probe.name} returns"
+    direction = np.ones(start.shape) if probe.each else gradient / (np.abs(gradient).max() or 1)
+    claimed = gradient if probe.each else np.sum(gradient * direction).reshape(1)
+    _require_slope(lambda distance: probe.energies(name, start + distance * direction), claimed, subject)
+    if not probe.each and not roughly_slopes(partial(probe.energies, name), start, gradient):
+        raise WrapError(
+            f"{subject} are not the derivatives of its energy: they differ from finite differences"
+        )
+
+
+def verify_own_stress(
+    name: str, structure: Structure, run: Callable[..., Outcome], params: dict[str, Any]
+) -> None:
+    """Raise unless a calculator's stress is the slope of its energy under a strain of the same shape."""
+    # Squeezed a little, since a relaxed crystal has no stress to be wrong about.
+    positions, cell = 0.995 * structure.positions, 0.995 * structure.cell
+    stress = run(params | {"positions": positions, "cell": cell}, with_stress=True).stress
+    assert stress is not None
+    strain = stress / (3 * np.abs(stress).max() or 1)
+
+    def along(distance: float) -> np.ndarray:
+        deformation = np.eye(3) + distance * strain
+        return run(params | {"positions": positions @ deformation, "cell": cell @ deformation}).energies.sum()
+
+    claimed = np.sum(stress * strain).reshape(1) * abs(np.linalg.det(cell))
+    _require_slope(along, claimed, f"the stresses that {name} returns")
+
+
+def roughly_slopes(
+    energy: Callable[[np.ndarray], np.ndarray], start: np.ndarray, gradient: np.ndarray
+) -> bool:
+    """As `slopes_agree`, to the precision that can be asked of opaque code."""
+    direction = random_direction(start.shape)
+    terms = gradient * direction
+    return (
+        _disagreement(
+            lambda distance: energy(start + distance * direction), terms.sum(), np.linalg.norm(terms)
+        )
+        is None
+    )
+
+
+def _disagreement(along: Line, claimed: Any, size: Any) -> float | None:
+    """The typical ratio of the claimed slopes to the true ones, or None if each agrees at some step."""
+    agreed, levels, estimates = np.zeros(np.shape(claimed) or 1, bool), [], []
+
+    def recorded(distance: float) -> np.ndarray:
+        levels.append(np.abs(values := along(distance)))
+        return values
+
+    for step in _OWN_FORCE_STEPS:
+        estimates.append(np.atleast_1d(central(recorded, step)))
+        agreed |= (
+            np.abs(estimates[-1] - claimed)
+            <= _OWN_FORCE_TOLERANCE * size + 1e-7 + ROUNDING * levels[-1] / step
+        )
+        if agreed.all():
+            return None
+    with np.errstate(all="ignore"):
+        return float(np.median((claimed / np.median(estimates[:3], axis=0))[~agreed]))
+
+
+def _require_slope(along: Line, claimed: np.ndarray, subject: str) -> None:
+    ratio = _disagreement(along, claimed, np.abs(claimed))
+    if ratio is None:
+        return
+    faults = []
+    if ratio < 0:
+        faults.append(
+            'have the wrong sign (which is how returns="energy,forces" and "energy,gradient" differ)'
+        )
+    if abs(abs(ratio) - 1) > _OWN_FORCE_TOLERANCE:
+        faults.append(
+            f"have the wrong scale or unit: they are {abs(ratio):.4g} times the slope of its energy"
+            + energy_ratio_hint(abs(ratio))
+        )
+    raise WrapError(f"{subject} {', and '.join(faults) or 'differ from finite differences of its energy'}")

@@ -27,7 +27,7 @@ def residuals(potential: Potential, samples: Sequence[Sample]) -> Values:
     """Labels less predictions, on the CPU."""
     parts = []
     for chunk in _chunks(samples, device_of(potential)):
-        predictions = predict(potential, chunk.batch)
+        predictions = predict(potential, chunk.batch, chunk.known)
         parts.append(
             Values(*((label - value).cpu() for label, value in zip(chunk.labels, predictions, strict=True)))
         )

@@ -1,7 +1,7 @@
 """The Lightning data module."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,7 @@ from ase import Atoms
 from torch.utils.data import DataLoader
 
 from mlpot.datasets.extxyz import read
-from mlpot.datasets.samples import Frames, Sample, join_samples
+from mlpot.datasets.samples import Frames, Sample, fixed_terms, join_samples
 from mlpot.errors import InputError
 from mlpot.potential import Potential, cutoffs_of
 
@@ -56,7 +56,7 @@ class StructureDataModule(pl.LightningDataModule):
         self._validation_fraction, self._split_seed = validation_fraction, split_seed
         self._batch_size = batch_size
         self._frames: dict[str, Frames] = {}
-        self._samples: dict[tuple[str, tuple[float, ...]], list[Sample]] = {}
+        self._samples: dict[Hashable, list[Sample]] = {}
 
     def setup(self, stage: str | None = None) -> None:
         if self._frames:
@@ -86,13 +86,11 @@ class StructureDataModule(pl.LightningDataModule):
         held_out = set(spare[: int(np.ceil(self._validation_fraction * len(order)))])
         return frames.subset(sorted(set(order) - held_out)), frames.subset(sorted(held_out))
 
-    def _samples_of(self, name: str, cutoffs: Sequence[float], potential: Potential | None) -> list[Sample]:
-        key = name, tuple(cutoffs)
+    def _samples_of(self, name: str, potential: Potential) -> list[Sample]:
+        key = name, tuple(cutoffs_of(potential)), fixed_terms(potential)
         if key not in self._samples:
             frames = self._frames.get(name, Frames([], []))
-            self._samples[key] = [
-                frames.sample(index, cutoffs, potential) for index in range(len(frames.atoms))
-            ]
+            self._samples[key] = list(frames.samples(potential))
         return self._samples[key]
 
     def _loader(self, name: str) -> DataLoader[Sample]:
@@ -103,7 +101,7 @@ class StructureDataModule(pl.LightningDataModule):
             )
         if name == "test" and name not in self._frames:
             raise InputError("there are no test frames: give `test` to the StructureDataModule")
-        samples = self._samples_of(name, cutoffs_of(potential), potential)
+        samples = self._samples_of(name, potential)
         sizes = [len(atoms) for atoms in self._frames["train"].atoms]
         batch_size = self._batch_size or max(1, round(_ATOMS_PER_BATCH / np.mean(sizes)))
         return DataLoader(samples, batch_size=batch_size, shuffle=name == "train", collate_fn=join_samples)  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ from torch import Tensor
 from mlpot.datasets.samples import Sample, Values, predict
 from mlpot.errors import InputError, MLPotError
 from mlpot.networks.local import LocalNetwork
-from mlpot.potential import Potential, cutoffs_of
+from mlpot.potential import Potential
 from mlpot.training.calibration import calibrate, refit_offsets
 from mlpot.training.data import StructureDataModule
 from mlpot.training.loss import masked_errors, weighted_loss
@@ -97,7 +97,7 @@ class PotentialModule(pl.LightningModule):
         return data
 
     def _training_samples(self) -> list[Sample]:
-        return self._data()._samples_of("train", cutoffs_of(self.potential), self.potential)
+        return self._data()._samples_of("train", self.potential)
 
     def configure_optimizers(self) -> MuonWithAdam:
         if not any(parameter.requires_grad for parameter in self.parameters()):
@@ -111,7 +111,9 @@ class PotentialModule(pl.LightningModule):
         self.log("learning_rate", factor * self._learning_rate)
 
     def training_step(self, sample: Sample, batch_idx: int) -> Tensor:
-        loss = weighted_loss(predict(self.potential, sample.batch), sample.labels, self._loss_weights)
+        loss = weighted_loss(
+            predict(self.potential, sample.batch, sample.known), sample.labels, self._loss_weights
+        )
         if not loss.isfinite():
             raise MLPotError(
                 f"the loss is {loss.item()} at step {self.global_step}: try a lower learning_rate"
@@ -125,7 +127,7 @@ class PotentialModule(pl.LightningModule):
             refit_offsets(network, self.potential, self._training_samples())
 
     def validation_step(self, sample: Sample, batch_idx: int) -> None:
-        predictions = predict(self.potential, sample.batch)
+        predictions = predict(self.potential, sample.batch, sample.known)
         if not self.trainer.testing:
             loss = weighted_loss(predictions, sample.labels, self._loss_weights)
             self.log("validation_loss", loss, batch_size=len(sample.labels.energy), sync_dist=True)
@@ -140,7 +142,7 @@ class PotentialModule(pl.LightningModule):
 
     def predict_step(self, sample: Sample, batch_idx: int) -> dict[str, Tensor]:
         """Energy (structures,) in eV, forces (atoms, 3), and stress (structures, 6), NaN where undefined."""
-        energy, forces, stress = predict(self.potential, sample.batch)
+        energy, forces, stress = predict(self.potential, sample.batch, sample.known)
         return {
             "energy": energy * sample.batch.structure_index.bincount(),
             "forces": forces,

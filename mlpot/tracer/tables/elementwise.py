@@ -1,13 +1,16 @@
 """NumPy's ufuncs on tensors, by name. Operands are tensors or Python numbers."""
 
+import cmath
 import math
 import operator
 from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from mlpot.compiler.values import has_values
+from mlpot.tracer.array import is_inexact
 
 Operation = Callable[..., Any]
 
@@ -20,33 +23,41 @@ def guarded(operation: Operation, singular: Operation | None = None) -> Operatio
     """
 
     def apply(*operands: Any) -> Tensor:
-        plain = [x.detach() if isinstance(x, Tensor) else x for x in operands]
-        value = operation(*plain)
-        regular = reduce(operator.and_, [x.isfinite() for x in (value, *plain) if isinstance(x, Tensor)])
+        value = operation(*operands)
+        # Most calls have no such entry, which is quicker to see than to provide for.
+        if has_values(value) and cmath.isfinite((value.sum() if value.ndim else value).item()):
+            if singular is None or not singular(*operands).any():
+                return value
+        value = value.detach()
+        regular = value.abs() < math.inf
         if singular is not None:
-            regular = regular & ~singular(*plain)
-        harmless = [torch.where(regular, x, 0.5) if _is_inexact(x) else x for x in operands]
+            regular = regular & ~singular(*(x.detach() if isinstance(x, Tensor) else x for x in operands))
+        harmless = [torch.where(regular, x, 0.5) if is_inexact(x) else x for x in operands]
         return torch.where(regular, operation(*harmless), value)
 
     return apply
 
 
-def _is_inexact(operand: Any) -> bool:
-    return isinstance(operand, Tensor) and (operand.is_floating_point() or operand.is_complex())
+_guarded_product, _guarded_quotient = guarded(operator.mul), guarded(operator.truediv)
+_guarded_power = guarded(operator.pow)
+_fractional_power = guarded(operator.pow, lambda x, y: x == 0)
+_variable_power = guarded(operator.pow, lambda x, y: ((x == 0) & (y.real < 1)) | (abs(x) == math.inf))
 
 
 def _multiply(left: Any, right: Any) -> Tensor:
-    return guarded(operator.mul)(left, right) if _is_inexact(left) and _is_inexact(right) else left * right
+    return _guarded_product(left, right) if is_inexact(left) and is_inexact(right) else left * right
 
 
 def _divide(left: Any, right: Any) -> Tensor:
-    return guarded(operator.truediv)(left, right) if isinstance(right, Tensor) else left / right
+    return _guarded_quotient(left, right) if isinstance(right, Tensor) else left / right
 
 
 def _power(base: Any, exponent: Any) -> Tensor:
-    if isinstance(exponent, int | float) and exponent >= 0 and exponent == int(exponent):
+    if is_inexact(exponent):
+        return _variable_power(base, exponent)
+    if isinstance(exponent, Tensor) or not is_inexact(base):
         return base**exponent
-    return guarded(operator.pow, lambda x, y: (x == 0) & (torch.ones_like(x * y) * y < 1))(base, exponent)
+    return (_fractional_power if 0 < exponent < 1 else _guarded_power)(base, exponent)
 
 
 sqrt = guarded(torch.sqrt, lambda x: x == 0)
@@ -70,16 +81,25 @@ ARITHMETIC: dict[str, Operation] = {
     "bitwise_xor": operator.xor,
 }
 
+# These sum over an axis, and take operands of one dtype.
+PRODUCTS: dict[str, Operation] = {
+    "matmul": torch.matmul,
+    "vecdot": lambda x, y: (x.conj() * y).sum(-1),
+}
+
 # These keep integers as integers.
 EXACT: dict[str, Operation] = {
     "negative": torch.neg,
     "positive": torch.clone,
     "absolute": torch.abs,
     "sign": torch.sign,
-    "square": torch.square,
+    "square": lambda x: _power(x, 2),
     "conjugate": torch.conj_physical,
     "maximum": torch.maximum,
     "minimum": torch.minimum,
+    "fmax": torch.fmax,
+    "fmin": torch.fmin,
+    "divmod": lambda x, y: (torch.floor_divide(x.detach(), y.detach()), torch.remainder(x, y)),
     "remainder": torch.remainder,
     "fmod": torch.fmod,
     "floor_divide": lambda x, y: torch.floor_divide(x.detach(), y.detach()),
@@ -91,6 +111,7 @@ EXACT: dict[str, Operation] = {
     "isfinite": torch.isfinite,
     "isinf": torch.isinf,
     "isnan": torch.isnan,
+    "signbit": torch.signbit,
 }
 
 # These turn integers into floats first.
@@ -107,6 +128,9 @@ INEXACT: dict[str, Operation] = {
     "log10": guarded(torch.log10),
     "log1p": guarded(torch.log1p),
     "logaddexp": torch.logaddexp,
+    "logaddexp2": torch.logaddexp2,
+    "copysign": torch.copysign,
+    "modf": lambda x: (torch.frac(x), torch.trunc(x)),
     "sin": torch.sin,
     "cos": torch.cos,
     "tan": torch.tan,
@@ -119,6 +143,7 @@ INEXACT: dict[str, Operation] = {
     "cosh": guarded(torch.cosh),
     "tanh": torch.tanh,
     "arcsinh": torch.asinh,
+    "arccosh": guarded(torch.acosh, lambda x: x == 1),
     "arctanh": guarded(torch.atanh),
     "degrees": lambda x: x * (180 / math.pi),
     "rad2deg": lambda x: x * (180 / math.pi),
@@ -129,7 +154,4 @@ INEXACT: dict[str, Operation] = {
     "rint": torch.round,
     "trunc": torch.trunc,
     "heaviside": lambda x, at_zero: torch.where(x == 0, at_zero, (x > 0).to(x.dtype)),
-    "erf": torch.erf,
-    "erfc": torch.erfc,
-    "expit": torch.sigmoid,
 }

@@ -1,0 +1,189 @@
+"""Keeping a wrapped function on the best route that agrees with it."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlpot.batch import Batch
+from mlpot.compiler.values import is_symbolic
+from mlpot.derivatives import Derivatives, differentiate_term
+from mlpot.errors import NotOneGraphError, TooManyOperationsError, TraceError
+from mlpot.geometry import Structure
+from mlpot.legacy.base import WrappedFunction
+from mlpot.legacy.verification import Probe, repeatable_outcome, verify_own_gradient, verify_trace
+from mlpot.tracer.watch import Watch
+
+# The work between two comparisons with the real function, over the work that the last one took.
+RECHECK_RATIO = 70.0
+# After this many graphs have been outdated by a changed global or attribute, no more are built.
+_MAXIMUM_REBUILDS = 3
+
+
+class RoutedFunction(WrappedFunction):
+    """Runs traced while that is known to be right, and as opaque code from the first time it is not."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Why it is not traced, or None while it is.
+        self._opaque_reason: str | None = None
+        self._has_own_forces = bool(self._returns.sign)
+        self._verified: set[Hashable] = set()
+        self._watches: list[Watch] = []
+        self._outdated_by: list[str] = []
+        self._warned: set[str] = set()
+        self._work_until_recheck = 0.0
+
+    def _traced_energies(self, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def _opaque_energies(self, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def _agrees(self, batch: Batch, derivatives: Derivatives) -> bool:
+        """Whether these are the real function's energies and forces, as far as a few calls can tell."""
+        raise NotImplementedError
+
+    def _real_energy(self, structure: Structure) -> float:
+        """In eV, from the function itself."""
+        raise NotImplementedError
+
+    def _real_total(self, batch: Batch) -> float:
+        return sum(map(self._real_energy, batch._structures))
+
+    def _opaque_derivatives(self, batch: Batch) -> Derivatives:
+        return differentiate_term(self._opaque_energies, batch)
+
+    def forward(self, batch: Batch) -> Tensor:
+        if is_symbolic(batch.positions):
+            if self._opaque_reason is not None:
+                raise NotOneGraphError(self._opaque_reason)
+            if len(self._outdated_by) >= _MAXIMUM_REBUILDS:
+                raise NotOneGraphError(f"it reads {self._outdated_by[-1]}, which keeps changing")
+            return self._traced_energies(batch)
+        self._admit(batch)
+        return self._traced_energies(batch) if self._opaque_reason is None else self._opaque_energies(batch)
+
+    def _differentiate(self, batch: Batch, engine: Callable[[Batch], Derivatives]) -> Derivatives:
+        self._notice_changes(batch)
+        start, traced = self._work(), self._opaque_reason is None
+        derivatives = self._by_present_route(batch, engine)
+        if traced == (self._opaque_reason is None):
+            self._work_until_recheck -= self._work() - start
+        if self._work_until_recheck < 0 and (self._opaque_reason is None or self._has_own_forces):
+            start = self._work()
+            agrees = self._agrees(batch, derivatives)
+            self._work_until_recheck = RECHECK_RATIO * (self._work() - start)
+            if not agrees:
+                derivatives = self._after_disagreement(batch, engine, derivatives)
+            self._accept_own_changes()
+        return derivatives
+
+    def _work(self) -> float:
+        """A clock: in seconds, or in calls where those are all the cost."""
+        return time.perf_counter() if self._opaque_reason is None else self._function.calls
+
+    def _by_present_route(self, batch: Batch, engine: Callable[[Batch], Derivatives]) -> Derivatives:
+        if self._opaque_reason is None:
+            try:
+                derivatives = engine(batch)
+            except TraceError as error:
+                self._stop_tracing(error, batch)
+            else:
+                if _is_finite(derivatives) or not math.isfinite(self._real_total(batch)):
+                    return derivatives
+                self._warn(
+                    "has no finite exact derivative at some geometries, as where eigenvalues are equal. "
+                    f"There it takes the {self._opaque_route} route"
+                )
+        return self._opaque_derivatives(batch)
+
+    def _after_disagreement(
+        self, batch: Batch, engine: Callable[[Batch], Derivatives], earlier: Derivatives
+    ) -> Derivatives:
+        """A kink or a cutoff fails the quick comparison too, so the full one decides."""
+        self._verified.clear()
+        self._admit(batch)
+        # All this costs about ten quick comparisons, and a run along a kink would repeat it.
+        self._work_until_recheck *= 10
+        fresh = self._by_present_route(batch, lambda batch: differentiate_term(self, batch))
+        energy, real = fresh.energies.sum().item(), self._real_total(batch)
+        if self._opaque_reason is None and abs(energy - real) > self._tolerance(fresh):
+            self._stop_tracing(TraceError("traced, it gives another energy than it does itself"), batch)
+            fresh = self._by_present_route(batch, engine)
+        if (fresh.forces - earlier.forces).abs().max() + abs(
+            fresh.energies.sum() - earlier.energies.sum()
+        ) > self._tolerance(fresh):
+            self._outdate_graphs("something outside its arguments")
+            self._warn(
+                "has stopped agreeing with the code made from it, so some earlier results may be stale"
+            )
+        return fresh
+
+    def _tolerance(self, derivatives: Derivatives) -> float:
+        """In eV, on the total energy."""
+        relative = 1e-9 if self.dtype == torch.float64 else 1e-4
+        return relative * derivatives.energies.detach().abs().sum().item() + 1e-11
+
+    def _verify(self, probe: Probe, other_probe: Callable[[], Probe] | None = None) -> None:
+        """Settle the route for this sample. Before tracing is given up, `other_probe` gets a second try."""
+        outcome = repeatable_outcome(probe)
+        if outcome.gradient is not None:
+            verify_own_gradient(probe, outcome.gradient)
+            # Again, so that code which keeps its last result hands it to the tracer, and is found out.
+            if self._opaque_reason is None:
+                probe.real(probe.start)
+        try:
+            if self._opaque_reason is None:
+                verify_trace(probe, outcome)
+        except TooManyOperationsError:
+            raise
+        except TraceError as error:
+            if other_probe is not None and "finite differences" in str(error):
+                return self._verify(other_probe())
+            self._opaque_reason = str(error)
+        if self._opaque_reason is not None:
+            self._work_until_recheck = 5 * RECHECK_RATIO
+        self._accept_own_changes()
+
+    def _accept_own_changes(self) -> None:
+        """A real call may have moved a counter or filled a cache, which outdates nothing."""
+        for watch in self._watches:
+            watch.remember()
+
+    def _stop_tracing(self, error: TraceError, batch: Batch) -> None:
+        self._opaque_reason = str(error)
+
+    @property
+    def _opaque_route(self) -> str:
+        return "own-forces" if self._has_own_forces else "finite-difference"
+
+    def _keep_watch(self, watch: Watch, energies: Tensor) -> None:
+        if is_symbolic(energies):
+            watch.start()
+            self._watches.append(watch)
+
+    def _notice_changes(self, batch: Batch) -> None:
+        for watch in self._watches:
+            if (name := watch.changed()) is not None:
+                self._outdate_graphs(name)
+                self._verified.clear()
+                return self._admit(batch)
+
+    def _outdate_graphs(self, cause: str) -> None:
+        self._watches = []
+        self._outdated_by.append(cause)
+        self._graph_version += 1
+
+    def _warn(self, message: str) -> None:
+        if message[:30] not in self._warned:
+            self._warned.add(message[:30])
+            warnings.warn(f"{self._label} {message}", stacklevel=2)
+
+
+def _is_finite(derivatives: Derivatives) -> bool:
+    return bool((derivatives.energies.detach().sum() + derivatives.forces.detach().sum()).isfinite())

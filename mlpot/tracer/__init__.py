@@ -1,0 +1,1 @@
+"""Running NumPy code, unedited, on tensors. It knows nothing of atoms."""

@@ -1,0 +1,344 @@
+"""An array that NumPy code can compute with, while torch records the arithmetic."""
+
+import dis
+import sys
+from collections.abc import Callable, Iterator
+from functools import partialmethod, reduce
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from torch import Tensor
+
+from mlpot.compiler.values import values_of
+from mlpot.errors import TraceError
+from mlpot.tracer.context import Context
+
+Select = Callable[[Tensor], Tensor]
+
+
+def holds_traced(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(holds_traced, value))
+    return isinstance(value, TracedArray)
+
+
+def traced_in(value: Any) -> Iterator["TracedArray"]:
+    if isinstance(value, TracedArray):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from traced_in(item)
+
+
+def is_inexact(tensor: Any) -> bool:
+    return isinstance(tensor, Tensor) and (tensor.is_floating_point() or tensor.is_complex())
+
+
+def common(*tensors: Tensor) -> list[Tensor]:
+    """Products in torch want one dtype, where NumPy promotes."""
+    dtype = reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
+    return [tensor.to(dtype) for tensor in tensors]
+
+
+class TracedArray(NDArrayOperatorsMixin):
+    """A tensor with NumPy's interface.
+
+    No tensor is ever changed in place, since autograd may have saved it: a write swaps in a new one. A
+    view holds only its base and the function that selects from it, so aliases stay in step.
+    """
+
+    def __init__(self, tracer: Context, source: "Tensor | TracedArray", view: Select | None = None):
+        self.tracer, self._source, self._view = tracer, source, view
+        self._selected: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def tensor(self) -> Tensor:
+        if isinstance(self._source, Tensor):
+            return self._source
+        assert self._view is not None
+        whole = self._source.tensor
+        if self._selected is None or self._selected[0] is not whole:
+            self._selected = whole, self._view(whole)
+        return self._selected[1]
+
+    def as_laid_out(self) -> Tensor:
+        """The tensor with the strides that NumPy's array would have."""
+        if isinstance(self._source, Tensor):
+            return self._source.contiguous()
+        assert self._view is not None
+        return self._view(self._source.as_laid_out())
+
+    def view_through(self, select: Select) -> "TracedArray":
+        view = TracedArray(self.tracer, self, select)
+        # NumPy hands out single elements as copies.
+        return view if view.ndim else TracedArray(self.tracer, view.tensor)
+
+    def assign(self, values: Tensor) -> None:
+        """`self[...] = values`"""
+        current = self.tensor
+        values = _fitted(values, current.shape, current.dtype)
+        if isinstance(self._source, Tensor):
+            self._source = values
+        else:
+            assert self._view is not None
+            self._source.put(self._view, values, distinct=True)
+
+    def places(self, select: Select) -> Tensor:
+        """The flat indices of the entries that `select` picks out."""
+        current = self.tensor
+        return select(torch.arange(current.numel(), device=current.device).reshape(current.shape))
+
+    def put(self, select: Select, values: Tensor, distinct: bool) -> None:
+        """Write `values` to the entries that `select` picks out, which may repeat unless `distinct`."""
+        current, places = self.tensor, self.places(select)
+        values, places = _fitted(values, places.shape, current.dtype).flatten(), places.flatten()
+        # Inductor would write in place even to a broadcast tensor, whose entries share one address.
+        flat = current.contiguous().flatten()
+        if distinct:
+            flat = flat.scatter(0, places, values)
+        elif places.shape[0] > 0:
+            # Of several writes to one entry the last wins, and only that one may get a gradient.
+            order = torch.arange(places.shape[0], device=flat.device)
+            last = torch.full(flat.shape, -1, device=flat.device).scatter_reduce(0, places, order, "amax")
+            flat = torch.where(last >= 0, values[last.clamp(min=0)], flat)
+        self.assign(flat.reshape(current.shape))
+
+    def selector(self, key: Any) -> tuple[Select, bool]:
+        """`key` as a function on tensors, and whether NumPy would return a view for it."""
+        parts = [part for entry in (key if isinstance(key, tuple) else (key,)) for part in _plain(entry)]
+        arrays = [isinstance(part, TracedArray | np.ndarray | list) for part in parts]
+        backward = any(isinstance(part, slice) and (part.step or 1) < 0 for part in parts)
+        if backward or (any(arrays) and len(parts) > 2 and any(isinstance(part, int) for part in parts)):
+            # torch has no negative steps, and orders the axes of such mixed keys differently.
+            concrete = tuple(np.asarray(part) if isinstance(part, TracedArray) else part for part in parts)
+            places = self.tracer.tensor(np.arange(self.size).reshape(self.shape)[concrete])
+            return lambda tensor: tensor.flatten()[places[None]][0], not any(arrays)
+        index = [self._index(part) if array else part for part, array in zip(parts, arrays, strict=True)]
+        if len(parts) == 1 and isinstance(parts[0], TracedArray) and index[0].ndim == 0:
+            # Indexing by a single number would read its value.
+            return lambda tensor: tensor[index[0][None]][0], False
+        return lambda tensor: tensor[tuple(index)], not any(arrays)
+
+    def _index(self, part: Any) -> Tensor:
+        tensor = self.tracer.tensor(part)
+        return tensor.long() if tensor.is_floating_point() and tensor.numel() == 0 else tensor
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.tracer.attempt(self._get, key)
+
+    def _get(self, key: Any) -> Any:
+        if _is_unknown_mask(key):
+            return self.tracer.select(self.tensor, key.tensor)
+        select, is_view = self.selector(key)
+        return self.view_through(select) if is_view else self.tracer.wrap(select(self.tensor))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.tracer.attempt(self._set, key, value)
+
+    def _set(self, key: Any, value: Any) -> None:
+        if _is_unknown_mask(key):
+            mask, current = key.tensor, self.tensor
+            if isinstance(value, TracedArray):
+                values = value.spread_over(mask, current.ndim)
+            else:
+                values = TracedArray(self.tracer, self.tracer.tensor(value)).spread_over(mask, current.ndim)
+            mask = mask.reshape(*mask.shape, *[1] * (current.ndim - mask.ndim))
+            self.assign(torch.where(mask, values.to(current.dtype), current))
+        else:
+            select, is_view = self.selector(key)
+            self.put(select, self.tracer.tensor(value), distinct=is_view)
+
+    def spread_over(self, mask: Tensor, dimensions: int) -> Tensor:
+        """These values in a form that broadcasts to the array whose entries `mask` picks for them."""
+        if self.ndim > dimensions - mask.ndim:
+            values_of(mask)
+        return self.tensor
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return self.tracer.attempt(self.tracer.call_ufunc, ufunc, method, inputs, kwargs)
+
+    def __array_function__(
+        self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        return self.tracer.attempt(self.tracer.call, function, args, kwargs)
+
+    def _method(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.__array_function__(function, (), (self, *args), kwargs)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape)
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        base = TracedArray(self.tracer, self._source, self._view)
+        TracedArray.__init__(self, self.tracer, base, lambda tensor: tensor.reshape(shape))
+
+    @property
+    def ndim(self) -> int:
+        return self.tensor.ndim
+
+    @property
+    def size(self) -> int:
+        return self.tensor.numel()
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        dtype = self.tensor.dtype
+        if dtype.is_complex or dtype.is_floating_point:
+            return np.dtype(complex if dtype.is_complex else float)
+        return np.dtype(bool if dtype == torch.bool else int)
+
+    @property
+    def flat(self) -> "TracedArray":
+        return self.view_through(lambda tensor: tensor.reshape(-1))
+
+    T = property(np.transpose)
+    mT = property(np.matrix_transpose)
+    real = property(np.real)
+    imag = property(np.imag)
+
+    def reshape(self, *shape: Any, **options: Any) -> "TracedArray":
+        return self._method(np.reshape, shape[0] if len(shape) == 1 else shape, **options)
+
+    def transpose(self, *axes: Any) -> "TracedArray":
+        return self._method(np.transpose, axes[0] if len(axes) == 1 else axes or None)
+
+    def flatten(self, order: str = "C") -> "TracedArray":
+        return self._method(np.ravel, **({} if order == "C" else {"order": order})).copy()
+
+    def astype(self, dtype: Any, order: str = "K", casting: str = "unsafe", copy: bool = True) -> Any:
+        return self._method(np.array, dtype, copy=copy or None)
+
+    def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:
+        return self._method(np.clip, min, max, **options)
+
+    def compress(self, condition: Any, axis: int | None = None) -> Any:
+        return np.compress(condition, self, axis)
+
+    def conjugate(self) -> Any:
+        return np.conjugate(self)
+
+    conj = conjugate
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, *args: Any, **kwargs: Any) -> None:
+        self[...] = self._method(np.sort, *args, **kwargs)
+
+    def view(self) -> "TracedArray":
+        return self[...]
+
+    def item(self, *index: Any) -> "TracedArray":
+        chosen = self if not index else self.flat[index[0]] if len(index) == 1 else self[index]
+        return TracedArray(self.tracer, chosen.tensor.reshape(()))
+
+    def tolist(self) -> Any:
+        return self.item() if self.ndim == 0 else [row.tolist() for row in self]
+
+    def copy(self, order: str = "C") -> "TracedArray":
+        return TracedArray(self.tracer, self.tensor)
+
+    def __copy__(self) -> "TracedArray":
+        return self.copy()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TracedArray":
+        return self.copy()
+
+    def __len__(self) -> int:
+        return len(self.tensor)
+
+    def __iter__(self) -> Iterator["TracedArray"]:
+        return (self[index] for index in range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return self._method(np.round).astype(int) if digits is None else self._method(np.round, digits)
+
+    # Branches, indices and text have no gradient to lose. They read values, so such code runs eagerly.
+    def __bool__(self) -> bool:
+        return self.tracer.attempt(self.tracer.decide, self.tensor)
+
+    def __int__(self) -> int:
+        return int(self._values().item())
+
+    def __index__(self) -> int:
+        if self.ndim or self.dtype != int:
+            raise TypeError("only a single integer can be used as an index")
+        return int(self)
+
+    def __hash__(self) -> int:
+        return hash(self._values().item() if self.dtype.kind in "bi" else self.tracer.attempt(refuse_escape))
+
+    def __format__(self, specification: str) -> str:
+        self.tracer.wrote_text = True
+        return format(self._values()[()], specification)
+
+    def __str__(self) -> str:
+        return format(self, "")
+
+    def __repr__(self) -> str:
+        return f"<traced array of shape {self.shape}>"
+
+    def __float__(self) -> float:
+        caller = sys._getframe(1)
+        step = next((s for s in dis.get_instructions(caller.f_code) if s.offset == caller.f_lasti), None)
+        # The one harmless use: no arithmetic with `%` converts its operands, but "%.3f" % energy does.
+        if step is None or step.argrepr != "%":
+            return self.tracer.attempt(refuse_escape)
+        self.tracer.wrote_text = True
+        return self._values().item()
+
+    def __complex__(self) -> complex:
+        return self.tracer.attempt(refuse_escape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(
+            self._values() if self.dtype.kind in "bi" else self.tracer.attempt(refuse_escape), dtype
+        )
+
+    def _values(self) -> np.ndarray:
+        return self.tracer.attempt(values_of, self.tensor)
+
+
+_FUNCTIONS_AS_METHODS = (
+    *("sum", "mean", "max", "min", "any", "all", "prod", "std", "var", "cumsum", "cumprod", "round", "dot"),
+    *("argmin", "argmax", "argsort", "argpartition", "nonzero", "searchsorted", "trace", "diagonal"),
+    *("repeat", "take", "ravel", "squeeze", "swapaxes"),
+)
+for _name in _FUNCTIONS_AS_METHODS:
+    setattr(TracedArray, _name, partialmethod(TracedArray._method, getattr(np, _name)))
+
+
+def _fitted(values: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    while values.ndim > len(shape):
+        values = values.squeeze(0) if values.shape[0] == 1 else values.reshape(shape)
+    return values.to(dtype).broadcast_to(shape)
+
+
+def _is_unknown_mask(key: Any) -> bool:
+    return isinstance(key, TracedArray) and key.dtype == bool and key.ndim > 0
+
+
+def _plain(part: Any) -> tuple[Any, ...]:
+    """One entry of a key, as the entries that mean the same to torch."""
+    if isinstance(part, slice):
+        bounds = (part.start, part.stop, part.step)
+        return (slice(*(int(b) if isinstance(b, np.integer | TracedArray) else b for b in bounds)),)
+    if isinstance(part, TracedArray):
+        return _plain(np.asarray(part)) if part.dtype == bool else (part,)
+    if isinstance(part, list | tuple | range):
+        return (list(part),) if holds_traced(part) else _plain(np.array(part, None if len(part) else int))
+    if isinstance(part, np.ndarray) and part.dtype == bool and part.ndim:
+        # A known mask selects a known number of entries, which a graph can hold.
+        return np.nonzero(part)
+    return (int(part) if isinstance(part, np.integer) else part,)
+
+
+def refuse_escape() -> Any:
+    raise TraceError("a value is handed to code that mlpot cannot follow, where its gradient would be lost")

@@ -1,0 +1,71 @@
+"""Stand-ins for the builtins and number types that would drop a gradient or fix a size."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from mlpot.tracer.array import TracedArray, holds_traced, refuse_escape
+from mlpot.tracer.context import Context
+from mlpot.tracer.library_objects import LibraryObject
+
+NUMBER_TYPES = (float, complex, np.float64, np.float32, np.longdouble, np.complex128)
+
+
+class NumberType:
+    """`float` and its relatives. NumPy takes one as a dtype, through the attribute of that name."""
+
+    def __init__(self, original: type, tracer: Context) -> None:
+        self._original, self._tracer, self.dtype = original, tracer, _dtype(original)
+
+    def __call__(self, *parts: Any) -> Any:
+        if self._tracer.wrote_text and parts and isinstance(parts[0], str | bytes):
+            if np.isfinite(self._original(*parts)):
+                self._tracer.attempt(refuse_escape)
+        if not holds_traced(parts):
+            return self._original(*parts)
+        value = parts[0] if len(parts) == 1 else parts[0] + 1j * parts[1]
+        converted = self._tracer.attempt(self._tracer.call, np.array, (value, self._original), {})
+        return converted.item() if self._original in (float, complex) else converted
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def __eq__(self, other: object) -> bool:
+        return original(other) is self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __or__(self, other: Any) -> Any:
+        return self._original | original(other)
+
+    def __ror__(self, other: Any) -> Any:
+        return original(other) | self._original
+
+
+_dtype = cache(np.dtype)
+
+
+def original(value: Any) -> Any:
+    """What a stand-in for a type or a library's object stands for."""
+    return value._original if isinstance(value, NumberType | LibraryObject) else value
+
+
+def is_instance(value: Any, kinds: Any) -> bool:
+    if isinstance(kinds, tuple):
+        return any(is_instance(value, kind) for kind in kinds)
+    if isinstance(value, TracedArray):
+        value = np.empty(0) if value.ndim else value.dtype.type()
+    return isinstance(original(value), original(kinds))
+
+
+def is_subclass(kind: Any, kinds: Any) -> bool:
+    return issubclass(
+        original(kind), tuple(map(original, kinds)) if type(kinds) is tuple else original(kinds)
+    )
+
+
+def length(value: Any) -> int:
+    """`len` would turn a symbolic size into a constant."""
+    return value.shape[0] if isinstance(value, TracedArray) and value.ndim else len(original(value))

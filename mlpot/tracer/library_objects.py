@@ -1,0 +1,190 @@
+"""Stand-ins for NumPy's and SciPy's objects, whose methods may be given traced arrays."""
+
+from collections.abc import Callable
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from scipy import interpolate, spatial
+
+from mlpot.errors import TraceError
+from mlpot.tracer import splines
+from mlpot.tracer.array import TracedArray, holds_traced
+from mlpot.tracer.branches import on_each
+from mlpot.tracer.context import Context
+from mlpot.tracer.fallbacks import real, without_gradient
+from mlpot.tracer.tables.elementwise import Operation
+
+
+class LibraryObject:
+    """Passes every use of `original` through `call`, which sees whether an argument is traced."""
+
+    def __init__(self, original: Any, call: Callable[..., Any], rebind: Callable[[Any], Any]) -> None:
+        vars(self).update(_original=original, _call=call, _rebind=rebind)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._original, name)
+        return partial(self._call, value) if isinstance(value, MethodType) else self._rebind(value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise TraceError(f"changing a {type(self._original).__name__} is not supported")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        original = self._original
+        return self._call(original if isinstance(original, type) else original.__call__, *args, **kwargs)
+
+    def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[type]:
+        return (self._original,)
+
+
+def _forwarded(name: str) -> Callable[..., Any]:
+    return lambda self, *args: self._call(getattr(self._original, name), *args)
+
+
+for _name in ("add", "sub", "mul", "matmul", "truediv", "pow"):
+    setattr(LibraryObject, f"__{_name}__", _forwarded(f"__{_name}__"))
+    setattr(LibraryObject, f"__r{_name}__", _forwarded(f"__r{_name}__"))
+for _name in ("__neg__", "__getitem__", "__setitem__", "__iter__", "__gt__", "__lt__"):
+    setattr(LibraryObject, _name, _forwarded(_name))
+# So that `array @ sparse` comes here, and is not tried entry by entry.
+LibraryObject.__array_ufunc__ = None  # type: ignore[attr-defined]
+
+
+class _Geometry:
+    """A tree, hull or tessellation of traced points. Its indices come from the real one."""
+
+    def __init__(self, kind: type, tracer: Context, points: Any, *args: Any, **kwargs: Any) -> None:
+        self._tracer, self._box = tracer, kwargs.get("boxsize")
+        self._points = TracedArray(tracer, tracer.tensor(points))
+        self._real = kind(real(self._points), *real(args), **real(kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._real, name)
+        if name in ("points", "data"):
+            return self._points
+        return partial(self._method, name) if callable(value) else self._guard(name, value, ())
+
+    def _method(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        given = [argument._real if isinstance(argument, _Geometry) else real(argument) for argument in args]
+        return self._guard(name, getattr(self._real, name)(*given, **real(kwargs)), args)
+
+    def _guard(self, name: str, value: Any, inputs: Any) -> Any:
+        label = f"{type(self._real).__name__}.{name}"
+        return self._tracer.attempt(without_gradient, self._tracer, label, value, (self._points, inputs))
+
+
+class _Tree(_Geometry):
+    def query(self, x: Any, k: Any = 1, *, p: float = 2, **options: Any) -> tuple[Any, Any]:
+        distances, indices = self._real.query(real(x), k, p=p, **real(options))
+        found = np.isfinite(distances)
+        centers = TracedArray(self._tracer, self._tracer.tensor(x))
+        centers = centers[..., None, :] if np.ndim(indices) == centers.ndim else centers
+        vectors = self._points[np.where(found, indices, 0)] - centers
+        if self._box is not None:
+            vectors = vectors - self._box * np.rint(vectors / self._box)
+        lengths = np.where(found, np.linalg.norm(vectors, p, axis=-1), np.inf)
+        return lengths, self._guard("query", indices, ())
+
+
+class _Hull(_Geometry):
+    def _edges(self) -> tuple[Any, Any]:
+        corners = self._points[self._real.simplices]
+        return corners[:, 1:] - corners[:, :1], self._points.mean(axis=0) - corners[:, :1]
+
+    @property
+    def volume(self) -> Any:
+        dimensions = self._points.shape[1]
+        return np.abs(np.linalg.det(np.concatenate(self._edges(), 1))).sum() / np.prod(
+            range(1, dimensions + 1)
+        )
+
+    @property
+    def area(self) -> Any:
+        edges = self._edges()[0]
+        return np.sqrt(np.linalg.det(edges @ edges.mT)).sum() / np.prod(range(1, edges.shape[1] + 1))
+
+
+def _vectorized(tracer: Context, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    if wrapper.signature is not None:
+        raise NotImplementedError
+    values = dict(enumerate(args)) | kwargs
+    varying = [key for key, value in values.items() if key not in wrapper.excluded and _varies(value)]
+
+    def one(*numbers: Any) -> Any:
+        given = values | dict(zip(varying, numbers, strict=True))
+        return wrapper.pyfunc(*(given[k] for k in range(len(args))), **{name: given[name] for name in kwargs})
+
+    return on_each(tracer, one, [values[key] for key in varying])
+
+
+def _varies(value: Any) -> bool:
+    return holds_traced(value) or np.ndim(value) > 0
+
+
+def _sparse_product(tracer: Context, matrix: Any, other: Any) -> Any:
+    entries, dense = matrix.tocoo(), TracedArray(tracer, tracer.tensor(other))
+    terms = (entries.data * dense[entries.col].T).T.tensor
+    zeros = terms.new_zeros((matrix.shape[0], *terms.shape[1:]))
+    return tracer.wrap(zeros.index_add(0, tracer.tensor(entries.row), terms))
+
+
+def _polynomial(tracer: Context, series: Any, x: Any) -> Any:
+    offset, scale = series.mapparms()
+    return tracer.call(series._val, (offset + scale * tracer.wrap(tracer.tensor(x)), series.coef), {})
+
+
+_SPARSE = scipy.sparse.spmatrix, scipy.sparse.sparray
+_SERIES = np.polynomial.Polynomial.__base__
+_TREES = spatial.cKDTree, spatial.KDTree
+
+# What a class gives when it is called with traced arrays.
+CONSTRUCTORS: dict[type, Operation] = {
+    **{kind: partial(_Tree, kind) for kind in _TREES},
+    **{kind: partial(_Geometry, kind) for kind in (spatial.Delaunay, spatial.Voronoi)},
+    spatial.ConvexHull: partial(_Hull, spatial.ConvexHull),
+}
+
+# By the object's class and the method's name. Each takes the tracer, the object and the arguments.
+METHODS: dict[tuple[Any, str], Operation] = {
+    (interpolate.PPoly, "__call__"): splines.from_polynomials,
+    (interpolate.BSpline, "__call__"): splines.from_basis,
+    (interpolate.UnivariateSpline, "__call__"): splines.from_fit,
+    (interpolate.interp1d, "__call__"): splines.from_table,
+    (np.poly1d, "__call__"): lambda tracer, series, x: tracer.call(np.polyval, (series.coeffs, x), {}),
+    (_SERIES, "__call__"): _polynomial,
+    (np.vectorize, "__call__"): _vectorized,
+    (type(np.r_), "__getitem__"): lambda tracer, _, parts: tracer.call(np.hstack, (parts,), {}),
+    (type(np.c_), "__getitem__"): lambda tracer, _, parts: tracer.call(np.column_stack, (parts,), {}),
+    (_TREES, "query"): lambda tracer, tree, *args, **kwargs: _Tree(
+        type(tree), tracer, tree.data, boxsize=tree.boxsize
+    ).query(*args, **kwargs),
+    (_SPARSE, "__matmul__"): _sparse_product,
+    (_SPARSE, "__add__"): lambda tracer, matrix, other: other + matrix.toarray(),
+    (_SPARSE, "__radd__"): lambda tracer, matrix, other: other + matrix.toarray(),
+    (_SPARSE, "__sub__"): lambda tracer, matrix, other: -other + matrix.toarray(),
+    (_SPARSE, "__rsub__"): lambda tracer, matrix, other: other - matrix.toarray(),
+    (_SPARSE, "dot"): _sparse_product,
+    (scipy.sparse.spmatrix, "__mul__"): _sparse_product,
+    (_SPARSE, "__rmatmul__"): lambda tracer, matrix, other: _sparse_product(tracer, matrix.T, other.T).T,
+}
+
+
+def needs_stand_in(kind: type) -> bool:
+    """Whether it is a library's class whose objects may be given traced arrays."""
+    module = str(kind.__module__)
+    if not module.startswith(("numpy", "scipy")):
+        return False
+    return issubclass(kind, tuple(owner for owner, _ in METHODS)) or module.startswith(
+        ("scipy.interpolate", "scipy.spatial")
+    )
+
+
+def method_form(method: Any) -> Operation | None:
+    """The traced form of a bound method, which takes the tracer and then the arguments."""
+    owner, name = getattr(method, "__self__", None), getattr(method, "__name__", None)
+    for (kind, known), operation in METHODS.items():
+        if name == known and isinstance(owner, kind):
+            return lambda tracer, *args, **kwargs: operation(tracer, owner, *args, **kwargs)
+    return None

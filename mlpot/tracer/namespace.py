@@ -1,0 +1,337 @@
+"""Running a user's code with `np`, `math` and `float` rebound, in a private copy of all that it can reach.
+
+NumPy's protocols see only calls that have a traced array as an argument. `np.array([x, y])`,
+`math.exp(r)` and `float(e)` need the names themselves replaced. No module or object is changed.
+"""
+
+import abc
+import builtins
+import inspect
+import os
+import sys
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property, partial
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from mlpot.errors import TraceError
+from mlpot.tracer.array import TracedArray
+from mlpot.tracer.builtins import NUMBER_TYPES, NumberType, is_instance, is_subclass, length
+from mlpot.tracer.constants import as_constant
+from mlpot.tracer.dispatch import Tracer
+from mlpot.tracer.library_calls import Callee, LibraryCalls, is_followed_class
+from mlpot.tracer.library_objects import needs_stand_in
+from mlpot.tracer.matrices import Matrix
+from mlpot.tracer.watch import Watch
+
+_LIBRARIES = ("numpy", "scipy", "math", "cmath", "statistics")
+# What comes back from these may depend on the inputs by a way that no tracer sees.
+_OUTSIDE = ("subprocess", "ctypes", "_ctypes", "cffi", "_cffi_backend", "socket", "multiprocessing")
+_PLAIN = frozenset([type(None), bool, int, float, complex, str, bytes, np.float64, np.int64, range, slice])
+_NOT_COPIED = ("__dict__", "__weakref__", "__slots__", "__del__", "__init_subclass__", "_abc_impl")
+
+
+class _Namespace(dict[str, Any]):
+    """A module's globals, each rebound when it is first read."""
+
+    def __init__(self, source: dict[str, Any], rebinder: "Rebinder") -> None:
+        super().__init__({name: value for name, value in source.items() if name.startswith("__")})
+        self["__builtins__"], self._source, self._rebinder = rebinder.builtins, source, rebinder
+        self.pop("__warningregistry__", None)
+
+    def __missing__(self, name: str) -> Any:
+        self[name] = self._rebinder(self._source[name])
+        if _package(self.get("__name__")) not in _LIBRARIES:
+            self._rebinder.watch.add_entry(name, self._source, self)
+        return self[name]
+
+
+class _Module:
+    def __init__(self, module: ModuleType, namespace: _Namespace, rebind: Callable[[Any], Any]) -> None:
+        vars(self).update(_module=module, _namespace=namespace, _rebind=rebind)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self._namespace[name]
+        except KeyError:
+            return self._rebind(getattr(self._module, name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._namespace[name] = value
+
+
+class Rebinder:
+    """Maps each object that a function can reach to its stand-in, for one call."""
+
+    def __init__(self, tracer: Tracer, home: str | None) -> None:
+        """`home` is the module of the function, whose package counts as the user's even if installed."""
+        self._tracer, self._home = tracer, _package(home)
+        tracer.follow = self._follow
+        self.watch, self._calls = Watch(), LibraryCalls(tracer, self)
+        # By id, with the original, which must stay alive for its id to stay its own.
+        self._stand_ins: dict[int, tuple[Any, Any]] = {}
+        self._namespaces: dict[int, _Namespace] = {}
+        self._unfinished: deque[Callable[[], Any]] = deque()
+        self.builtins = vars(builtins) | {
+            "len": length,
+            "isinstance": is_instance,
+            "issubclass": is_subclass,
+            "__import__": self._import,
+            **{kind.__name__: self(kind) for kind in (float, complex)},
+            **{function.__name__: partial(self._calls.extreme, function) for function in (min, max)},
+        }
+
+    def __call__(self, value: Any) -> Any:
+        return self._finished(self._stand_in(value))
+
+    def _finished(self, result: Any) -> Any:
+        # Contents are filled in afterwards, so that neither a cycle nor a long chain recurses.
+        while self._unfinished:
+            self._unfinished.popleft()()
+        return result
+
+    def _stand_in(self, value: Any) -> Any:
+        if type(value) in _PLAIN:
+            return value
+        if id(value) not in self._stand_ins:
+            made = self._make(value)
+            self._stand_ins.setdefault(id(value), (value, made))
+            self._stand_ins.setdefault(id(made), (made, made))
+        return self._stand_ins[id(value)][1]
+
+    def _make(self, value: Any) -> Any:
+        kind, each = type(value), self._stand_in
+        if kind is np.ndarray:
+            self.watch.add_array(value, copy := as_constant(value))
+            return copy
+        if kind is np.matrix:
+            return Matrix(self._tracer, self._tracer.tensor(each(np.asarray(value))))
+        if kind is tuple:
+            return tuple(map(each, value))
+        if kind in (list, set, deque, dict, defaultdict, OrderedDict):
+            return self._container(value)
+        if isinstance(value, TracedArray | np.ndarray | np.generic | torch.Tensor):
+            return value
+        if kind is partial:
+            return partial(
+                each(value.func), *each(value.args), **{k: each(v) for k, v in value.keywords.items()}
+            )
+        if kind in (staticmethod, classmethod):
+            return kind(each(value.__func__))
+        if kind is property:
+            return property(each(value.fget), each(value.fset), each(value.fdel))
+        if kind is cached_property:
+            return cached_property(each(value.func))
+        if isinstance(value, ModuleType):
+            return self._module(value)
+        if isinstance(value, type):
+            return self._class(value)
+        if kind is SimpleNamespace or (self._is_users(kind) and each(kind) is not kind):
+            return self._instance(value)
+        if kind is np.vectorize:
+            value = np.vectorize(
+                each(value.pyfunc), value.otypes, None, value.excluded, False, value.signature
+            )
+        if needs_stand_in(kind):
+            return self._calls.stand_in(value)
+        return self._callable(value) if callable(value) else value
+
+    def _callable(self, value: Any) -> Any:
+        owner = getattr(value, "__self__", None)
+        module = getattr(value, "__module__", None) or type(value if owner is None else owner).__module__
+        package = _package(module)
+        if isinstance(value, np.ufunc):
+            return Callee(value, self._calls.library)
+        if package in _OUTSIDE or value in (os.system, os.popen):
+            return partial(
+                self._tracer.attempt, partial(_refuse_outside, getattr(value, "__name__", package))
+            )
+        if value in (min, max):
+            return partial(self._calls.extreme, value)
+        if package in _LIBRARIES:
+            return partial(self._calls.library, value) if hasattr(value, "__name__") else value
+        if isinstance(value, MethodType) and isinstance(value.__func__, FunctionType):
+            return MethodType(self._stand_in(value.__func__), self._stand_in(owner))
+        if package in sys.stdlib_module_names or package == "torch":
+            return value
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        if hasattr(value, "cache_info") and hasattr(value, "__wrapped__"):
+            # Uncached, so that no traced array stays behind in the user's cache.
+            return _Uncached(value, self._stand_in(value.__wrapped__), self)
+        return Callee(value, self._calls.compiled)
+
+    def _container(self, value: Any) -> Any:
+        copy = value.copy()
+        copy.clear()
+        if isinstance(value, dict):
+            self.watch.add("a dictionary", lambda: (*value, *value.values()), lambda: len(copy) != len(value))
+            items = list(value.items())
+            self._unfinished.append(lambda: copy.update(map(self._stand_in, item) for item in items))
+        else:
+            self.watch.add(
+                f"a {type(value).__name__}", partial(tuple, value), lambda: len(copy) != len(value)
+            )
+            add = copy.update if isinstance(value, set) else copy.extend
+            self._unfinished.append(lambda: add([self._stand_in(item) for item in value]))
+        return copy
+
+    def _module(self, module: ModuleType) -> Any:
+        package = _package(module.__name__)
+        if package == "torch" or (
+            package in sys.stdlib_module_names and package not in (*_LIBRARIES, *_OUTSIDE, "os")
+        ):
+            return module
+        return _Module(module, self._namespace(vars(module)), self)
+
+    def _namespace(self, source: dict[str, Any]) -> _Namespace:
+        if id(source) not in self._namespaces:
+            self._namespaces[id(source)] = _Namespace(source, self)
+        return self._namespaces[id(source)]
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        if isinstance(function.__globals__, _Namespace):
+            return function
+        cells = tuple(map(self._cell, function.__code__.co_freevars, function.__closure__ or ()))
+        copy = FunctionType(
+            function.__code__, self._namespace(function.__globals__), function.__name__, None, cells
+        )
+
+        def finish() -> None:
+            copy.__defaults__ = self._stand_in(function.__defaults__)
+            copy.__kwdefaults__ = {k: self._stand_in(v) for k, v in (function.__kwdefaults__ or {}).items()}
+            vars(copy).update({k: self._stand_in(v) for k, v in vars(function).items()})
+
+        self._unfinished.append(finish)
+        return copy
+
+    def _cell(self, name: str, cell: CellType) -> CellType:
+        """One for each original, since closures that share a variable must go on sharing it."""
+        if id(cell) not in self._stand_ins:
+            copy = CellType()
+            self._stand_ins[id(cell)] = cell, copy
+            with suppress(ValueError):  # not yet assigned
+                contents = cell.cell_contents
+                self.watch.add(name, lambda: cell.cell_contents)
+                self._unfinished.append(lambda: setattr(copy, "cell_contents", self._stand_in(contents)))
+        return self._stand_ins[id(cell)][1]
+
+    def _is_users(self, kind: type) -> bool:
+        package = _package(kind.__module__)
+        if package in (*_LIBRARIES, "torch", "mlpot") or package in sys.stdlib_module_names:
+            return False
+        file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+        return (package in (self._home, "ase") or "-packages" not in file) and _is_plain_python(kind)
+
+    def _class(self, kind: type) -> Any:
+        if kind in NUMBER_TYPES:
+            return NumberType(kind, self._tracer)
+        if is_followed_class(kind):
+            return self._calls.stand_in(kind)
+        if _package(kind.__module__) in _OUTSIDE and not issubclass(kind, BaseException):
+            return self._callable(kind)
+        if not self._is_users(kind):
+            return kind
+        members = {
+            name: value
+            for name, value in vars(kind).items()
+            if name not in _NOT_COPIED and not isinstance(value, MemberDescriptorType)
+        }
+        # Its methods' `super()` then finds the copy, by the same cell that names any other variable.
+        bases = tuple(self._stand_in(base) if self._is_users(base) else base for base in kind.__bases__)
+        contents = {
+            name: value if name.startswith("__") and not hasattr(value, "__get__") else None
+            for name, value in members.items()
+        }
+        copy = type(kind)(
+            kind.__name__, bases, contents | {"__orig_bases__": getattr(kind, "__orig_bases__", ())}
+        )
+
+        def finish() -> None:
+            for name, value in members.items():
+                if contents[name] is None:
+                    setattr(copy, name, member := self._stand_in(value))
+                    if isinstance(member, cached_property):
+                        member.__set_name__(copy, name)
+                    if not callable(value):
+                        self.watch.add_entry(name, vars(kind), vars(copy))
+
+        self._unfinished.appendleft(finish)
+        return copy
+
+    def _instance(self, value: Any) -> Any:
+        kind = self._stand_in(type(value))
+        if isinstance(value, tuple):
+            return tuple.__new__(kind, map(self._stand_in, value))
+        copy = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
+
+        def finish() -> None:
+            for name, item in _state(value).items():
+                vars(copy)[name] = self._stand_in(item)
+                if name in getattr(value, "__dict__", ()):
+                    self.watch.add_entry(name, vars(value), vars(copy))
+                else:
+                    self.watch.add(name, partial(getattr, value, name, None))
+
+        self._unfinished.append(finish)
+        return copy
+
+    def _import(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        module = __import__(name, *args, **kwargs)
+        # NumPy's own C code imports through the calling frame, with a list where a statement has a tuple.
+        from_statement = len(args) < 3 or not isinstance(args[2], list)
+        return self(module) if from_statement else module
+
+    def _follow(self, function: Any) -> Callable[..., Any] | None:
+        """A library's function that is written in Python, to be traced as the user's are."""
+        source = inspect.unwrap(function) if not isinstance(function, MethodType) else None
+        return self._finished(self._function(source)) if isinstance(source, FunctionType) else None
+
+
+class _Uncached:
+    """A function under `lru_cache`. Calls with traced arguments go past the cache."""
+
+    def __init__(self, cached: Any, plain: Callable[..., Any], rebind: Callable[[Any], Any]) -> None:
+        self._cached, self._plain, self._rebind = cached, plain, rebind
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if all(type(x) in _PLAIN for x in (*args, *kwargs.values())):
+            return self._rebind(self._cached(*args, **kwargs))
+        return self._plain(*args, **kwargs)
+
+    def __get__(self, instance: Any, kind: Any = None) -> Any:
+        return self if instance is None else partial(self, instance)
+
+
+def _refuse_outside(name: str, *args: Any) -> None:
+    raise TraceError(f"{name} runs code outside Python")
+
+
+def _package(module: Any) -> str:
+    return module.partition(".")[0] if isinstance(module, str) else ""
+
+
+def _is_plain_python(kind: type) -> bool:
+    """Whether a copy of the class can stand for it: no metaclass, and no state that Python cannot see."""
+    heap_type, immutable = 1 << 9, 1 << 8
+    return type(kind) in (type, abc.ABCMeta) and all(
+        base in (object, tuple)
+        or base.__module__ == "typing"
+        or base.__flags__ & (heap_type | immutable) == heap_type
+        for base in kind.__mro__
+    )
+
+
+def _state(value: Any) -> dict[str, Any]:
+    slots = [
+        name
+        for base in type(value).__mro__
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType) and not name.startswith("__") and hasattr(value, name)
+    ]
+    return {name: getattr(value, name) for name in slots} | dict(getattr(value, "__dict__", {}))

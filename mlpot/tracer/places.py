@@ -1,0 +1,20 @@
+"""Naming the line of the user's code at which something happened."""
+
+import linecache
+import traceback
+
+from mlpot.tracer.context import is_users_file
+
+
+def describe_line(line: tuple[str, int] | None) -> str:
+    """ " at file:line (`code`)", or nothing."""
+    if line is None:
+        return ""
+    code = linecache.getline(*line).strip()
+    return f" at {line[0]}:{line[1]}" + (f" (`{code}`)" if code else "")
+
+
+def place_of(error: BaseException) -> str:
+    """The deepest line of the user's own code in its traceback."""
+    lines = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
+    return describe_line(next((line for line in reversed(lines) if is_users_file(line[0])), None))

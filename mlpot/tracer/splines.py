@@ -1,0 +1,83 @@
+"""SciPy's one-dimensional splines at traced points. Each is first put in the form of local polynomials.
+
+Where SciPy would refuse a point, the result is NaN, which makes the real function run and say so itself.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import interpolate
+
+from mlpot.tracer.array import holds_traced
+from mlpot.tracer.context import Context
+from mlpot.tracer.selection import Selection, on_all_rows
+
+
+def from_polynomials(tracer: Context, spline: Any, x: Any, nu: int = 0, extrapolate: Any = None) -> Any:
+    """`PPoly.__call__`, which `CubicSpline` and its relatives share."""
+    if isinstance(x, Selection):
+        return on_all_rows(lambda rows: from_polynomials(tracer, spline, rows, nu, extrapolate), (x,))
+    if spline.axis != 0 or spline.x[0] > spline.x[-1]:
+        raise NotImplementedError
+    extrapolate = spline.extrapolate if extrapolate is None else extrapolate
+    first, last = float(spline.x[0]), float(spline.x[-1])
+    points = tracer.tensor(x)
+    if extrapolate == "periodic":
+        points = first + (points - first) % (last - first)
+    # Repeated knots make intervals of no width.
+    wide = np.diff(spline.x) > 0
+    starts = tracer.tensor(spline.x[:-1][wide])
+    coefficients = tracer.tensor((spline.derivative(nu) if nu else spline).c[:, wide])
+    index = (torch.searchsorted(starts, points.detach().contiguous(), right=True) - 1).clamp(min=0)[None]
+    trailing = (..., *[None] * (coefficients.ndim - 2))
+    # An infinite distance, as on a diagonal that is masked later, must not make the gradient NaN.
+    usable = points.isfinite() if extrapolate else (points >= first) & (points <= last)
+    offsets = torch.where(usable, points - starts[index][0], 0)[trailing]
+    values = coefficients[0][index][0]
+    for row in coefficients[1:]:
+        values = values * offsets + row[index][0]
+    return tracer.wrap(torch.where(usable[trailing], values, torch.nan))
+
+
+def from_basis(tracer: Context, spline: Any, x: Any, nu: int = 0, extrapolate: Any = None) -> Any:
+    """`BSpline.__call__`"""
+    starts = np.unique(spline.t[spline.k : len(spline.t) - spline.k])
+    orders = range(spline.k, -1, -1)
+    if spline.axis != 0:
+        raise NotImplementedError
+    taylor = np.array([spline(starts[:-1], order) / np.prod(np.arange(1, order + 1)) for order in orders])
+    return from_polynomials(tracer, interpolate.PPoly(taylor, starts, spline.extrapolate), x, nu, extrapolate)
+
+
+def from_knots(tracer: Context, x: Any, tck: Any, der: int = 0, ext: int = 0) -> Any:
+    """`splev`"""
+    if holds_traced(tck) or (der and ext == 3):
+        raise NotImplementedError
+    spline = tck if isinstance(tck, interpolate.BSpline) else interpolate.BSpline(*tck)
+    first, last = spline.t[spline.k], spline.t[-spline.k - 1]
+    x = x if isinstance(x, Selection) else tracer.wrap(tracer.tensor(x))
+    if ext == 3:
+        return from_basis(tracer, spline, np.clip(x, first, last), der)
+    values = from_basis(tracer, spline, x, der, extrapolate=ext == 0)
+    return np.where((x < first) | (x > last), 0.0, values) if ext == 1 else values
+
+
+def from_fit(tracer: Context, spline: Any, x: Any, nu: int = 0, ext: Any = None) -> Any:
+    """`UnivariateSpline.__call__`"""
+    modes = {"extrapolate": 0, "zeros": 1, "raise": 2, "const": 3}
+    return from_knots(tracer, x, spline._eval_args, nu, spline.ext if ext is None else modes.get(ext, ext))
+
+
+def from_table(tracer: Context, table: Any, x: Any) -> Any:
+    """`interp1d.__call__`"""
+    if table.y.ndim != 1 or table._kind not in ("linear", "spline", "cubic"):
+        raise NotImplementedError
+    degree = 1 if table._kind == "linear" else table._spline.k
+    x = x if isinstance(x, Selection) else tracer.wrap(tracer.tensor(x))
+    values = from_basis(tracer, interpolate.make_interp_spline(table.x, table.y, degree), x)
+    if isinstance(table.fill_value, str):
+        return values
+    fills = table.fill_value if isinstance(table.fill_value, tuple) else (table.fill_value,) * 2
+    below, above = (np.nan, np.nan) if table.bounds_error else fills
+    return np.where(x < table.x[0], below, np.where(x > table.x[-1], above, values))

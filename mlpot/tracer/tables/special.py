@@ -1,0 +1,172 @@
+"""SciPy's special functions.
+
+Where torch has no differentiable form of one, SciPy gives its values and a formula gives its slope.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.special
+import torch
+from torch import Tensor
+
+from mlpot.compiler.values import saved_primals
+from mlpot.errors import TraceError
+from mlpot.tracer.tables.elementwise import ARITHMETIC, Operation, guarded
+
+_TAKE_INTEGER_ORDERS = ("eval_", "spherical_", "expn")
+
+
+@torch.library.custom_op("mlpot::scipy_special", mutates_args=())
+def _scipy_values(name: str, operands: Sequence[Tensor]) -> Tensor:
+    arrays = [operand.numpy(force=True).astype(float) for operand in operands]
+    if name.startswith(_TAKE_INTEGER_ORDERS) and (arrays[0] == np.rint(arrays[0])).all():
+        arrays[0] = arrays[0].astype(int)
+    return operands[-1].new_tensor(np.array(getattr(scipy.special, name)(*arrays), order="C"))
+
+
+@_scipy_values.register_fake
+def _(name: str, operands: Sequence[Tensor]) -> Tensor:
+    return operands[-1].new_empty(operands[-1].shape)
+
+
+class _FromScipy(torch.autograd.Function):
+    """Differentiable in its last operand. The others are orders and the like."""
+
+    @staticmethod
+    def forward(name: str, *operands: Tensor) -> Tensor:
+        return _scipy_values(name, operands)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.name = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+        ctx.save_for_forward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if any(ctx.needs_input_grad[:-1]):
+            raise TraceError(f"scipy.special.{ctx.name} has a known derivative by its last argument only")
+        return *[None] * len(ctx.saved_tensors), gradient * _SLOPES[ctx.name](*ctx.saved_tensors)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor) -> Tensor:
+        unknown = sum(torch.where(tangent != 0, torch.nan, 0) for tangent in tangents[:-1])
+        with saved_primals(ctx) as operands:
+            return tangents[-1] * _SLOPES[ctx.name](*operands) + unknown
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int | None, ...], name: str, *operands: Tensor) -> tuple[Tensor, int]:
+        rows = [x if axis is None else x.movedim(axis, 0) for x, axis in zip(operands, axes[1:], strict=True)]
+        return _FromScipy.apply(name, *torch.broadcast_tensors(*rows)), 0
+
+
+def _f(name: str, *operands: Any) -> Tensor:
+    x = operands[-1]
+    if x.is_complex():
+        raise TraceError(f"scipy.special.{name} of a complex number is not supported")
+    tensors = [item.to(x.dtype) if isinstance(item, Tensor) else x.new_full((), item) for item in operands]
+    return _FromScipy.apply(name, *torch.broadcast_tensors(*tensors))
+
+
+def _neighbors(name: str, lower: float, upper: float) -> Operation:
+    return lambda order, x: lower * _f(name, order - 1, x) + upper * _f(name, order + 1, x)
+
+
+def _spherical(name: str, lower: float, upper: float) -> Operation:
+    return lambda n, x: (
+        (lower * n * _f(name, (n - 1).clamp(min=0), x) + upper * (n + 1) * _f(name, n + 1, x)) / (2 * n + 1)
+    )
+
+
+# From the recurrences in the NIST Digital Library of Mathematical Functions, chapters 6 to 19.
+_SLOPES: dict[str, Operation] = {
+    "jv": _neighbors("jv", 0.5, -0.5),
+    "yv": _neighbors("yv", 0.5, -0.5),
+    "iv": _neighbors("iv", 0.5, 0.5),
+    "kv": _neighbors("kv", -0.5, -0.5),
+    "spherical_jn": _spherical("spherical_jn", 1, -1),
+    "spherical_yn": _spherical("spherical_yn", 1, -1),
+    "spherical_in": _spherical("spherical_in", 1, 1),
+    "spherical_kn": _spherical("spherical_kn", -1, -1),
+    "expi": lambda x: x.exp() / x,
+    "exp1": lambda x: -(-x).exp() / x,
+    "expn": lambda n, x: -_f("expn", n - 1, x),
+    "dawsn": lambda x: 1 - 2 * x * _f("dawsn", x),
+    "spence": lambda x: x.log() / (1 - x),
+    "gamma": lambda x: _f("gamma", x) * x.digamma(),
+    "gammainc": lambda a, x: x ** (a - 1) * (-x - a.lgamma()).exp(),
+    "gammaincc": lambda a, x: -(x ** (a - 1)) * (-x - a.lgamma()).exp(),
+    "hyp1f1": lambda a, b, x: a / b * _f("hyp1f1", a + 1, b + 1, x),
+    "hyp2f1": lambda a, b, c, x: a * b / c * _f("hyp2f1", a + 1, b + 1, c + 1, x),
+    "ellipk": lambda m: math.pi / 8 * _f("hyp2f1", 1.5, 1.5, 2, m),
+    "ellipe": lambda m: -math.pi / 8 * _f("hyp2f1", 0.5, 1.5, 2, m),
+    "eval_gegenbauer": lambda n, a, x: 2 * a * _f("eval_gegenbauer", n - 1, a + 1, x),
+    "eval_legendre": lambda n, x: _f("eval_gegenbauer", n - 1, 1.5, x),
+    "eval_chebyt": lambda n, x: n * _f("eval_gegenbauer", n - 1, 1, x),
+    "eval_chebyu": lambda n, x: 2 * _f("eval_gegenbauer", n - 1, 2, x),
+    "eval_hermite": lambda n, x: 2 * n * _f("eval_hermite", (n - 1).clamp(min=0), x),
+    "eval_hermitenorm": lambda n, x: n * _f("eval_hermitenorm", (n - 1).clamp(min=0), x),
+    "eval_laguerre": lambda n, x: -_f("eval_genlaguerre", n - 1, 1, x),
+    "eval_genlaguerre": lambda n, a, x: -_f("eval_genlaguerre", n - 1, a + 1, x),
+}
+
+
+def _legendre_factor(m: Tensor, n: Tensor, x: Tensor) -> Tensor:
+    """The associated Legendre function over the sine to the power |m|."""
+    order = m.abs()
+    odd_factorial = torch.exp((2 * order + 1).lgamma() - (order + 1).lgamma()) / 2**order
+    reflection = torch.exp(((n - order).clamp(min=0) + 1).lgamma() - (n + order + 1).lgamma())
+    factor = torch.where(m < 0, reflection, 1 - 2 * (order % 2))
+    return factor * odd_factorial * _f("eval_gegenbauer", n - order, order + 0.5, x)
+
+
+def _spherical_harmonic(a: Tensor, b: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    n, m = a.to(x.dtype), b.to(x.dtype)
+    ratio = torch.exp(((n - m).clamp(min=0) + 1).lgamma() - ((n + m).clamp(min=0) + 1).lgamma())
+    legendre = _legendre_factor(m, n, x.cos()) * x.sin().abs() ** m.abs()
+    return ((2 * n + 1) / (4 * math.pi) * ratio).sqrt() * legendre * torch.exp(1j * m * y)
+
+
+def _only_last(name: str) -> Operation:
+    # Only the last operand may be changed by the guard, since the orders have no gradient to mask.
+    return lambda *operands: guarded(partial(_f, name, *operands[:-1]))(operands[-1])
+
+
+UFUNCS: dict[str, Operation] = {
+    "erf": torch.erf,
+    "erfc": torch.erfc,
+    "erfcx": torch.special.erfcx,
+    "erfinv": guarded(torch.erfinv),
+    "ndtr": torch.special.ndtr,
+    "expit": torch.sigmoid,
+    "log_expit": lambda x: -torch.logaddexp(torch.zeros_like(x), -x),
+    "logit": guarded(torch.logit),
+    "gammaln": guarded(torch.lgamma),
+    "psi": guarded(torch.digamma),
+    "xlogy": guarded(torch.xlogy, lambda x, y: y == 0),
+    "entr": guarded(torch.special.entr, lambda x: x == 0),
+    "exprel": lambda x: _only_last("hyp1f1")(1, 2, x),
+    "i0": torch.i0,
+    "i1": torch.special.i1,
+    "i0e": torch.special.i0e,
+    "i1e": torch.special.i1e,
+    "lpmv": lambda m, n, x: _legendre_factor(m, n, x) * ARITHMETIC["power"](1 - x * x, m.abs() / 2),
+    **{f"{kind}{order}": partial(_only_last(f"{kind}v"), order) for kind in "jyk" for order in (0, 1)},
+    **{f"{kind}n": _only_last(f"{kind}v") for kind in "yk"},
+    **{name: _only_last(name) for name in _SLOPES if not name.startswith("spherical")},
+}
+
+FUNCTIONS: dict[Any, Operation] = {
+    scipy.special.sph_harm_y: _spherical_harmonic,
+    **{
+        getattr(scipy.special, name): lambda a, z, derivative=False, *, name=name: (
+            _SLOPES[name](a.to(z.dtype), z) if derivative else _only_last(name)(a, z)
+        )
+        for name in _SLOPES
+        if name.startswith("spherical")
+    },
+}

@@ -1,0 +1,58 @@
+"""Comparing a traced function of a (4, 3) array with the real one."""
+
+import numpy as np
+import torch
+
+from mlpot.compiler.tracing import Trace
+from mlpot.errors import NotOneGraphError
+from mlpot.tracer.call import tracing
+from tests.helpers import numerical_gradient
+
+
+def flat(result):
+    """Real numbers from any result."""
+    parts = [np.ravel(part) * (1 + 0j) for part in (result if isinstance(result, tuple | list) else [result])]
+    return np.concatenate([part.real + 0.7 * part.imag for part in parts])
+
+
+def traced(function, x):
+    with tracing(function, x.dtype, x.device) as (tracer, rebind):
+        result = rebind(function)(tracer.wrap(x))
+        parts = [
+            tracer.tensor(part).flatten()
+            for part in (result if isinstance(result, tuple | list) else [result])
+        ]
+    return torch.cat([part.real + 0.7 * part.imag if part.is_complex() else part.double() for part in parts])
+
+
+def graph_of(function, weights):
+    """Value and gradient as one graph, recorded without values."""
+
+    def both(x):
+        gradient, values = torch.func.grad(
+            lambda y: ((values := traced(function, y)) @ weights, values), has_aux=True
+        )(x)
+        return values, gradient
+
+    return Trace(both, [torch.ones(4, 3, dtype=torch.float64)], [()]).graph
+
+
+def agrees(function, seed, graph="if it has one"):
+    """Eagerly, and as a graph if it has one or `graph` is "required"."""
+    random = np.random.default_rng(seed)
+    x = random.uniform(0.1, 0.9, (4, 3))
+    with np.errstate(all="ignore"):
+        expected = flat(function(x.copy()))
+        weights = random.normal(size=expected.shape)
+        slopes = numerical_gradient(lambda y: flat(function(y)) @ weights, x)
+    leaf = torch.tensor(x, requires_grad=True)
+    found = traced(function, leaf)
+    results = [(found.detach(), *torch.autograd.grad(found @ torch.tensor(weights) + 0 * leaf.sum(), leaf))]
+    try:
+        results.append(graph_of(function, torch.tensor(weights))(torch.tensor(x)))
+    except NotOneGraphError as error:
+        if graph == "required" or "depends on the values" not in str(error):
+            raise
+    for values, gradient in results:
+        np.testing.assert_allclose(values, expected, rtol=1e-10, atol=1e-12)
+        np.testing.assert_allclose(gradient, slopes, rtol=1e-5, atol=2e-6)
