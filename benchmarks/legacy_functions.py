@@ -27,12 +27,12 @@ def cluster(count: int, seed: int) -> Atoms:
 
 
 def force_error(function: Callable, positions: np.ndarray, forces: np.ndarray) -> float:
-    """Against central differences, relative to the largest force, at the best of three steps.
+    """Against central differences, relative to the largest force, at the best of four steps.
 
     The smallest is for a sample that lies close to a kink, such as the knot of a table.
     """
     errors = []
-    for step in (1e-5, 1e-6, 1e-8):
+    for step in (1e-4, 1e-5, 1e-6, 1e-8):
         moves = step * np.eye(positions.size).reshape(-1, *positions.shape)
         slopes = np.array([function(positions + move) - function(positions - move) for move in moves])
         errors.append(np.abs(forces.ravel() + slopes.ravel() / (2 * step)))

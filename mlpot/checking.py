@@ -107,9 +107,9 @@ def check(potential: Potential | Any, atoms: Atoms, *, compile: bool = True) -> 
         all(term.ok for term in terms),
         max((term.route for term in terms), key=_ROUTES.index),
         f"{worst.name}: {worst.reason}",
-        *map(total, ("force_error", "stress_error", "cutoff_jump", "seconds_per_call")),
         notes=tuple(f"{term.name}: {note}" for term in terms for note in term.notes),
         terms=terms,
+        **{name: total(name) for name in ("force_error", "stress_error", "cutoff_jump", "seconds_per_call")},
     )
 
 

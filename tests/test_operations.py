@@ -18,6 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import interpolate, optimize
 from scipy.spatial import distance
+from scipy.spatial.transform import Rotation
 
 from mlpot.tracer import tables
 from mlpot.tracer.tables.elementwise import ARITHMETIC, EXACT, PRODUCTS
@@ -28,7 +29,7 @@ seeds = given(seed=st.integers(0, 1000))
 
 # The orders and the like that come before a special function's argument.
 ORDERS = {
-    **dict.fromkeys(["jv", "yv", "iv", "kv", "gammainc", "gammaincc"], (1.5,)),
+    **dict.fromkeys(["jv", "yv", "iv", "kv", "ive", "kve", "gammainc", "gammaincc"], (1.5,)),
     **dict.fromkeys(["yn", "kn", "expn"], (2,)),
     **{name: (3,) for name in tables.INEXACT_UFUNCS if name.startswith("eval_")},
     **dict.fromkeys(["eval_gegenbauer", "eval_genlaguerre", "hyp1f1"], (3, 1.5)),
@@ -84,10 +85,13 @@ CALLS = {
     np.select: lambda f, x: f([x > 0.6, x > 0.3], [x, x**2], default=1.0),
     np.clip: lambda f, x: f(x, 0.3, None) + x.clip(0.2, max=0.7),
     np.dot: lambda f, x: f(x, x[0]) + f(np.arange(3), x.T) + f(x[0], x[1]),
-    **each([np.inner, np.vdot, np.kron, scipy.spatial.distance_matrix], lambda f, x: f(x, x[::-1] + 1)),
+    **each(
+        [np.inner, np.linalg.vecdot, np.vdot, np.kron, scipy.spatial.distance_matrix],
+        lambda f, x: f(x, x[::-1] + 1),
+    ),
     **each([np.outer, np.cross], lambda f, x: f(x, x[0])),
     np.tensordot: lambda f, x: f(x, x, (0, 0)) + f(x, x),
-    np.einsum: lambda f, x: f("ia,ja->ij", x, x),
+    np.einsum: lambda f, x: (f("ia,ja->ij", x, x), changed(x[:3] * 2, lambda a: f("ii->i", a).fill(0))),
     np.roll: lambda f, x: f(x, 1) * f(x, 1, axis=0),
     np.repeat: lambda f, x: f(x, [1, 2, 0], axis=1),
     **each([np.tile, np.resize], lambda f, x: f(x, (2, 1))),
@@ -111,7 +115,7 @@ CALLS = {
     **each([np.trapezoid, scipy.integrate.trapezoid], lambda f, x: f(x, x**2) + f(x, dx=x[0, 0])),
     np.linspace: lambda f, x: (f(0, x[0, 0], 4), f(x[0], x[1], 3, endpoint=False)),
     np.convolve: lambda f, x: tuple(f(x.ravel(), x[:, 0], mode) for mode in ("full", "same", "valid")),
-    np.correlate: lambda f, x: f(x.ravel(), GRID),
+    np.correlate: lambda f, x: f(x.ravel(), x[:, 0]) + f(x.ravel(), GRID, "same")[:9],
     np.polyval: lambda f, x: f([1, -2, 0.5], x),
     np.polyfit: lambda f, x: f(GRID[:4], x[:, 0], 2),
     np.angle: lambda f, x: f(x[0] - 1j * x[1]),
@@ -120,7 +124,11 @@ CALLS = {
     np.quantile: lambda f, x: f(x, 0.3) + f(x, [0.2, 0.9], axis=0),
     np.percentile: lambda f, x: f(x, 70),
     np.partition: lambda f, x: np.sort(f(x, 1, axis=0)[:2], axis=0),
-    np.cov: lambda f, x: f(x.T) + f(x, rowvar=False, bias=True),
+    np.cov: lambda f, x: f(x.T) + f(x, rowvar=False, bias=True) + f(x.T, aweights=x[:, 0]),
+    np.histogram: lambda f, x: f(x, GRID, weights=x**2),
+    distance.pdist: lambda f, x: f(x) + f(x, "sqeuclidean") + f(x, lambda u, v: u @ v),
+    scipy.linalg.eigh_tridiagonal: lambda f, x: rebuilt_from_eigenvectors(*f(x[:, 0], x[0])),
+    scipy.linalg.eigvalsh_tridiagonal: lambda f, x: f(x[:, 0], x[0]),
     scipy.special.logsumexp: lambda f, x: f(x) + f(x, axis=0, b=x),
     scipy.special.sph_harm_y: lambda f, x: f(3, np.array([-2, 0, 1]), 3 * x, x[0]),
     **{
@@ -142,13 +150,22 @@ CALLS = {
         [scipy.linalg.lu_factor, scipy.linalg.lu_solve],
         lambda f, x: scipy.linalg.lu_solve(scipy.linalg.lu_factor(square(x)), x[0]),
     ),
-    **each([np.linalg.eigh, np.linalg.eig], lambda f, x: rebuilt_from_eigenvectors(*f(positive(x)))),
+    **each(
+        [np.linalg.eigh, np.linalg.eig, scipy.linalg.eig],
+        lambda f, x: rebuilt_from_eigenvectors(*f(positive(x))),
+    ),
     scipy.linalg.eigh: lambda f, x: rebuilt_from_eigenvectors(*f(square(x), positive(x))),
     **each([np.linalg.eigvals, scipy.linalg.eigvals], lambda f, x: np.sort(f(positive(x)).real)),
     **each([np.linalg.svd, scipy.linalg.svd], lambda f, x: rebuilt_from_singular_vectors(*f(x, False))),
     **each([np.linalg.pinv, scipy.linalg.pinv, np.linalg.qr], lambda f, x: f(x + np.eye(4, 3))),
     **each(
-        [np.linalg.cholesky, scipy.linalg.cholesky, scipy.linalg.sqrtm, scipy.linalg.logm],
+        [
+            np.linalg.cholesky,
+            scipy.linalg.cholesky,
+            scipy.linalg.pinvh,
+            scipy.linalg.sqrtm,
+            scipy.linalg.logm,
+        ],
         lambda f, x: f(positive(x)),
     ),
     **each(
@@ -174,7 +191,7 @@ CALLS = {
     **each([np.mean, np.median, np.ptp], lambda f, x: f(x) + f(x, axis=0)),
     **each([np.sum, np.max, np.min, np.prod], lambda f, x: f(x, axis=0) + f(x, where=x > 0.3, initial=0.6)),
     **each(
-        [np.nansum, np.nanmean, np.nanmax, np.nanmin, np.nan_to_num],
+        [np.nansum, np.nanvar, np.nanstd, np.nanmean, np.nanmax, np.nanmin, np.nan_to_num],
         lambda f, x: f(np.where(np.eye(4, 3), np.nan, x)),
     ),
     **each([np.any, np.all, np.count_nonzero], lambda f, x: f(x > 0.3)),
@@ -186,6 +203,9 @@ CALLS = {
     np.fill_diagonal: lambda f, x: changed(np.ones((3, 3)), lambda a: f(a, x[0])),
     np.copyto: lambda f, x: changed(np.ones(3), lambda a: f(a, x[0], where=x[1] > 0.5)),
     np.put: lambda f, x: changed(np.ones((2, 2)), lambda a: f(a, [3, 0, 1], x[0])),
+    **each([np.putmask, np.place], lambda f, x: changed(x * 2, lambda a: f(a, x > 0.5, x[0]))),
+    np.put_along_axis: lambda f, x: changed(x * 2, lambda a: f(a, np.argsort(x)[:, :1], x[0, 0], 1)),
+    **each([np.logspace, np.geomspace], lambda f, x: f(x[0, 0], 2.0, 4)),
     np.piecewise: lambda f, x: f(x, [x < 0.3, x > 0.6], [np.sin, 2.0, lambda y: y**2]),
     np.apply_along_axis: lambda f, x: (f(np.linalg.norm, 1, x), f(np.diff, 0, x)),
     np.fromiter: lambda f, x: f((row[0] for row in x), float),
@@ -193,7 +213,10 @@ CALLS = {
         f(x, interpolate.splrep(GRID, GRID**5), ext % 3, ext) for ext in (0, 1, 3)
     ),
     **each([max, min], lambda f, x: f(0.5, x[0, 0]) + f(row[1] for row in x)),
-    **each([math.fsum, math.prod, statistics.fmean], lambda f, x: f(row[1] for row in x)),
+    **each(
+        [math.fsum, math.prod, statistics.fmean, statistics.geometric_mean],
+        lambda f, x: f(row[1] for row in x),
+    ),
     **each(
         [statistics.mean, statistics.variance, statistics.pvariance, statistics.stdev, statistics.pstdev],
         lambda f, x: f(x[0].tolist()),
@@ -276,6 +299,19 @@ OBJECTS = {
         (x * np.ma.log(np.ma.masked_greater(x, 0.8) - 0.2)).mean(axis=0).filled(0)
         + np.sum(np.ma.array(x, mask=np.eye(4, 3)))
     ),
+    "surface": lambda x: (
+        (s := interpolate.RectBivariateSpline(GRID, GRID, np.sin(np.outer(GRID, 9 * GRID)))).ev(x[0], x[1]),
+        s(*x[2, :2]),
+    ),
+    "grid": lambda x: interpolate.RegularGridInterpolator(
+        (GRID, GRID), np.outer(GRID, GRID**2) ** 2, bounds_error=False, fill_value=1
+    )(x[:, :2]),
+    "Rotation": lambda x: (
+        (Rotation.from_rotvec(x[0]).inv() * Rotation.from_euler("z", 1)).apply(x),
+        Rotation.from_euler("x", 2).apply(x, inverse=True),
+        Rotation.align_vectors(x + np.eye(4, 3), x**2 + np.eye(4, 3), x[:, 0])[1],
+    ),
+    "frompyfunc": lambda x: np.frompyfunc(math.exp, 1, 1)(x).astype(float),
     "reduce": lambda x: (np.add.reduce(x), np.maximum.reduce(x, 1), np.hypot.reduce(x, axis=1)),
     "accumulate": lambda x: (np.multiply.accumulate(x), np.minimum.accumulate(x, axis=1)),
     "reduceat": lambda x: np.add.reduceat(x, [0, 1, 3]),

@@ -73,4 +73,4 @@ def test_compile_check_catches_a_graph_that_goes_stale(monkeypatch):
 
     monkeypatch.setattr(kernel, "_build", stuck)
     with pytest.raises(AssertionError, match="compilation"):
-        testing.check_compiled(morse_pair(), silicon_carbide())
+        testing.check_compiled(Gaussians(4.0), silicon_carbide())

@@ -69,7 +69,11 @@ def mixed_index(x):
 
 
 def complex_numbers(x):
-    return np.abs(np.exp(1j * x).sum(0)) ** 2 + np.multiply.outer(x[0], x[1]) @ x[2]
+    return (
+        np.abs(np.exp(1j * x).sum(0)) ** 2
+        + np.multiply.outer(x[0], x[1]) @ x[2]
+        + x[:3, :2].copy().view(complex).imag
+    )
 
 
 def copies_do_not_alias(x):

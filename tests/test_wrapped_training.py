@@ -66,12 +66,7 @@ def test_emt_is_the_baseline_of_a_network_for_copper(tmp_path, monkeypatch):
     (tmp_path / "fit.yaml").write_text(
         "model:\n  terms:\n  - {function: 'ase.calculators.emt:EMT', kind: structure}\n"
     )
-    assert (
-        main(
-            "fit --config fit.yaml --data.train train.xyz --trainer.max_steps 250 --trainer.enable_progress_bar false".split()
-        )
-        == 0
-    )
+    assert main(["fit", "--config=fit.yaml", "--data.train=train.xyz", "--trainer.max_steps=250"]) == 0
     model = mlpot.load("model.mlpot", trust_code=True)
     errors = {"model": [], "emt": [], "network": []}
     for atoms in frames[4::40]:

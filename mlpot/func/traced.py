@@ -97,7 +97,7 @@ def _verify(function: Callable[..., Any], call: Call, sample: list[np.ndarray], 
         return _joined(mapped(lambda array: torch.tensor(array.copy()), results)).numpy()
 
     random = np.random.default_rng(0)
-    for attempt in range(2):
+    for _ in range(2):
         try:
             expected = real(start)
         except Exception:
@@ -107,29 +107,29 @@ def _verify(function: Callable[..., Any], call: Call, sample: list[np.ndarray], 
         tensors = [torch.tensor(x, requires_grad=x.dtype.kind == "f") for x in start]
         found = _joined(_trace(function, call, tensors, torch.float64))
         if not close(found.detach().numpy(), expected):
-            random_result = not close(real(start), expected)
-            raise TraceError(
-                "it is random" if random_result else "traced, it gives another result than in NumPy"
-            )
+            repeats = close(real(start), expected)
+            raise TraceError("traced, it gives another result than in NumPy" if repeats else "it is random")
         finite = np.isfinite(expected)
-        weights = random.normal(size=finite.sum()) / (
-            np.abs(expected[finite]) + np.abs(expected[finite]).mean() + 1e-300
-        )
-        if finite.any() and _slopes_hold(
-            lambda values: real(values)[finite] @ weights,
-            start,
-            found[finite] @ torch.tensor(weights),
-            tensors,
-        ):
+        if not finite.any():
+            return False
+        # One random sum of the results stands for all, each weighted so that none is lost among the others.
+        sizes = np.abs(expected[finite])
+        weights = random.normal(size=len(sizes)) / (sizes + (sizes.mean() or 1))
+        total = partial(_weighted, real, finite, weights)
+        if _slopes_hold(total, start, found[finite] @ torch.tensor(weights), tensors):
             return not made_up
         # Round inputs often sit on a kink, as of abs or max, where no slope is the right one.
         start = [
-            x + 1e-3 * (np.abs(x).mean() or 1) * random.uniform(0, 1, x.shape) if x.dtype.kind == "f" else x
+            np.asarray(x + 1e-3 * (np.abs(x).mean() or 1) * random.random(x.shape))
+            if x.dtype.kind == "f"
+            else x
             for x in start
         ]
-    if not finite.any():
-        return False
     raise TraceError("its gradient disagrees with finite differences")
+
+
+def _weighted(real: Callable[[Any], np.ndarray], chosen: np.ndarray, weights: np.ndarray, inputs: Any) -> Any:
+    return real(inputs)[chosen] @ weights
 
 
 def _slopes_hold(

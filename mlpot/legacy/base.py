@@ -63,7 +63,7 @@ class WrappedFunction(Potential):
         return f"{self._label}({', '.join(values)})"
 
     def _fitted(self) -> dict[str, Tensor]:
-        """Frozen values are left out. They stay numbers, so that code which branches on them still compiles."""
+        """Frozen values are left out. They stay numbers, so that code that branches on them compiles."""
         return {name: getattr(self, _PREFIX + name) for name in self._trainable}
 
     def _fitted_values(self) -> dict[str, np.ndarray]:

@@ -73,9 +73,9 @@ def possible_sources(
     for name in required:
         if name not in found and name not in _SHORT_NAMES:
             raise WrapError(
-                f"argument {name!r} of {function.name} has no value. Give it one with params={{{name!r}: ...}}, "
-                f"or fill it from the structure with bind={{{name!r}: source}}, where the source is one of "
-                f"{', '.join(SOURCES)}"
+                f"argument {name!r} of {function.name} has no value. Give it one with "
+                f"params={{{name!r}: ...}}, or fill it from the structure with bind={{{name!r}: source}}, "
+                f"where the source is one of {', '.join(SOURCES)}"
             )
         found.setdefault(name, _SHORT_NAMES.get(name, ()))
     return options | found
@@ -168,7 +168,9 @@ class Binding:
     def constants(self, structure: Structure) -> tuple[Any, ...]:
         """All that is passed and is not a tensor, in a form that can be compared and hashed."""
         facts = (source for source in self.sources.values() if source not in (*COORDINATES, *BOXES))
-        values = [np.asarray(self._value(source, structure, None, None)).tobytes() for source in facts]
+        values: list[Any] = [
+            np.asarray(self._value(source, structure, None, None)).tobytes() for source in facts
+        ]
         if self.uses("atoms"):
             values += [structure.numbers.tobytes(), structure.pbc.tobytes(), structure.details()]
         return *self.sources.items(), *values

@@ -104,8 +104,8 @@ class OpaqueStructure(_OpaqueCode):
         if index == 0:
             seconds = 2 * len(lines) * self._precision.seconds
             self._warn(
-                f"gets its forces from finite differences: {2 * len(lines):,} calls, or about {seconds:.2g} s, "
-                "for each structure of this size. mlpot.check says why"
+                f"gets its forces from finite differences: {2 * len(lines):,} calls, "
+                f"or about {seconds:.2g} s, for each structure of this size. mlpot.check says why"
             )
         # A strain moves neighbors a few Å apart by that many times as much.
         step = self._precision.step / (3 if index else 1)

@@ -89,7 +89,8 @@ class WrappedPair(RoutedFunction):
             if argument.name not in _SPECIES and argument.default is Parameter.empty:
                 raise WrapError(
                     f"argument {argument.name!r} of {self._label} has no value: pass "
-                    f"params={{{argument.name!r}: ...}}. Only numbers_i and numbers_j are filled from the structure."
+                    f"params={{{argument.name!r}: ...}}. "
+                    "Only numbers_i and numbers_j are filled from the structure."
                 )
         return first.name, tuple(argument.name for argument in free if argument.name in _SPECIES)
 
@@ -111,9 +112,8 @@ class WrappedPair(RoutedFunction):
             self._run_once([column[k].item() for column in numbers], {**variables, "distances": distance})
             for k, distance in enumerate(distances)
         ]
-        return Outcome(
-            *(None if parts[0] is None else np.array(parts) for parts in zip(*outcomes, strict=True))
-        )
+        energies, gradients, _ = map(np.array, zip(*outcomes, strict=True))
+        return Outcome(energies, gradients if self._returns.sign else None)
 
     def _run_once(self, numbers: Sequence[Any], variables: Mapping[str, Any]) -> Outcome:
         shape = np.shape(variables["distances"])
@@ -138,7 +138,8 @@ class WrappedPair(RoutedFunction):
     def _opaque(self, numbers: Sequence[Tensor], variables: Mapping[str, Tensor]) -> Tensor:
         if not self._has_own_forces:
             self._warn(
-                "gets its forces from finite differences: six calls or more for each structure. mlpot.check says why"
+                "gets its forces from finite differences: six calls or more for each structure. "
+                "mlpot.check says why"
             )
         run = partial(self._run, [values_of(column) for column in numbers])
         return OpaquePairs(run, self._trainable)(*variables.values())
@@ -230,7 +231,8 @@ class WrappedPair(RoutedFunction):
         # Jittered, since round distances are where functions switch from one form to another.
         fractions = (np.arange(_SAMPLES) + np.random.default_rng(0).uniform(0.1, 0.9, _SAMPLES)) / _SAMPLES
         distances, errors = self._radius * (0.05 + 0.95 * fractions), []
-        for self._scalar in (True,) if self._scalar else (False, True):
+        for scalar in (True,) if self._scalar else (False, True):
+            self._scalar = scalar
             # Tables and guards often refuse the shortest distances.
             for start in (0, *range(_SAMPLES // 6, _SAMPLES * 3 // 4, _SAMPLES // 12)):
                 try:

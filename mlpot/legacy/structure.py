@@ -150,7 +150,7 @@ class WrappedStructure(RoutedFunction):
         if count > _LARGEST_SLOW_STRUCTURE and not self._has_own_forces:
             raise WrapError(
                 f"cannot wrap {self._label} for {count:,} atoms: {error}. If it is a sum over pairs, give "
-                "its pair energy and a `cutoff` to wrap_pair. Otherwise replace its loops by array expressions"
+                "its pair energy and a `cutoff` to wrap_pair. Otherwise write its loops as array expressions"
             ) from error
         self._opaque_reason = str(error)
 
@@ -225,7 +225,7 @@ class WrappedStructure(RoutedFunction):
     def _opaque(self, wants_stress: bool, structure: Structure, variables: dict[str, Tensor]) -> Tensor:
         binding, (positions, cell, *fitted) = self._binding(structure), variables.values()
         with_stress = wants_stress and self.has_stress and structure.volume > 0
-        options = {"with_stress": with_stress} if self._function.calculator else {}
+        options: dict[str, Any] = {"with_stress": with_stress} if self._function.calculator else {}
 
         def run(values: Mapping[str, np.ndarray]) -> Outcome:
             deformation = binding.possible(values["deformation"])

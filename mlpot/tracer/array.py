@@ -229,8 +229,15 @@ class TracedArray(NDArrayOperatorsMixin):
     def sort(self, *args: Any, **kwargs: Any) -> None:
         self[...] = self._method(np.sort, *args, **kwargs)
 
-    def view(self) -> "TracedArray":
-        return self[...]
+    def view(self, dtype: Any = None) -> "TracedArray":
+        if dtype is None or np.dtype(dtype) == self.dtype:
+            return self[...]
+        # Copies, since a write to one would have to change half of a number in the other.
+        if (self.dtype, np.dtype(dtype)) == (float, complex):
+            return self[..., 0::2] + 1j * self[..., 1::2]
+        if (self.dtype, np.dtype(dtype)) == (complex, float):
+            return TracedArray(self.tracer, torch.view_as_real(self.tensor).flatten(-2))
+        return self.tracer.attempt(refuse_escape)
 
     def item(self, *index: Any) -> "TracedArray":
         chosen = self if not index else self.flat[index[0]] if len(index) == 1 else self[index]

@@ -19,9 +19,9 @@ class NumberType:
         self._original, self._tracer, self.dtype = original, tracer, _dtype(original)
 
     def __call__(self, *parts: Any) -> Any:
-        if self._tracer.wrote_text and parts and isinstance(parts[0], str | bytes):
-            if np.isfinite(self._original(*parts)):
-                self._tracer.attempt(refuse_escape)
+        from_text = self._tracer.wrote_text and parts and isinstance(parts[0], str | bytes)
+        if from_text and np.isfinite(self._original(*parts)):
+            self._tracer.attempt(refuse_escape)
         if not holds_traced(parts):
             return self._original(*parts)
         value = parts[0] if len(parts) == 1 else parts[0] + 1j * parts[1]

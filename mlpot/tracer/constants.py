@@ -3,6 +3,7 @@
 They are real NumPy arrays, so they can steer Python code and go to any library, and still compile.
 """
 
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -55,7 +56,33 @@ class Constant(np.ndarray):
         self[...] = value
 
     def dot(self, other: Any, out: Any = None) -> Any:
-        return np.dot(self, other) if out is None else np.dot(self, other, out)
+        if getattr(other, "__array_ufunc__", True) is None:
+            return self @ other
+        return np.dot(self, as_operand(other), **({} if out is None else {"out": out}))
+
+
+def as_operand(value: Any) -> Any:
+    """A list of traced numbers as one array, which NumPy would otherwise try to read."""
+    if isinstance(value, list | tuple) and (first := next(traced_in(value), None)) is not None:
+        return TracedArray(first.tracer, first.tracer.tensor(value))
+    return value
+
+
+def _operator(name: str) -> Callable[[Constant, Any], Any]:
+    inherited = getattr(np.ndarray, name)
+
+    def apply(self: Constant, other: Any) -> Any:
+        # A matrix has its own idea of a product, and real ones get their turn first.
+        if name == "__mul__" and isinstance(other, TracedArray):
+            return other.__rmul__(self)
+        return inherited(self, as_operand(other))
+
+    return apply
+
+
+for _name in ("add", "sub", "mul", "truediv", "matmul"):
+    for _form in (f"__{_name}__", f"__r{_name}__", f"__i{_name}__"):
+        setattr(Constant, _form, _operator(_form))
 
 
 class _Promoted(TracedArray, Constant):  # type: ignore[misc]

@@ -24,7 +24,7 @@ _signature = cache(inspect.signature)
 _CONVERSIONS = (np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray, np.asarray_chkfinite)
 _FILLS = {np.zeros: 0.0, np.ones: 1.0, np.empty: 0.0, np.zeros_like: 0, np.ones_like: 1, np.empty_like: 0}
 _LIKE = (np.zeros_like, np.ones_like, np.empty_like, np.full_like)
-_REDUCTIONS = {
+_REDUCTIONS: dict[str, dict[Any, Any]] = {
     "reduce": {np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min}
     | {np.logical_and: np.all, np.logical_or: np.any},
     "accumulate": {np.add: np.cumsum, np.multiply: np.cumprod},
@@ -57,7 +57,7 @@ class Tracer(Context):
         if isinstance(value, list | tuple) and holds_traced(value):
             return torch.stack(common(*map(self.tensor, value)))
         if isinstance(value, torch.SymInt):
-            return torch.full((), value, device=self.device)
+            return torch.full((), value, device=self.device)  # type: ignore[call-overload]
         if isinstance(value, np.ma.MaskedArray | np.matrix):
             raise TraceError(f"a {type(value).__name__} is not supported")
         array = np.asarray(value)
@@ -70,10 +70,11 @@ class Tracer(Context):
 
     @staticmethod
     def array_inside(value: Any) -> Any:
-        """The traced array in an object that stands for one, as ASE's `Cell` does. Else `value` itself."""
-        if isinstance(value, TracedArray) or not inspect.isfunction(getattr(type(value), "__array__", None)):
-            return value
-        return value.__array__() if holds_traced(list(getattr(value, "__dict__", {}).values())) else value
+        """The array in an object of a copied class that stands for one, as ASE's `Cell` does."""
+        stands_for_one = getattr(type(value), "__array_ufunc__", True) is None and hasattr(
+            type(value), "__array__"
+        )
+        return value.__array__() if stands_for_one else value
 
     def wrap(self, result: Any) -> Any:
         if isinstance(result, tuple | list):
@@ -188,7 +189,8 @@ class Tracer(Context):
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function is np.array or function in _CONVERSIONS:
-            return self._convert(*args, **({} if function is np.array else {"copy": None}) | kwargs)
+            defaults: dict[str, Any] = {} if function is np.array else {"copy": None}
+            return self._convert(*args, **defaults | kwargs)
         if function in _FILLS or function in (np.full, np.full_like):
             return self._create(function, *args, **kwargs)
         options = self._without_harmless(kwargs)
@@ -203,12 +205,12 @@ class Tracer(Context):
                 return result
         if function in tables.VIEWS and _accepts(tables.VIEWS[function], args, kwargs):
             return self._view(function, *args, **kwargs)
-        if function in tables.FUNCTIONS and _accepts(tables.FUNCTIONS[function], args, kwargs):
-            with suppress(NotImplementedError):
-                return self._from_table(tables.FUNCTIONS[function], args, kwargs)
         if function in tables.COMPOSITES and _accepts(tables.COMPOSITES[function], (self, *args), kwargs):
             with suppress(NotImplementedError):
                 return tables.COMPOSITES[function](self, *args, **kwargs)
+        if function in tables.FUNCTIONS and _accepts(tables.FUNCTIONS[function], args, kwargs):
+            with suppress(NotImplementedError):
+                return self._from_table(tables.FUNCTIONS[function], args, kwargs)
         if function in tables.REARRANGEMENTS:
             with self.trial():
                 return fallbacks.rearrange(self, function, tables.REARRANGEMENTS[function], args, kwargs)
@@ -241,10 +243,9 @@ class Tracer(Context):
         base = a if isinstance(a, TracedArray) else TracedArray(self, self.tensor(a))
         args, kwargs = _plain_sizes((args, kwargs))
         view = base.view_through(lambda tensor: tables.VIEWS[function](tensor, *args, **kwargs))
-        if function in (np.ravel, np.reshape) and not (laid_out := base.as_laid_out()).is_contiguous():
-            if function is np.ravel or (laid_out.ndim > 1 and view.size and view.ndim < laid_out.ndim):
-                return view.copy()
-        return view
+        # NumPy copies where it has to merge axes that are not next to each other in memory.
+        merges = function is np.ravel or (function is np.reshape and view.ndim < base.ndim)
+        return view.copy() if merges and not base.as_laid_out().is_contiguous() else view
 
     def _from_table(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         bound = _signature(operation).bind(*args, **kwargs)

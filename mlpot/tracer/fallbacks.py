@@ -129,8 +129,11 @@ def without_gradient(tracer: Context, name: str, result: Any, inputs: Any) -> An
             return tracer.wrap(_WithoutGradient.apply(reason + line, tracer.tensor(value), *tensors))
         if kind in "US":
             tracer.wrote_text = True
-        if kind == "O":
-            mapped(guard, np.asarray(value).tolist())
+        # Lists of indices are all that an array of objects may hold.
+        if kind == "O" and any(
+            np.asarray(item).dtype.kind not in "biu" and np.size(item) for item in np.ravel(value)
+        ):
+            raise TraceError(reason)
         return as_constant(value) if isinstance(value, np.ndarray) else value
 
     return mapped(guard, result)

@@ -14,15 +14,22 @@ from mlpot.tracer.builtins import original
 from mlpot.tracer.constants import Constant, as_constant
 from mlpot.tracer.dispatch import Tracer
 from mlpot.tracer.fallbacks import call_on_values, mapped
-from mlpot.tracer.library_objects import CONSTRUCTORS, LibraryObject, method_form, needs_stand_in
+from mlpot.tracer.library_objects import (
+    CONSTRUCTORS,
+    LibraryObject,
+    from_python_function,
+    method_form,
+    needs_stand_in,
+)
 from mlpot.tracer.masked import MASKED_ARRAYS, Masked
 from mlpot.tracer.matrices import DENSE_MATRICES, SPARSE_MATRICES, Matrix, SparseArray
+from mlpot.tracer.rotations import ROTATIONS
 from mlpot.tracer.solvers import SOLVERS
 
 _READING_TEXT = (np.loadtxt, np.genfromtxt, np.fromstring, np.fromfile)
 # A solver's traced values are inside the function that it is given.
-_EVEN_WITHOUT_TRACED_ARGUMENTS = SOLVERS | DENSE_MATRICES
-_OWN_FORMS = CONSTRUCTORS | SPARSE_MATRICES | MASKED_ARRAYS | _EVEN_WITHOUT_TRACED_ARGUMENTS
+_EVEN_WITHOUT_TRACED_ARGUMENTS = SOLVERS | DENSE_MATRICES | {np.frompyfunc: from_python_function}
+_OWN_FORMS = CONSTRUCTORS | ROTATIONS | SPARSE_MATRICES | MASKED_ARRAYS | _EVEN_WITHOUT_TRACED_ARGUMENTS
 
 
 class Callee:
@@ -77,8 +84,9 @@ class LibraryCalls:
         return self._tracer.attempt(refuse_escape) if isinstance(result, int | np.integer) else result
 
     def _argument(self, value: Any) -> Any:
-        is_ufunc = isinstance(value, Callee) and isinstance(value._original, np.ufunc)
-        return value._original if is_ufunc else self._tracer.array_inside(original(value))
+        if isinstance(value, Callee) and isinstance(value._original, np.ufunc):
+            return value._original
+        return self._tracer.array_inside(original(value))
 
     def _traced(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tracer, owner = self._tracer, getattr(function, "__self__", None)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 from scipy import interpolate, spatial
+from scipy.spatial.transform import Rotation
 
 from mlpot.errors import TraceError
-from mlpot.tracer import splines
+from mlpot.tracer import rotations, splines
 from mlpot.tracer.array import TracedArray, holds_traced
 from mlpot.tracer.branches import on_each
 from mlpot.tracer.context import Context
@@ -91,7 +92,7 @@ class _Tree(_Geometry):
 class _Hull(_Geometry):
     def _edges(self) -> tuple[Any, Any]:
         corners = self._points[self._real.simplices]
-        return corners[:, 1:] - corners[:, :1], self._points.mean(axis=0) - corners[:, :1]
+        return corners[:, 1:] - corners[:, :1], np.mean(self._points, axis=0) - corners[:, :1]
 
     @property
     def volume(self) -> Any:
@@ -117,6 +118,11 @@ def _vectorized(tracer: Context, wrapper: Any, *args: Any, **kwargs: Any) -> Any
         return wrapper.pyfunc(*(given[k] for k in range(len(args))), **{name: given[name] for name in kwargs})
 
     return on_each(tracer, one, [values[key] for key in varying])
+
+
+def from_python_function(tracer: Context, func: Any, nin: int, nout: int) -> Any:
+    """`np.frompyfunc`, whose arrays of objects have no traced form."""
+    return np.vectorize(func, otypes=[float] * nout)
 
 
 def _varies(value: Any) -> bool:
@@ -152,6 +158,10 @@ METHODS: dict[tuple[Any, str], Operation] = {
     (interpolate.BSpline, "__call__"): splines.from_basis,
     (interpolate.UnivariateSpline, "__call__"): splines.from_fit,
     (interpolate.interp1d, "__call__"): splines.from_table,
+    (interpolate.BivariateSpline, "ev"): splines.from_surface,
+    (interpolate.BivariateSpline, "__call__"): partial(splines.from_surface, grid=True),
+    (interpolate.RegularGridInterpolator, "__call__"): splines.from_grid,
+    (Rotation, "apply"): rotations.apply_fixed,
     (np.poly1d, "__call__"): lambda tracer, series, x: tracer.call(np.polyval, (series.coeffs, x), {}),
     (_SERIES, "__call__"): _polynomial,
     (np.vectorize, "__call__"): _vectorized,

@@ -157,7 +157,7 @@ class Rebinder:
             return partial(self._calls.library, value) if hasattr(value, "__name__") else value
         if isinstance(value, MethodType) and isinstance(value.__func__, FunctionType):
             return MethodType(self._stand_in(value.__func__), self._stand_in(owner))
-        if package in sys.stdlib_module_names or package == "torch":
+        if type(value).__name__ != "fortran" and (package in sys.stdlib_module_names or package == "torch"):
             return value
         if isinstance(value, FunctionType):
             return self._function(value)
@@ -248,6 +248,9 @@ class Rebinder:
             name: value if name.startswith("__") and not hasattr(value, "__get__") else None
             for name, value in members.items()
         }
+        if "__array__" in members:
+            # NumPy's operators then leave it to the class's own, instead of asking it for a real array.
+            contents.setdefault("__array_ufunc__", None)
         copy = type(kind)(
             kind.__name__, bases, contents | {"__orig_bases__": getattr(kind, "__orig_bases__", ())}
         )

@@ -52,7 +52,7 @@ def _run(tracer: Context, solver: Any, function: Any, given: tuple[Any, ...], op
 
 
 def _implicit(tracer: Context, condition: Callable[[Tensor], Tensor], answer: Any) -> TracedArray:
-    """`answer`, moving as the zero of `condition` does. Each Newton step doubles the orders that are right."""
+    """`answer`, moving as the zero of `condition` does. Each Newton step doubles the right orders."""
     start = x = tracer.tensor(answer)
     for _ in range(2):
         slopes, residual = torch.func.jacrev(lambda y: (condition(y),) * 2, has_aux=True)(x)

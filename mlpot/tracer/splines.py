@@ -1,8 +1,10 @@
-"""SciPy's one-dimensional splines at traced points. Each is first put in the form of local polynomials.
+"""SciPy's splines and tables at traced points. A spline is first put in the form of local polynomials.
 
 Where SciPy would refuse a point, the result is NaN, which makes the real function run and say so itself.
 """
 
+import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -81,3 +83,33 @@ def from_table(tracer: Context, table: Any, x: Any) -> Any:
     fills = table.fill_value if isinstance(table.fill_value, tuple) else (table.fill_value,) * 2
     below, above = (np.nan, np.nan) if table.bounds_error else fills
     return np.where(x < table.x[0], below, np.where(x > table.x[-1], above, values))
+
+
+def from_surface(tracer: Context, surface: Any, xi: Any, yi: Any, *, grid: bool = False) -> Any:
+    """`BivariateSpline.ev`, which holds a point outside the knots at their edge."""
+    *knots, coefficients = surface.tck
+    first, second = (
+        from_knots(tracer, x, (t, np.eye(len(t) - degree - 1), degree), ext=3)
+        for x, t, degree in zip((xi, yi), knots, surface.degrees, strict=True)
+    )
+    rows = first @ coefficients.reshape(first.shape[-1], -1)
+    return np.atleast_2d(rows) @ np.atleast_2d(second).T if grid else np.sum(rows * second, axis=-1)
+
+
+def from_grid(tracer: Context, table: Any, xi: Any) -> Any:
+    """`RegularGridInterpolator.__call__`"""
+    if table.method != "linear" or table.values.ndim != len(table.grid):
+        raise NotImplementedError
+    points = np.stack(np.broadcast_arrays(*xi), axis=-1) if isinstance(xi, tuple) else xi
+    points = np.atleast_2d(tracer.wrap(tracer.tensor(points)))
+    values, sides, outside = tracer.wrap(tracer.tensor(table.values)), [], False
+    for axis, nodes in enumerate(table.grid):
+        x, traced_nodes = points[..., axis], tracer.wrap(tracer.tensor(nodes))
+        low = np.clip(np.searchsorted(traced_nodes, x) - 1, 0, len(nodes) - 2)
+        fraction = (x - traced_nodes[low]) / (traced_nodes[low + 1] - traced_nodes[low])
+        sides.append([(low, 1 - fraction), (low + 1, fraction)])
+        outside = outside | (x < nodes[0]) | (x > nodes[-1])
+    corners = (zip(*corner, strict=True) for corner in itertools.product(*sides))
+    result = sum(values[index] * math.prod(weights) for index, weights in corners)
+    fill = np.nan if table.bounds_error else table.fill_value
+    return result if fill is None else np.where(outside, fill, result)

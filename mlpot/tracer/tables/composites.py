@@ -4,6 +4,7 @@ Each takes the tracer, then the arguments as the user gave them.
 """
 
 import cmath
+import itertools
 import math
 import statistics
 from functools import reduce
@@ -13,6 +14,7 @@ import numpy as np
 import scipy.integrate
 import scipy.interpolate
 import scipy.linalg
+import scipy.spatial
 import scipy.special
 import torch
 
@@ -24,7 +26,7 @@ from mlpot.tracer.fallbacks import real
 from mlpot.tracer.tables.elementwise import Operation
 
 
-def _array(tracer: Context, value: Any) -> TracedArray:
+def _array(tracer: Context, value: Any) -> Any:
     return value if isinstance(value, TracedArray) else TracedArray(tracer, tracer.tensor(value))
 
 
@@ -38,6 +40,28 @@ def _copy_to(tracer: Context, dst: Any, src: Any, where: Any = True) -> None:
 
 def _put(tracer: Context, a: Any, ind: Any, v: Any) -> None:
     writable(a, tracer).flat[ind] = v
+
+
+def _put_mask(tracer: Context, a: Any, mask: Any, values: Any) -> None:
+    _copy_to(tracer, a, np.resize(_array(tracer, values), np.shape(a)), mask)
+
+
+def _place(tracer: Context, arr: Any, mask: Any, vals: Any) -> None:
+    arr[real(mask)] = np.resize(_array(tracer, vals), np.count_nonzero(real(mask)))
+
+
+def _put_along_axis(tracer: Context, arr: Any, indices: Any, values: Any, axis: int) -> None:
+    key = list(np.indices(np.shape(arr), sparse=True))
+    key[axis] = indices
+    arr[tuple(key)] = values
+
+
+def _einsum(tracer: Context, subscripts: Any, a: Any, *, optimize: Any = False) -> Any:
+    """Of one array and with nothing to sum, it is a view, through which people write diagonals."""
+    given, _, kept = str(subscripts).partition("->")
+    if set(given.replace(" ", "")) != set(kept.replace(" ", "")):
+        raise NotImplementedError
+    return _array(tracer, a).view_through(lambda tensor: torch.einsum(subscripts, tensor))
 
 
 def _pad(tracer: Context, array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any) -> Any:
@@ -81,11 +105,39 @@ def _partition(tracer: Context, a: Any, kth: Any, axis: int = -1) -> Any:
     return np.take_along_axis(_array(tracer, a), np.argpartition(real(a), kth, axis), axis)
 
 
-def _covariance(tracer: Context, m: Any, *, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
-    m = _array(tracer, m)
-    rows = np.atleast_2d(m if rowvar else m.T)
-    rows = rows - rows.mean(axis=1, keepdims=True)
-    return np.squeeze(rows @ rows.T.conj() / (rows.shape[1] - (1 - bias if ddof is None else ddof)))
+def _covariance(
+    tracer: Context,
+    m: Any,
+    *,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: Any = None,
+    aweights: Any = None,
+) -> Any:
+    rows = np.atleast_2d(_array(tracer, m) if rowvar else _array(tracer, m).T)
+    weights = np.ones(rows.shape[1]) if aweights is None else aweights
+    rows = rows - np.average(rows, axis=1, weights=weights, keepdims=True)
+    count = np.sum(weights) - (1 - bias if ddof is None else ddof) * np.sum(weights**2) / np.sum(weights)
+    return np.squeeze(rows * weights @ rows.T.conj() / count)
+
+
+def _histogram(tracer: Context, a: Any, bins: Any = 10, range: Any = None, *, weights: Any) -> Any:
+    if holds_traced((bins, range)) or (range is None and not np.ndim(bins)):
+        raise NotImplementedError
+    values, edges = np.ravel(real(a)), np.histogram_bin_edges(real(a), bins, range)
+    inside = (values >= edges[0]) & (values <= edges[-1])
+    places = np.minimum(np.searchsorted(edges, values[inside], "right"), len(edges) - 1) - 1
+    return _bincount(tracer, places, np.ravel(weights)[inside], len(edges) - 1), edges
+
+
+def _pairs_by_function(tracer: Context, X: Any, metric: Any) -> Any:
+    if not callable(metric):
+        raise NotImplementedError
+    return _array(tracer, [metric(u, v) for u, v in itertools.combinations(X, 2)])
+
+
+def _tridiagonal(d: Any, e: Any) -> Any:
+    return np.diag(d) + np.diag(e, -1)
 
 
 def _cholesky_solve(tracer: Context, c_and_lower: tuple[Any, bool], b: Any) -> Any:
@@ -141,13 +193,25 @@ COMPOSITES: dict[Any, Operation] = {
     np.fill_diagonal: _fill_diagonal,
     np.copyto: _copy_to,
     np.put: _put,
+    np.putmask: _put_mask,
+    np.place: _place,
+    np.put_along_axis: _put_along_axis,
+    np.einsum: _einsum,
+    np.ediff1d: lambda tracer, ary: np.diff(np.ravel(_array(tracer, ary))),
     np.pad: _pad,
     np.bincount: _bincount,
     np.piecewise: _piecewise,
     np.apply_along_axis: _apply_along_axis,
     np.partition: _partition,
+    np.unique: lambda tracer, ar: _array(tracer, ar).ravel()[np.unique(real(ar), return_index=True)[1]],
+    np.nanvar: lambda tracer, a, axis=None: np.nanmean(np.square(a), axis) - np.nanmean(a, axis) ** 2,
+    np.nanstd: lambda tracer, a, axis=None: np.sqrt(np.nanvar(a, axis)),
     np.cov: _covariance,
-    np.fromiter: lambda tracer, iter, dtype, count=-1: _array(tracer, iter).astype(dtype),
+    np.histogram: _histogram,
+    scipy.spatial.distance.pdist: _pairs_by_function,
+    scipy.linalg.eigh_tridiagonal: lambda tracer, d, e: np.linalg.eigh(_tridiagonal(d, e)),
+    scipy.linalg.eigvalsh_tridiagonal: lambda tracer, d, e: np.linalg.eigvalsh(_tridiagonal(d, e)),
+    np.fromiter: lambda tracer, iter, dtype=float, count=-1: _array(tracer, iter).astype(dtype),
     scipy.integrate.trapezoid: lambda tracer, *args, **kwargs: tracer.call(np.trapezoid, args, kwargs),
     scipy.linalg.cho_solve: _cholesky_solve,
     # The factors are of use to `lu_solve` alone, which can as well be given the matrix.
@@ -172,8 +236,10 @@ COMPOSITES: dict[Any, Operation] = {
     math.isclose: _is_close,
     **{getattr(cmath, name): _of_complex(getattr(np, name)) for name in ("exp", "sqrt", "log", "sin", "cos")},
     cmath.phase: lambda tracer, z: np.angle(z),
+    cmath.polar: lambda tracer, z: (abs(z), np.angle(z)),
     cmath.rect: lambda tracer, r, phi: r * np.exp(1j * phi),
     **dict.fromkeys([statistics.mean, statistics.fmean], lambda tracer, data: _array(tracer, data).mean()),
+    statistics.geometric_mean: lambda tracer, data: np.exp(np.log(_array(tracer, data)).mean()),
     statistics.pvariance: lambda tracer, data: _array(tracer, data).var(),
     statistics.variance: lambda tracer, data: _array(tracer, data).var(ddof=1),
     statistics.pstdev: lambda tracer, data: _array(tracer, data).std(),

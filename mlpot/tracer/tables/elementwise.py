@@ -25,9 +25,9 @@ def guarded(operation: Operation, singular: Operation | None = None) -> Operatio
     def apply(*operands: Any) -> Tensor:
         value = operation(*operands)
         # Most calls have no such entry, which is quicker to see than to provide for.
-        if has_values(value) and cmath.isfinite((value.sum() if value.ndim else value).item()):
-            if singular is None or not singular(*operands).any():
-                return value
+        finite = has_values(value) and cmath.isfinite((value.sum() if value.ndim else value).item())
+        if finite and (singular is None or not singular(*operands).any()):
+            return value
         value = value.detach()
         regular = value.abs() < math.inf
         if singular is not None:
@@ -84,6 +84,7 @@ ARITHMETIC: dict[str, Operation] = {
 # These sum over an axis, and take operands of one dtype.
 PRODUCTS: dict[str, Operation] = {
     "matmul": torch.matmul,
+    "matvec": lambda x, y: (x * y[..., None, :]).sum(-1),
     "vecdot": lambda x, y: (x.conj() * y).sum(-1),
 }
 

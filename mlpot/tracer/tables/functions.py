@@ -102,7 +102,10 @@ FUNCTIONS: dict[Any, Operation] = {
     np.interp: _interp,
     np.trapezoid: _trapezoid,
     np.linspace: _linspace,
+    np.logspace: lambda start, stop, num=50: 10 ** _linspace(start, stop, num),
+    np.geomspace: lambda a, b, num=50: a * (b / a) ** _linspace(a * 0, 1, num),
     np.convolve: _convolve,
+    np.correlate: lambda a, v, mode="valid": _convolve(a, v.flip(0).conj(), mode),
     np.polyval: lambda p, x: reduce(
         lambda total, coefficient: total * x + coefficient, p, torch.zeros_like(x)
     ),

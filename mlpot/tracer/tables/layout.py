@@ -44,7 +44,6 @@ REARRANGEMENTS: dict[Any, tuple[int, ...]] = {
 # Linear in whichever one argument is traced. The real function gives their matrix.
 LINEAR = {
     np.gradient,
-    np.correlate,
     np.polyfit,
     scipy.fft.dct,
     scipy.fft.idct,

@@ -44,8 +44,9 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _tensordot(a: Tensor, b: Tensor, axes: Any = 2) -> Tensor:
+    a, b = common(a, b)
     pairs = axes if isinstance(axes, int) else [np.atleast_1d(side).tolist() for side in axes]
-    return torch.tensordot(*common(a, b), dims=pairs)
+    return torch.tensordot(a, b, pairs)
 
 
 def _einsum(subscripts: Any, *operands: Tensor, optimize: Any = False) -> Tensor:
@@ -226,6 +227,7 @@ def _squareform(x: Tensor, *, checks: bool = True) -> Tensor:
 FUNCTIONS: dict[Any, Operation] = {
     np.dot: _dot,
     np.vdot: lambda a, b: _dot(a.conj().flatten(), b.flatten()),
+    np.linalg.vecdot: lambda a, b, *, axis=-1: (a.conj() * b).sum(axis),
     np.inner: lambda a, b: torch.inner(*common(a, b)),
     np.outer: lambda a, b: a.reshape(-1, 1) * b.reshape(1, -1),
     np.tensordot: _tensordot,
@@ -258,6 +260,8 @@ FUNCTIONS: dict[Any, Operation] = {
     scipy.linalg.eigvalsh: lambda a, b=None, **options: _generalized_eigh(a, b, eigvals_only=True, **options),
     np.linalg.eig: _eig,
     np.linalg.eigvals: lambda a: _eig(a).eigenvalues,
+    scipy.linalg.eig: lambda a: (_eig(a).eigenvalues + 0j, _eig(a).eigenvectors),
+    scipy.linalg.pinvh: lambda a: torch.linalg.pinv(_mirrored(a)),
     scipy.linalg.eigvals: lambda a: torch.linalg.eigvals(a),
     scipy.linalg.expm: lambda a: torch.linalg.matrix_exp(a.contiguous()),
     scipy.linalg.sqrtm: lambda a: _matrix_function(a, torch.sqrt),
