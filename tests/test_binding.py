@@ -1,5 +1,7 @@
 """Signatures as they are: names, forms, units and what is returned."""
 
+import functools
+
 import numpy as np
 import pytest
 from ase import Atoms, units
@@ -200,3 +202,21 @@ def test_pairs_of_energy_and_derivative(returns, factor):
     assert evaluate(potential, atoms)["forces"] == pytest.approx(
         -2 * atoms.positions * units.Ha / units.Bohr**2
     )
+
+
+def test_a_lone_atom_does_not_settle_the_form():
+    calculator, atoms = (
+        mlpot.MLPotCalculator(mlpot.wrap(loop_over_thirds)),
+        Atoms("Ar9", argon().positions[:9]),
+    )
+    assert calculator.get_potential_energy(atoms[:1]) == 0
+    assert calculator.get_potential_energy(atoms) == pytest.approx(reference(atoms)["energy"])
+
+
+def test_lists_of_indices_and_the_keywords_of_a_partial_keep_their_meaning():
+    def energy(x, left_out, masses):
+        return sum(masses[i] * x[i] @ x[j] for i in range(3) for j in range(i) if (j, i) not in left_out)
+
+    atoms, left_out = molecule("H2O"), [(0, 1)]
+    potential = mlpot.wrap(functools.partial(energy, masses=[1, 2, 3]), params={"left_out": left_out})
+    assert evaluate(potential, atoms)["energy"] == pytest.approx(energy(atoms.positions, left_out, [1, 2, 3]))

@@ -9,7 +9,8 @@ from tests.helpers import ROOT, morse_pair
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/wrapping.md", "docs/derivatives.md", "docs/training.md", "docs/model-format.md"]
+    "page",
+    ["README.md", "docs/wrapping.md", "docs/derivatives.md", "docs/training.md", "docs/model-format.md"],
 )
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     for folder in ("calculators", "data"):

@@ -157,6 +157,9 @@ def test_numerical_of_code_that_works_in_float32():
     ("function", "x", "slope"),
     [
         (np.log, 1e-6, 1e6),
+        (math.log, 1e-9, 1e9),
+        (lambda x: np.exp(-((x / 1e-6) ** 2)), 1e-6, -2e6 / math.e),
+        (math.sqrt, 1e-4, 50),
         (np.sin, 1e4, math.cos(1e4)),
         (lambda x: np.sin(x + 1) - np.sin(1), 1e-12, math.cos(1)),
         (lambda x: x**3, 0.0, 0.0),
@@ -192,3 +195,19 @@ def test_from_numpy_takes_inputs_on_a_kink_and_leaves_them_unchanged():
 
     x = torch.ones(3, dtype=torch.float64)
     assert from_numpy(function)(x) == 0 and x.tolist() == [1, 1, 1]
+
+
+@both
+def test_a_branch_that_returns_the_integer_zero(convert):
+    function, x = convert(lambda x: 0 if x < 0 else x**2), torch.tensor([-1.0, 1.5], dtype=torch.float64)
+    assert vmap(grad(function))(x).tolist() == pytest.approx([0, 3])
+    assert torch.autograd.grad(function(x.requires_grad_()[0]), x)[0].tolist() == [0, 0]
+
+
+def test_numerical_never_differentiates_another_function_than_it_ran():
+    x, factor, state = point(1).requires_grad_(), np.array([2.0]), [2.0]
+    by_argument, by_closure = numerical(np.multiply)(x, factor), numerical(lambda a: a * state[0])(x)
+    factor[0] = state[0] = 5
+    assert torch.autograd.grad(by_argument, x)[0].item() == pytest.approx(2)
+    with pytest.raises(mlpot.MLPotError, match="has changed"):
+        by_closure.backward()

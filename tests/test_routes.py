@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -210,6 +211,27 @@ def test_a_double_loop_on_2000_atoms_is_refused_before_it_is_ever_run():
     assert not finished
 
 
+def test_a_function_that_uses_threads_gets_its_forces():
+    def energy(x):
+        with ThreadPoolExecutor(2) as pool:
+            return sum(pool.map(lambda row: np.exp(-np.linalg.norm(row)), x))
+
+    assert_right(mlpot.MLPotCalculator(mlpot.wrap(energy)), energy, cluster())
+
+
+def test_an_error_that_the_function_catches_is_not_raised_by_its_graph(without_inductor):
+    def energy(x):
+        try:
+            return np.linalg.cholesky(np.eye(2) * (5 - x[0, 0])).sum()
+        except np.linalg.LinAlgError:
+            return np.sum(x**2)
+
+    calculator, atoms = mlpot.MLPotCalculator(mlpot.wrap(energy), compile=True), cluster()
+    for _ in range(2):
+        assert_right(calculator, energy, atoms)
+        atoms.positions += 6
+
+
 def test_c_library(tmp_path):
     source = (
         "double energy(double *x, int n) { double e = 0; while (n--) e += x[n] * x[n] * x[n]; return e; }"
@@ -373,7 +395,7 @@ def test_ase_calculator_with_the_wrong_stress_is_refused():
             self.results["stress"] = self.results.get("stress", 0) / units.GPa
 
     with pytest.raises(mlpot.MLPotError, match="stresses.*160.2 times"):
-        evaluate(mlpot.wrap(InGigapascal()), copper())
+        mlpot.MLPotCalculator(mlpot.wrap(InGigapascal())).get_stress(copper())
 
 
 def test_opaque_terms_have_second_derivatives_and_parameter_gradients():

@@ -18,7 +18,9 @@ def run(arguments: list[str]) -> int:
     parser.add_argument("--pair", action="store_true", help="it is a function of the pair distance")
     parser.add_argument("--cutoff", type=float, metavar="Å", help="of a pair function")
     parser.add_argument("--shift", action="store_true", help="shift a pair energy to zero at the cutoff")
-    parser.add_argument("--units", nargs=2, metavar=("ENERGY", "LENGTH"), help="as in: kcal/mol Angstrom")
+    parser.add_argument(
+        "--units", nargs=2, type=_value, metavar=("ENERGY", "LENGTH"), help="as in: kcal/mol Angstrom"
+    )
     parser.add_argument("--returns", metavar="WHAT", help="energy,forces or energy,gradient")
     parser.add_argument(
         "--param",
@@ -78,9 +80,13 @@ def _assignment(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
+    return name, _value(value)
+
+
+def _value(text: str) -> Any:
     for parse in (json.loads, float):
         try:
-            return name, parse(value)
+            return parse(text)
         except ValueError:
             continue
-    return name, value
+    return text

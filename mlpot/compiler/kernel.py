@@ -1,6 +1,7 @@
 """A function of tensors as one Inductor graph with symbolic sizes, checked against the function itself."""
 
 import logging
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,10 +9,12 @@ import torch
 from torch import Tensor
 
 from mlpot.compiler.tracing import AxisNames, Trace, named_sizes
-from mlpot.errors import CompileError
+from mlpot.errors import CompileError, NotOneGraphError
 
 _logger = logging.getLogger("mlpot.compiler")
 
+# torch patches its own classes while it traces.
+_ONE_AT_A_TIME = threading.Lock()
 # The first sizes that a kernel meets are compared with eager; more than one, to catch a size built in.
 _SIZES_TO_CHECK = 3
 
@@ -49,9 +52,10 @@ class Kernel:
         tolerance: float,
     ) -> None:
         self._function, self._axis_names, self._tolerance = function, axis_names, tolerance
-        self._trace = Trace(function, inputs, axis_names)
-        _logger.info("compiling a graph of %d operations", len(self._trace.graph.graph.nodes))
-        self._compiled = _build(self._trace)
+        with _ONE_AT_A_TIME:
+            self._trace = Trace(function, inputs, axis_names)
+            _logger.info("compiling a graph of %d operations", len(self._trace.graph.graph.nodes))
+            self._compiled = _build(self._trace)
         self._checked: set[tuple[int, ...]] = set()
         self(inputs)
 
@@ -61,7 +65,11 @@ class Kernel:
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         sizes = tuple(named_sizes(inputs, self._axis_names).values())
-        outputs = self._compiled(*sizes, *(tensor.contiguous() for tensor in inputs))
+        try:
+            outputs = self._compiled(*sizes, *(tensor.contiguous() for tensor in inputs))
+        except (RuntimeError, IndexError) as error:
+            # An index out of range, say. The code itself may catch that, or has a better message for it.
+            raise NotOneGraphError("its graph failed: " + str(error).strip().partition("\n")[0]) from error
         if len(self._checked) < _SIZES_TO_CHECK and sizes not in self._checked:
             self._compare(outputs, self._function(*inputs))
             self._checked.add(sizes)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mlpot.compiler.values import is_symbolic, saved_primals
 from mlpot.errors import InputError
-from mlpot.func.differences import ROUNDING, Line, refined_slope
+from mlpot.func.differences import ROUNDING, Line, at_own_scale, refined_slope
 
 Arrays = Sequence[np.ndarray]
 
@@ -32,6 +32,10 @@ class BlackBox:
     def evaluate(self, inputs: Arrays) -> np.ndarray:
         raise NotImplementedError
 
+    def forward(self, inputs: Arrays) -> np.ndarray:
+        """`evaluate`, for a result that is handed out and not just one of a difference."""
+        return self.evaluate(inputs)
+
     def noise(self, inputs: Arrays) -> np.ndarray:
         """The absolute error of each entry of the result."""
         return ROUNDING * np.abs(self.evaluate(inputs))
@@ -47,7 +51,11 @@ class BlackBox:
         def along(distance: float) -> np.ndarray:
             moved = inputs[index].copy()
             moved.reshape(-1)[slice(None) if self.rowwise and index == 0 else column] += distance
-            return self.evaluate([*inputs[:index], moved, *inputs[index + 1 :]])
+            try:
+                return self.evaluate([*inputs[:index], moved, *inputs[index + 1 :]])
+            except (ValueError, ArithmeticError):
+                # The step has left the function's domain.
+                return np.full_like(self.evaluate(inputs), np.nan)
 
         return along
 
@@ -56,7 +64,10 @@ class BlackBox:
         noise, steps = self.noise(inputs), self.steps(inputs, index)
         slopes = np.zeros((*noise.shape, self.columns(inputs[index].size, index)))
         for column in range(slopes.shape[-1]):
-            slopes[..., column] = refined_slope(self.line(inputs, index, column), steps[column], noise)
+            along, size = self.line(inputs, index, column), abs(inputs[index].flat[column])
+            slopes[..., column] = refined_slope(along, steps[column], noise)
+            if 0 < size < 10 * steps[column]:
+                slopes[..., column] = at_own_scale(along, 7e-4 * size, slopes[..., column])
         return slopes
 
     def derivative(self, index: int, size: int) -> "BlackBox":
@@ -84,7 +95,7 @@ _IN_GRAPHS: "WeakValueDictionary[int, BlackBox]" = WeakValueDictionary()
 
 
 def _run(box: BlackBox, inputs: Sequence[Tensor]) -> Tensor:
-    values = box.evaluate([tensor.numpy(force=True).copy() for tensor in inputs])
+    values = box.forward([tensor.numpy(force=True).copy() for tensor in inputs])
     return inputs[0].new_tensor(np.array(values, order="C"))
 
 
@@ -129,11 +140,13 @@ class _Apply(torch.autograd.Function):
         gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         for index, tensor in enumerate(ctx.saved_tensors):
             if cotangent is not None and ctx.needs_input_grad[index + 1]:
-                terms = cotangent[..., None] * _jacobian(ctx.box, ctx.saved_tensors, index)
+                slopes, weights = _jacobian(ctx.box, ctx.saved_tensors, index), cotangent[..., None]
+                # A result that is NaN and is not used must not spoil the others.
+                terms = weights * torch.where((weights == 0) & slopes.isnan(), 0, slopes)
                 if ctx.box.rowwise and index == 0:
-                    gradients[1] = terms.flatten(1).sum(1)
+                    gradients[1] = terms.sum(list(range(1, terms.ndim)))
                 else:
-                    gradients[index + 1] = terms[None].flatten(0, -2).sum(0).reshape(tensor.shape)
+                    gradients[index + 1] = terms[None].sum(list(range(terms.ndim))).reshape(tensor.shape)
         return tuple(gradients)
 
     @staticmethod

@@ -27,7 +27,9 @@ class Call:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.tensors: list[Tensor] = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        self._template = mapped(lambda leaf: _SLOT if isinstance(leaf, Tensor) else leaf, (args, kwargs))
+        self._template = mapped(
+            lambda leaf: _SLOT if isinstance(leaf, Tensor) else own_copy(leaf), (args, kwargs)
+        )
         if not self.tensors:
             raise InputError("at least one argument must be a tensor")
         inexact = [x.dtype.to_real() for x in self.tensors if x.is_floating_point() or x.is_complex()]
@@ -70,6 +72,8 @@ def as_arrays(result: Any, name: str) -> Any:
         return {key: as_arrays(item, name) for key, item in result.items()}
     if isinstance(result, list) and any(np.ndim(item) for item in result if not isinstance(item, list)):
         return [as_arrays(item, name) for item in result]
+    # A Python integer is what `return 0` gives on one branch of a real function.
+    result = float(result) if type(result) is int else result
     array = result.numpy(force=True) if isinstance(result, Tensor) else np.asarray(result)
     if array.dtype.kind not in "biufc":
         raise InputError(f"{name} must return numbers or arrays, not a {type(result).__name__}")

@@ -49,6 +49,16 @@ def refined_slope(along: Line, step: float, noise: np.ndarray | float) -> np.nda
         return np.where(~settled & one_sided & ~(np.abs(right - left) <= 30 * np.abs(slopes)), gentle, slopes)
 
 
+def at_own_scale(along: Line, step: float, coarse: np.ndarray) -> np.ndarray:
+    """For a tiny input, such as a length in metres: the slopes at a tiny step, where those are clean."""
+    with np.errstate(all="ignore"):
+        near, far = central(along, step), central(along, _WIDER * step)
+        clean = np.abs(near - far) < 1e-3 * np.minimum(
+            np.abs(near), np.nan_to_num(np.abs(near - coarse), nan=np.inf)
+        )
+        return np.where(clean, (_WIDER**2 * near - far) / (_WIDER**2 - 1), coarse)
+
+
 def quick_slopes(lines: list[Line], here: float, step: float, noise: float) -> np.ndarray:
     """The slope of a number along each of several lines, at two calls each unless one is not smooth."""
     ahead, behind = (np.array([along(sign * step) for along in lines], float) for sign in (1, -1))

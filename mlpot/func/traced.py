@@ -57,6 +57,8 @@ def _trace(function: Callable[..., Any], call: Call, tensors: Sequence[Tensor], 
         ]
         args, kwargs = call.arguments(tracer.wrap(widened), lambda value: rebind(_concrete(value)))
 
+        nothing = sum(x.reshape(-1)[:0].real.sum() for x in widened if is_inexact(x))
+
         def gather(result: Any) -> Any:
             if isinstance(result, dict):
                 return {key: gather(item) for key, item in result.items()}
@@ -65,7 +67,9 @@ def _trace(function: Callable[..., Any], call: Call, tensors: Sequence[Tensor], 
             )
             if isinstance(result, tuple) or arrays:
                 return (list if arrays else tuple)(map(gather, result))
-            return tracer.tensor(result)
+            tensor = tracer.tensor(float(result) if type(result) is int else result)
+            # Its own memory, and a zero gradient rather than none where a branch gives a constant.
+            return tensor + nothing if is_inexact(tensor) else tensor.clone()
 
         return gather(rebind(function)(*args, **kwargs))
 

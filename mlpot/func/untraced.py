@@ -47,6 +47,8 @@ class FlatCall(BlackBox):
             float if x.is_floating_point() else bool if x.dtype == torch.bool else int for x in call.tensors
         ]
         self.example: Any = None
+        # What each input gave, to compare with when the derivatives are taken, which may be much later.
+        self._returned: dict[bytes, np.ndarray] = {}
 
     def run(self, inputs: Arrays) -> Any:
         values = [array.astype(dtype) for array, dtype in zip(inputs, self.dtypes, strict=True)]
@@ -72,7 +74,8 @@ class FlatCall(BlackBox):
         parts = iter(flat.split([array.size for array in leaves(self.example)]))
         kinds = {"b": torch.bool, "i": torch.int64, "u": torch.int64, "f": call.dtype}
         return mapped(
-            lambda array: next(parts).reshape(array.shape).to(kinds[array.dtype.kind]), self.example
+            lambda array: next(parts).reshape(array.shape).to(kinds[array.dtype.kind], copy=True),
+            self.example,
         )
 
 
@@ -80,7 +83,18 @@ class _Numerical(FlatCall):
     _rounding: float | None = None
 
     def noise(self, inputs: Arrays) -> np.ndarray:
-        return self._precision(inputs) * np.abs(self.evaluate(inputs))
+        first, values = self._returned.get(_key(inputs)), self.evaluate(inputs)
+        if first is not None and not np.allclose(values, first, rtol=1e-6, atol=1e-9, equal_nan=True):
+            raise InputError(
+                f"{self.name} now gives another result for the same input: it is random, or has changed"
+            )
+        return self._precision(inputs) * np.abs(np.nan_to_num(values))
+
+    def forward(self, inputs: Arrays) -> np.ndarray:
+        values = self.evaluate(inputs)
+        if not self.shape:
+            self._returned[_key(inputs)] = values
+        return values
 
     def steps(self, inputs: Arrays, index: int) -> np.ndarray:
         return super().steps(inputs, index) * (self._precision(inputs) / ROUNDING) ** 0.15
@@ -95,6 +109,10 @@ class _Numerical(FlatCall):
             values = np.nan_to_num(self.evaluate(nearby))
             self._rounding = _SINGLE_ROUNDING if (values.astype(np.float32) == values).all() else ROUNDING
         return self._rounding
+
+
+def _key(inputs: Arrays) -> bytes:
+    return b"".join(array.tobytes() for array in inputs)
 
 
 class _NumericalOfTensors(_Numerical):

@@ -1,6 +1,7 @@
 """An ASE calculator as a function of an `Atoms`."""
 
 import inspect
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -28,9 +29,14 @@ class CalculatorFunction:
         self.is_class = isinstance(source, type)
         self._kind = source if self.is_class else type(source)
         self._calculator, self._made_with = None if self.is_class else source, ""
-        self.__name__ = self._kind.__name__
+        self.__name__, self._lock = self._kind.__name__, threading.Lock()
 
     def __call__(self, atoms: Atoms, *, with_stress: bool = False, **params: Any) -> Outcome:
+        # Copies of a potential share the one calculator, which keeps its results in itself.
+        with self._lock:
+            return self._calculate(atoms, with_stress, params)
+
+    def _calculate(self, atoms: Atoms, with_stress: bool, params: dict[str, Any]) -> Outcome:
         calculator, properties = self._with(params), self.properties(params)
         atoms.calc = calculator
         # The dearest first, since calculators keep what they find on the way.

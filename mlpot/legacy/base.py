@@ -88,9 +88,9 @@ class WrappedFunction(Potential):
         if not (name in arguments or takes_any or self._function.is_attribute(name)):
             raise WrapError(f"{self._label} has no parameter {name!r}; it takes {self._function.signature}")
         if _is_numeric(value) and not np.isnan(value).any():
-            # A tuple stays one, for use as a key or an index. A list is how a config file writes an array.
-            keep = isinstance(value, tuple) and name not in self._trainable
-            return value if keep else np.array(value) if np.ndim(value) else np.array(value).item()
+            if name not in self._trainable and _is_collection(value):
+                return value
+            return np.array(value) if np.ndim(value) else np.array(value).item()
         if _is_numeric(value) or name in self._trainable or _is_number_as_text(value):
             raise WrapError(
                 f"parameter {name!r} of {self._label} must be a number or an array of numbers, not {value!r}"
@@ -117,6 +117,13 @@ def _is_numeric(value: Any) -> bool:
         )
     except ValueError:  # ragged
         return False
+
+
+def _is_collection(value: Any) -> bool:
+    """Tuples, and nested lists that hold indices. As an array, `(0, 1) in bonds` would mean something else."""
+    if not isinstance(value, list) or np.ndim(value) < 2:
+        return isinstance(value, tuple)
+    return isinstance(value[0], tuple) or not all(isinstance(x, float) for x in np.array(value, object).flat)
 
 
 def _is_number_as_text(value: Any) -> bool:

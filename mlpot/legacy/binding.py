@@ -42,7 +42,8 @@ def possible_sources(
     """For each argument to fill, the sources that it may mean. `given` have their values from `params`."""
     arguments = function.signature.parameters
     for name, source in explicit.items():
-        if name not in arguments or source not in SOURCES:
+        takes_any = any(argument.kind is Parameter.VAR_KEYWORD for argument in arguments.values())
+        if not (name in arguments or takes_any) or source not in SOURCES:
             raise WrapError(
                 f"cannot bind {name!r} to {source!r}: {function.name} takes {function.signature}, "
                 f"and the sources are {', '.join(SOURCES)}"
@@ -149,7 +150,10 @@ class Binding:
         if self.uses("box_lengths", "box_edge"):
             lengths = structure.cell.diagonal()
             wanted = np.diag(lengths) if self.uses("box_lengths") else np.eye(3) * lengths.mean()
-            if not (lengths > 0).all() or np.abs(structure.cell - wanted).max() > 1e-10 * lengths.max():
+            if (
+                not (lengths > 0)[structure.pbc | ~structure.pbc.any()].all()
+                or np.abs(structure.cell - wanted).max() > 1e-10 * lengths.max()
+            ):
                 shape = (
                     "three box lengths, so the cell must be orthorhombic"
                     if self.uses("box_lengths")

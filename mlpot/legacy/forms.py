@@ -28,12 +28,12 @@ Attempt = Callable[[Sources, Structure, str], np.ndarray]
 
 def choose_sources(
     function: UserFunction, options: Mapping[str, tuple[str, ...]], structure: Structure, attempt: Attempt
-) -> Sources:
+) -> tuple[Sources, bool]:
+    """Each argument's source, and whether that is settled: a lone atom has no energy in any form."""
     if all(len(sources) == 1 for sources in options.values()):
-        return {name: sources[0] for name, sources in options.items()}
+        return {name: sources[0] for name, sources in options.items()}, True
     trial = _Trial(function, options, structure, attempt)
-    sources = trial.first_that_works()
-    return trial.against_flat(sources)
+    return trial.against_flat(trial.first_that_works()), trial.settled
 
 
 class _Trial:
@@ -53,6 +53,7 @@ class _Trial:
             structure = replace(structure, cell=np.diag(np.linalg.norm(structure.cell, axis=1)))
         self._structure = structure
         self._errors: list[WrapError] = []
+        self.settled = True
 
     def _energies(self, sources: Sources, structure: Structure | None = None, invalid: str = "ignore") -> Any:
         try:
@@ -103,7 +104,9 @@ class _Trial:
             if not np.allclose(list(telling.values()), next(iter(telling.values()), 0), rtol=1e-9, atol=0):
                 raise self._ambiguous(box, *telling)
             if working:
-                return sources | {box: next(iter(telling or working))}
+                self.settled = bool(telling) or len(working) == 1
+                # Code that takes either form can do more with the whole cell.
+                return sources | {box: "cell" if "cell" in telling else next(iter(telling or working))}
         return None
 
     def against_flat(self, sources: Sources) -> Sources:
@@ -115,7 +118,10 @@ class _Trial:
             return sources
         flat = sources | {name: "flat_positions"}
         energies = self._energies(flat)
-        if energies is None or np.isclose(energies.sum(), self._energies(sources).sum(), rtol=1e-9, atol=0):
+        if energies is None:
+            return sources
+        if np.isclose(energies.sum(), self._energies(sources).sum(), rtol=1e-9, atol=0):
+            self.settled &= len(self._structure.numbers) > 1 and bool(energies.any())
             return sources
         if self._is_rigid(flat):
             return flat

@@ -76,9 +76,12 @@ class WrappedStructure(RoutedFunction):
         bind: Mapping[str, str],
     ) -> None:
         super().__init__(source, params, trainable, units=units, returns=returns, bind=bind)
-        self._options = possible_sources(self._function, set(self._initial), bind)
+        self._options = possible_sources(self._function, {*self._initial, *self._function.preset}, bind)
         self._bindings: dict[tuple[str, ...], Binding] = {}
-        self._precision_of_code = Precision()
+        # Bindings that a structure with no energy could not decide, to be chosen again for the next.
+        self._unsettled: list[tuple[str, ...]] = []
+        self._last_admitted: Structure | None = None
+        self._precision_of_code, self._stress_verified = Precision(), False
         self._reads_details = any({"atoms", "masses"} & set(sources) for sources in self._options.values())
         # One that may yet turn out to take an `Atoms` is settled by its first call.
         self.has_stress = any(sources[0] in (*BOXES, "atoms") for sources in self._options.values())
@@ -109,7 +112,7 @@ class WrappedStructure(RoutedFunction):
             name
             for name, sources in self._options.items()
             if sources[0] not in lacking
-            or self._function.signature.parameters[name].default is Parameter.empty
+            or getattr(self._function.signature.parameters.get(name), "default", None) is Parameter.empty
         )
         if names not in self._bindings:
             options = {name: self._options[name] for name in names}
@@ -117,7 +120,9 @@ class WrappedStructure(RoutedFunction):
             if likeliest.uses("charges"):
                 self._bound({"charges": "charges"}).require_fit(structure)
             self._refuse_endless(likeliest, structure)
-            binding = self._bound(choose_sources(self._function, options, structure, self._attempt))
+            sources, settled = choose_sources(self._function, options, structure, self._attempt)
+            binding = self._bound(sources)
+            self._unsettled += [names] * (not settled)
             if not self._bindings and self._function.calculator is None:
                 self.has_stress = binding.uses("atoms") or any(s[0] in BOXES for s in self._options.values())
             self._bindings[names] = binding
@@ -245,6 +250,12 @@ class WrappedStructure(RoutedFunction):
         return shares + (total - total.detach()) / len(shares)
 
     def _opaque_derivatives(self, batch: Batch) -> Derivatives:
+        structure = batch._structures[0]
+        own_stress = self._function.calculator and self._has_own_forces and self.has_stress
+        if own_stress and batch._wants_stress and structure.volume and not self._stress_verified:
+            run = partial(self._run, self._binding(structure), structure)
+            verify_own_stress(self._label, structure, run, self._fitted_values())
+            self._stress_verified = True
         derivatives = super()._opaque_derivatives(batch)
         return derivatives if batch._wants_stress or not self.has_stress else _without_stress(derivatives)
 
@@ -262,10 +273,15 @@ class WrappedStructure(RoutedFunction):
         return derivatives._replace(strain_gradients=torch.cat([normal, normal * 0], dim=1))
 
     def _admit(self, batch: Batch) -> None:
+        if batch._structures[0] is not self._last_admitted:
+            self._bindings = {
+                names: each for names, each in self._bindings.items() if names not in self._unsettled
+            }
+            self._unsettled, self._last_admitted = [], batch._structures[0]
         for structure in batch._structures:
             binding = self._binding(structure)
             binding.require_fit(structure)
-            key = np.bincount(structure.numbers).tobytes(), structure.pbc.tobytes(), tuple(binding.sources)
+            key = np.bincount(structure.numbers).tobytes(), structure.pbc.tobytes(), *binding.sources.items()
             if key not in self._verified:
                 if self._verified:
                     self._refuse_endless(binding, structure)
@@ -284,10 +300,6 @@ class WrappedStructure(RoutedFunction):
             self._verify(probe(0), partial(probe, 1))
         except TooManyOperationsError as error:
             self._give_up_on_length(error, len(structure.numbers))
-        if self._function.calculator and self._has_own_forces and self.has_stress and structure.volume:
-            verify_own_stress(
-                self._label, structure, partial(self._run, binding, structure), self._fitted_values()
-            )
 
     def _takes_strain(self, binding: Binding, structure: Structure) -> bool:
         """Some code insists on a cubic or a triangular cell."""

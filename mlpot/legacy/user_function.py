@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from inspect import Parameter
 from types import MethodType
 from typing import Any
@@ -57,6 +58,8 @@ class UserFunction:
         self.name = getattr(function, "__name__", None) or getattr(
             getattr(function, "func", None), "__name__", type(function).__name__
         )
+        # What a `partial` has filled in already.
+        self.preset = tuple(function.keywords) if isinstance(function, partial) else ()
         self.calculator = function if isinstance(function, CalculatorFunction) else None
         is_object = inspect.isfunction(type(function).__call__) and not isinstance(function, np.vectorize)
         self.function = function.__call__ if is_object else function
@@ -93,13 +96,13 @@ class UserFunction:
         function = self.function
         if any(map(self.is_attribute, values)):
             # On a copy, so that parameters never stay on the user's object.
-            function = MethodType(function.__func__, copy.copy(self.owner))
+            function = MethodType(function.__func__, _copy_of(self.owner))
         try:
             self.calls += 1
             # With gradients on, since opaque code may itself take its forces from torch.
             with np.errstate(all="ignore", invalid=invalid), torch.inference_mode(False), torch.enable_grad():  # type: ignore[arg-type]
                 return self._call(function, values)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             shapes = (
                 f"{name} of shape {value.shape}"
                 for name, value in values.items()
@@ -149,9 +152,10 @@ class UserFunction:
         # By position as far as possible, since compiled code and decorators often take nothing else.
         positional = []
         for name, argument in self.signature.parameters.items():
-            if name not in keywords or argument.kind > Parameter.POSITIONAL_OR_KEYWORD:
+            skipped = name not in keywords and argument.kind is not Parameter.POSITIONAL_ONLY
+            if skipped or argument.kind > Parameter.POSITIONAL_OR_KEYWORD:
                 break
-            positional.append(keywords.pop(name))
+            positional.append(keywords.pop(name, argument.default))
         return function(*positional, **keywords)
 
 
@@ -164,7 +168,17 @@ def _with_first_argument(signature: inspect.Signature) -> inspect.Signature:
 def _private(value: Any) -> Any:
     if isinstance(value, Deferred):
         return value.real()
-    return copy.deepcopy(value) if isinstance(value, np.ndarray | list | dict) else value
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    return copy.deepcopy(value) if isinstance(value, list | dict) else value
+
+
+def _copy_of(owner: Any) -> Any:
+    """Deep where that is possible, since its parts may refer back to it."""
+    try:
+        return copy.deepcopy(owner)
+    except (TypeError, ValueError, RecursionError):
+        return copy.copy(owner)
 
 
 def _traced(value: Any, tracer: Tracer, rebind: Rebinder) -> Any:

@@ -103,8 +103,10 @@ def verify_own_stress(
     name: str, structure: Structure, run: Callable[..., Outcome], params: dict[str, Any]
 ) -> None:
     """Raise unless a calculator's stress is the slope of its energy under a strain of the same shape."""
-    # Squeezed a little, since a relaxed crystal has no stress to be wrong about.
-    positions, cell = 0.995 * structure.positions, 0.995 * structure.cell
+    # Squeezed a little, since a relaxed crystal has no stress to be wrong about, and shaken off any kink.
+    squeeze = 1 - np.pi / 700
+    positions = squeeze * structure.positions + 0.01 * random_direction(structure.positions.shape)
+    cell = squeeze * structure.cell
     stress = run(params | {"positions": positions, "cell": cell}, with_stress=True).stress
     assert stress is not None
     strain = stress / (3 * np.abs(stress).max() or 1)
@@ -125,7 +127,9 @@ def roughly_slopes(
     terms = gradient * direction
     return (
         _disagreement(
-            lambda distance: energy(start + distance * direction), terms.sum(), np.linalg.norm(terms)
+            lambda distance: energy(start + distance * direction),
+            terms.sum(),
+            max(np.linalg.norm(terms), abs(terms.sum())),
         )
         is None
     )

@@ -2,6 +2,7 @@
 
 import sys
 import sysconfig
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from mlpot.compiler.values import has_values, values_of
-from mlpot.errors import TooManyOperationsError
+from mlpot.errors import TooManyOperationsError, TraceError
 
 # Each costs tens of microseconds and keeps memory until the gradient is taken.
 MAXIMUM_OPERATIONS = 200_000
@@ -44,7 +45,7 @@ class Context:
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
-        self.operations = 0
+        self.operations, self._thread = 0, threading.get_ident()
         # Kept, because the user's own try/except could otherwise hide one and take a path NumPy never would.
         self.failure: Exception | None = None
         # Set while each side of every `if` is being run in turn.
@@ -75,6 +76,9 @@ class Context:
     def attempt(self, step: Callable[..., Any], *args: Any) -> Any:
         try:
             self.operations += 1
+            # torch's transforms belong to one thread, and another would drop the gradient without a word.
+            if threading.get_ident() != self._thread:
+                raise TraceError("it works in several threads")
             if self.operations > MAXIMUM_OPERATIONS:
                 raise TooManyOperationsError(
                     f"its graph would have more than the limit of {MAXIMUM_OPERATIONS:,} array operations"

@@ -17,4 +17,6 @@ def describe_line(line: tuple[str, int] | None) -> str:
 def place_of(error: BaseException) -> str:
     """The deepest line of the user's own code in its traceback."""
     lines = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
-    return describe_line(next((line for line in reversed(lines) if is_users_file(line[0])), None))
+    own = [line for line in reversed(lines) if is_users_file(line[0])]
+    # An installed package's line only if there is no other.
+    return describe_line(min(own, key=lambda line: "-packages" in line[0], default=None))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 # Comparing a larger array at every step would cost too much. The periodic comparison still covers it.
-_LARGEST_ARRAY = 100_000
+_LARGEST_ARRAY = 10_000
 _MISSING = object()
 
 
