@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from mlpot.datasets.extxyz import read
     from mlpot.errors import MLPotError
     from mlpot.legacy.pair import wrap_pair
-    from mlpot.legacy.structure import wrap
+    from mlpot.legacy.site import wrap_site
+    from mlpot.legacy.wrap import wrap
     from mlpot.potential import Potential
     from mlpot.store import load, save
 
@@ -30,6 +31,7 @@ __all__ = [
     "save",
     "wrap",
     "wrap_pair",
+    "wrap_site",
 ]
 
 # Importing torch takes seconds, so each name is imported on first use.
@@ -42,7 +44,8 @@ _HOMES = {
     "load": "store",
     "read": "datasets.extxyz",
     "save": "store",
-    "wrap": "legacy.structure",
+    "wrap": "legacy.wrap",
+    "wrap_site": "legacy.site",
     "wrap_pair": "legacy.pair",
 }
 

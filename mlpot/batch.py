@@ -127,11 +127,16 @@ def single_batch(structure: Structure, tables: Mapping[float, NeighborTable]) ->
     """One structure, with tables that are already built."""
     if not tables:
         refuse_coincident_atoms(structure)
+    return replace(bare_batch(structure), _tables=tables)
+
+
+def bare_batch(structure: Structure) -> Batch:
+    """One structure, with no neighbors and no checks."""
     count = len(structure.numbers)
     charges = np.zeros(count) if structure.charges is None else structure.charges
     arrays = structure.positions, structure.numbers, charges, np.zeros(count, np.int64), structure.cell[None]
     positions, numbers, charge_tensor, structure_index, cells = map(torch.from_numpy, arrays)
-    return Batch(positions, numbers, charge_tensor, structure_index, cells, (structure,), tables)
+    return Batch(positions, numbers, charge_tensor, structure_index, cells, (structure,), {})
 
 
 def search_batch(structure: Structure, cutoffs: Iterable[float]) -> Batch:

@@ -1,26 +1,24 @@
 """Any potential as an ASE calculator."""
 
-import copy
+import math
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from ase import Atoms
 from ase.calculators.calculator import BaseCalculator, PropertyNotImplementedError, all_changes
 
-from mlpot.batch import single_batch
-from mlpot.compiler.kernel import require_compiler
-from mlpot.derivatives import Derivatives, add_up
 from mlpot.errors import InputError
-from mlpot.geometry import Structure, refuse_coincident_atoms
 from mlpot.neighbors import NeighborCache
 from mlpot.placement import placed_copy
 from mlpot.potential import Potential, cutoffs_of, device_of
 from mlpot.serving import CompileMode, TermRunner
+from mlpot.snapshot import Snapshot, State
 from mlpot.store import load
+
+_PROPERTIES = frozenset(["energy", "free_energy", "forces", "energies", "stress"])
+_EAGER_SKIN = 0.5
 
 
 class MLPotCalculator(BaseCalculator):
@@ -33,7 +31,8 @@ class MLPotCalculator(BaseCalculator):
             in float64, and a network as it was trained. Geometry and energy sums are always float64.
         compile: "auto" starts eagerly, and compiles each term once it has used about as much time as
             compiling takes. True compiles at the first call, and raises if it cannot. False never does.
-        skin: Extra radius of the neighbor list in Å. It changes the speed, never the result.
+        skin: Extra radius of the neighbor list in Å. It changes the speed, never the result. By default
+            each term picks its own.
         trust_code: Allow a saved model to import the Python code that it names.
     """
 
@@ -44,13 +43,13 @@ class MLPotCalculator(BaseCalculator):
         device: torch.device | str | None = None,
         dtype: torch.dtype | str | None = None,
         compile: CompileMode = "auto",
-        skin: float = 0.5,
+        skin: float | None = None,
         trust_code: bool = False,
     ) -> None:
         super().__init__()
         if not (isinstance(compile, bool) or compile == "auto"):
             raise InputError(f'compile must be "auto", True or False, not {compile!r}')
-        if not 0 <= skin < np.inf:
+        if skin is not None and not 0 <= skin < math.inf:
             raise InputError(f"skin must be zero or a positive number of Å, not {skin!r}")
         if isinstance(potential, str | os.PathLike):
             potential = load(potential, trust_code=trust_code)
@@ -64,8 +63,6 @@ class MLPotCalculator(BaseCalculator):
         # Once stress has been asked for, it is found at every step, even where it costs extra.
         self._wants_stress = False
         self._start()
-        if compile is True:
-            require_compiler(self._device)
 
     @property
     def implemented_properties(self) -> list[str]:
@@ -77,72 +74,64 @@ class MLPotCalculator(BaseCalculator):
         self._device = device_of(self._potential)
         self._reads_details = any(term._reads_details for term in self._potential.terms)
         reported: set[str] = set()
-        self._runners = [TermRunner(term, self._mode, reported) for term in self._potential.terms]
-        self._caches = [
-            NeighborCache(cutoff, self._skin, self._device) for cutoff in cutoffs_of(self._potential)
-        ]
+        self._runners = [TermRunner(term, self._mode, self._skin, reported) for term in self._potential.terms]
+        skin = _EAGER_SKIN if self._skin is None else self._skin
+        self._caches = [NeighborCache(cutoff, skin, self._device) for cutoff in cutoffs_of(self._potential)]
+        self._volume: tuple[Any, float] = None, 0.0
         self.reset()
 
     def reset(self) -> None:
         """Forget the last results."""
-        self._structure: Structure | None = None
+        self._state: State | None = None
         self.atoms: Atoms | None = None
         self.results: dict[str, Any] = {}
 
     def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
-        # ASE's own version takes longer than a whole small MD step, and overlooks tiny moves.
-        last = self._structure
-        same = (
-            last is not None
-            and last.matches(atoms)
-            and (not self._reads_details or last.matches_details(atoms))
-        )
-        return [] if same else list(all_changes)
+        return [] if State.of(atoms, self._reads_details) == self._state else list(all_changes)
 
     def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
-        if name not in ("energy", "free_energy", "forces", "energies", "stress"):
+        if name not in _PROPERTIES:
             raise PropertyNotImplementedError(f"{name} is not implemented")
+        state = self._state if atoms is None else State.of(atoms, self._reads_details)
         left_out = name == "stress" and not self._wants_stress and name not in self.results
-        if self._structure is None or left_out or (atoms is not None and self.check_state(atoms)):
+        if state is None or state != self._state or left_out:
             if not allow_calculation:
                 return None
-            self.calculate(atoms, [name])
+            self._calculate(atoms, None if atoms is None else state, name == "stress")
         if name not in self.results:
             if not allow_calculation:
                 return None
             raise PropertyNotImplementedError(self._why_missing(name))
-        return copy.copy(self.results[name])
+        value = self.results[name]
+        return value if type(value) is float else value.copy()
 
     def calculate(
         self, atoms: Atoms | None = None, properties: Sequence[str] = (), system_changes: Sequence[str] = ()
     ) -> None:
         """Fill `results` with every property at once, since they come from one gradient."""
+        self._calculate(atoms, None, "stress" in properties)
+
+    def _calculate(self, atoms: Atoms | None, state: State | None, wants_stress: bool) -> None:
         atoms = self.atoms if atoms is None else atoms
         if atoms is None:
             raise InputError("the calculator has no structure yet: pass an Atoms")
-        self._wants_stress |= "stress" in properties
+        self._wants_stress |= wants_stress
         self.reset()
-        structure = Structure.from_atoms(atoms)
-        with torch.inference_mode(False), torch.no_grad():
-            tables = {cache.cutoff: cache.table_for(structure) for cache in self._caches}
-            batch = replace(single_batch(structure, tables), _wants_stress=self._wants_stress)
-            if self._device.type != "cpu":
-                batch = batch.to(self._device)
-            terms = [runner(batch) for runner in self._runners]
-            energies, forces, strain_gradients = (tensor.cpu().numpy() for tensor in add_up(terms))
-        energy = float(energies.sum())
-        if not np.isfinite(energy + forces.sum()):
-            raise self._non_finite_error(structure, terms)
-        results = {"energy": energy, "free_energy": energy, "forces": np.ascontiguousarray(forces)}
-        if self._potential.has_atom_energies:
+        state = state or State.of(atoms, self._reads_details)
+        snapshot = Snapshot(atoms, state, self._caches, self._wants_stress)
+        terms = [runner(snapshot) for runner in self._runners]
+        energy, energies, forces, strain_gradient = (
+            terms[0] if len(terms) == 1 else map(sum, zip(*terms, strict=True))
+        )
+        results = {"energy": energy, "free_energy": energy, "forces": forces}
+        if all(runner.term.has_atom_energies for runner in self._runners):
             results["energies"] = energies
-        if (
-            self._potential.has_stress
-            and (volume := structure.volume)
-            and not np.isnan(strain_gradients).any()
-        ):
-            results["stress"] = strain_gradients[0] / volume
-        self.results, self._structure, self.atoms = results, structure, atoms
+        if self._volume[0] != state.cell:
+            self._volume = state.cell, snapshot.structure.volume
+        has_stress = self._volume[1] and all(runner.term.has_stress for runner in self._runners)
+        if has_stress and not math.isnan(sum(strain_gradient.tolist())):
+            results["stress"] = strain_gradient / self._volume[1]
+        self.results, self._state, self.atoms = results, state, atoms
 
     def _why_missing(self, name: str) -> str:
         for term in self._potential.terms:
@@ -152,19 +141,9 @@ class MLPotCalculator(BaseCalculator):
                 return f"{term._label} gives the energy of a whole structure, not of each atom"
         return "stress needs a cell with a volume, and a finite derivative by it"
 
-    def _non_finite_error(self, structure: Structure, terms: list[Derivatives]) -> InputError:
-        refuse_coincident_atoms(structure)
-        for runner, term in zip(self._runners, terms, strict=True):
-            broken = (~(term.energies + term.forces.sum(1)).isfinite()).nonzero().flatten().tolist()
-            if broken:
-                return InputError(
-                    f"{runner.term._label} gives a NaN or infinite energy or force on atoms {broken[:10]}"
-                )
-        return InputError("the total energy overflows")
-
     def __getstate__(self) -> dict[str, Any]:
         # Built kernels cannot be pickled, and a copy must share no results with its original.
-        rebuilt = ("_runners", "_caches", "_structure", "atoms", "results")
+        rebuilt = ("_runners", "_caches", "_state", "atoms", "results")
         return {name: value for name, value in vars(self).items() if name not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

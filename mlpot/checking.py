@@ -20,7 +20,8 @@ from mlpot.func.comparison import random_direction
 from mlpot.func.differences import noise_and_step, refined_slope
 from mlpot.geometry import Structure
 from mlpot.legacy.routes import RoutedFunction
-from mlpot.legacy.structure import WrappedStructure, wrap
+from mlpot.legacy.structure import WrappedStructure
+from mlpot.legacy.wrap import wrap
 from mlpot.placement import placed_copy
 from mlpot.potential import Potential
 

@@ -59,30 +59,16 @@ class Structure:
         """`arrays` and `info`, in a form that can be compared and hashed."""
         return _fingerprint(self.arrays, self.info)
 
-    def matches_details(self, atoms: Atoms) -> bool:
-        arrays = {name: array for name, array in atoms.arrays.items() if name not in _NOT_DETAILS}
-        return self.details() == _fingerprint(arrays, atoms.info)
-
-    def matches(self, atoms: Atoms) -> bool:
-        """Whether `atoms` is still exactly this structure."""
-        charges = atoms.arrays.get("initial_charges")
-        if charges is None or self.charges is None:
-            same_charges = charges is self.charges
-        else:
-            same_charges = np.array_equal(self.charges, charges)
-        return (
-            same_charges
-            and np.array_equal(self.positions, atoms.positions)
-            and np.array_equal(self.numbers, atoms.numbers)
-            and np.array_equal(self.cell, atoms.cell.array)
-            and np.array_equal(self.pbc, atoms.pbc)
-        )
-
     @property
     def volume(self) -> float:
         """ASE's volume in Å³, which is zero unless the cell has three independent vectors."""
         volume = abs(float(np.linalg.det(self.cell)))
         return volume if volume > 1e-12 * np.linalg.norm(self.cell, axis=1).prod() else 0.0
+
+
+def details_of(atoms: Atoms) -> tuple[Any, ...]:
+    """As `Structure.details`."""
+    return _fingerprint({k: array for k, array in atoms.arrays.items() if k not in _NOT_DETAILS}, atoms.info)
 
 
 def _fingerprint(*mappings: dict[str, Any]) -> tuple[Any, ...]:
@@ -108,6 +94,15 @@ def full_basis(cell: np.ndarray, pbc: np.ndarray) -> np.ndarray:
     return basis
 
 
+def compact_basis(cell: np.ndarray, pbc: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`full_basis` with the shortest vectors of the same lattice, and the integer matrix that makes them."""
+    basis, reduction = full_basis(cell, pbc), np.eye(3, dtype=np.int64)
+    # The reduction costs more than a small search, so only skewed cells get it.
+    if np.linalg.norm(basis, axis=1).prod() > 2 * abs(np.linalg.det(basis)):
+        _, reduction = minkowski_reduce(basis, pbc)
+    return reduction @ basis, reduction
+
+
 @dataclass(frozen=True, eq=False)
 class Folded:
     """A structure moved into the most compact cell of its lattice, where a search is cheapest."""
@@ -120,12 +115,7 @@ class Folded:
     @classmethod
     def of(cls, structure: Structure) -> "Folded":
         pbc = structure.pbc
-        basis = full_basis(structure.cell, pbc)
-        reduction = np.eye(3, dtype=np.int64)
-        # The reduction costs more than a small search, so only skewed cells get it.
-        if np.linalg.norm(basis, axis=1).prod() > 2 * abs(np.linalg.det(basis)):
-            _, reduction = minkowski_reduce(basis, pbc)
-            basis = reduction @ basis
+        basis, reduction = compact_basis(structure.cell, pbc)
         fractions = structure.positions @ np.linalg.inv(basis)
         wraps = np.where(pbc, np.floor(fractions), 0.0)
         fractions = fractions - np.where(pbc, wraps, fractions.min(axis=0))

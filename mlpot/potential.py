@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -16,6 +16,16 @@ from mlpot.references import CodeReference
 
 if TYPE_CHECKING:
     from mlpot.derivatives import Derivatives
+
+
+class Surroundings(NamedTuple):
+    """One atom and its neighbors within a cutoff."""
+
+    vectors: np.ndarray  # (neighbors, 3) Å
+    number: int
+    numbers: np.ndarray  # (neighbors,)
+    charge: float
+    charges: np.ndarray  # (neighbors,) e
 
 
 class Potential(nn.Module):
@@ -45,6 +55,10 @@ class Potential(nn.Module):
     _reads_details = False
     # Goes up when the graphs compiled from it so far no longer hold.
     _graph_version = 0
+    # For a term that has `_local_energy`: what that is the energy of, and which of "numbers" and "charges"
+    # it reads. Such a term gets kernels of its own on the CPU.
+    _local_form: Literal["pairs", "sites"] | None = None
+    _local_facts: tuple[str, ...] = ()
     _precision: Tensor
     _constructor_call: tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -110,6 +124,34 @@ class Potential(nn.Module):
     def _differentiate(self, batch: Batch, engine: Callable[[Batch], "Derivatives"]) -> "Derivatives":
         """The place for a term to check what `engine` gives for it, or to get its derivatives elsewhere."""
         return engine(batch)
+
+    def _is_outdated(self) -> bool:
+        """Whether something that it reads has just been found changed, so that it must be admitted again."""
+        return False
+
+    def _local_energy(self, first: Tensor, *others: Tensor) -> Tensor:
+        """In eV, less `_energy_offsets`.
+
+        Of pairs, from their distances, their atoms' numbers (two tensors) and their charges (two more).
+        Or of one site, from its (neighbors, 3) vectors, its own number and its neighbors' numbers.
+        """
+        raise NotImplementedError
+
+    def _energy_offsets(self, numbers: np.ndarray) -> np.ndarray | None:
+        """(atoms,) eV, to be added to `_local_energy` in float64."""
+        return None
+
+    def _admit_site(self, atom: Surroundings) -> None:
+        """`_admit`, for the first atom with some count of neighbors."""
+
+    def _reference_energy(self, atom: Surroundings) -> float:
+        """One atom's `_local_energy`, without compiling."""
+        vectors = torch.tensor(atom.vectors, dtype=self.dtype)
+        return self._local_energy(vectors, torch.tensor(atom.number), torch.tensor(atom.numbers)).item()
+
+    def _after_comparison(self, agrees: bool) -> bool:
+        """Told whether a kernel gave `_reference_energy`. False if it did not, and a new one would not either."""
+        return agrees
 
     def _graph_key(self, batch: Batch) -> Hashable | None:
         """What a compiled graph of this term has built in, or None if one graph serves every size."""

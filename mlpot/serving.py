@@ -7,20 +7,28 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mlpot.batch import Batch
+from mlpot.compiler.cache import NotCachedError
 from mlpot.compiler.kernel import Kernel, require_compiler
 from mlpot.derivatives import Derivatives, differentiate_term
-from mlpot.errors import CompileError, NotOneGraphError
-from mlpot.potential import Potential
+from mlpot.errors import CompileError, InputError, NotOneGraphError, TraceError
+from mlpot.geometry import refuse_coincident_atoms
+from mlpot.potential import Potential, device_of
+from mlpot.snapshot import Results, Snapshot
+from mlpot.stepping.runner import LocalRunner
 
 CompileMode = bool | Literal["auto"]
 
 # About what one compilation takes. Compiling once eager calls have cost as much keeps the total within
 # a small factor of the best choice in hindsight, however long the run turns out to be.
 COMPILE_SECONDS = 30.0
+# The same for a local term's own kernels, and the size at which one eager call could cost as much.
+LOCAL_SECONDS = 3.0
+_ATOMS_TO_COMPILE_AT_ONCE = 2000
 # Graphs kept for a term that needs one per composition.
 _GRAPHS_KEPT = 32
 _KERNELS_PER_GRAPH = 4
@@ -36,23 +44,81 @@ class _Graph:
 class TermRunner:
     """Evaluates one term of a potential, with gradients off, on one structure at a time."""
 
-    def __init__(self, term: Potential, mode: CompileMode, reported: set[str]) -> None:
-        self.term, self.mode = term, mode
+    def __init__(self, term: Potential, mode: CompileMode, skin: float | None, reported: set[str]) -> None:
+        self.term, self.mode, self._skin, self._device = term, mode, skin, device_of(term)
         # Shared by the terms of one potential, so that a missing compiler is mentioned once.
         self._reported = reported
-        self.compilations = 0
+        self._graph_count = 0
         # Why it has given up compiling, if it has.
         self.obstacle: str | None = None
         # Inputs of the graph rather than constants in it, so that a changed weight is never missed.
         self._weights = dict(term.named_parameters()) | dict(term.named_buffers())
         self._graphs: dict[Hashable, _Graph] = {}
+        self.local: LocalRunner | None = None
+        self._is_local = mode is not False and term._local_form is not None and self._device.type == "cpu"
+        # Until there is a `local` runner, the time spent without one; None before the first try.
+        self._seconds_waited: float | None = None
 
-    def __call__(self, batch: Batch) -> Derivatives:
-        self.term._admit(batch)
-        return self.term._differentiate(batch._narrowed(self.term.cutoff), self._evaluate)
+    @property
+    def compilations(self) -> int:
+        """How many distinct graphs or kernels it has used."""
+        return self._graph_count + (len(self.local.codes) if self.local else 0)
+
+    def __call__(self, snapshot: Snapshot) -> Results:
+        results = self._locally(snapshot) if self._is_local else None
+        if results is not None:
+            return results
+        start = time.perf_counter()
+        with torch.inference_mode(False), torch.no_grad():
+            batch = snapshot.batch(self.term.cutoff, self._device)
+            self.term._admit(batch)
+            energies, forces, strain = (
+                x.cpu().numpy() for x in self.term._differentiate(batch, self._evaluate)
+            )
+        # No single call decides, since the first also pays for imports.
+        self._seconds_waited = (self._seconds_waited or 0) + min(
+            time.perf_counter() - start, LOCAL_SECONDS / 4
+        )
+        if not np.isfinite(energies.sum() + forces.sum()):
+            refuse_coincident_atoms(snapshot.structure)
+            broken = np.flatnonzero(~np.isfinite(energies + forces.sum(axis=1)))[:10].tolist()
+            raise InputError(f"{self.term._label} gives a NaN or infinite energy or force on atoms {broken}")
+        return Results(float(energies.sum()), energies, np.ascontiguousarray(forces), strain[0])
+
+    def _locally(self, snapshot: Snapshot) -> Results | None:
+        local = self.local
+        try:
+            if local is None:
+                large = len(snapshot.state.positions) >= 24 * _ATOMS_TO_COMPILE_AT_ONCE
+                pays = self.mode is True or large or (self._seconds_waited or 0) >= LOCAL_SECONDS
+                if not pays and self._seconds_waited is not None:
+                    return None
+                # What an earlier process has built is used from the first call.
+                local = LocalRunner(self.term, self._skin, may_build=pays)
+            results = local(snapshot)
+            self.local, local.may_build = local, True
+            return results
+        except NotCachedError:
+            return None
+        except (NotOneGraphError, TraceError) as error:
+            self.local, self._is_local = None, False
+            if self.term._local_form == "sites" and self.term._wraps_function:
+                self._give_up(NotOneGraphError(str(error)))
+        except CompileError as error:
+            self.local, self._is_local = None, False
+            self._give_up(error)
+        return None
+
+    def _give_up(self, error: CompileError) -> None:
+        if self.mode is True and not isinstance(error, NotOneGraphError):
+            raise CompileError(f"cannot compile {self.term._label}: {error}") from error
+        if str(error) not in self._reported:
+            self._reported.add(str(error))
+            warnings.warn(f"{self.term._label} stays in eager mode: {error}", stacklevel=2)
+        self.mode, self.obstacle = False, str(error)
 
     def _evaluate(self, batch: Batch) -> Derivatives:
-        if self.mode is False or batch.numbers.shape[0] == 1:
+        if self.mode is False or self._is_local or batch.numbers.shape[0] == 1:
             return differentiate_term(self.term, batch)
         graph = self._graph_for(batch)
         inputs = self._inputs(batch)
@@ -65,20 +131,12 @@ class TermRunner:
             if kernel is not None:
                 return Derivatives(*kernel(inputs))
         except CompileError as error:
-            if self.mode is True and not isinstance(error, NotOneGraphError):
-                raise CompileError(f"cannot compile {self.term._label}: {error}") from error
-            self._warn(error)
-            self.mode, self.obstacle = False, str(error)
+            self._give_up(error)
         start = time.perf_counter()
         derivatives = differentiate_term(self.term, batch)
         # No single call decides: the first also pays for imports, and one large structure is not a run.
         graph.eager_seconds += min(time.perf_counter() - start, COMPILE_SECONDS / 4)
         return derivatives
-
-    def _warn(self, error: CompileError) -> None:
-        if str(error) not in self._reported:
-            self._reported.add(str(error))
-            warnings.warn(f"{self.term._label} stays in eager mode: {error}", stacklevel=2)
 
     def _graph_for(self, batch: Batch) -> _Graph:
         # Inductor builds the thread count into its loops.
@@ -108,5 +166,5 @@ class TermRunner:
         shaken = replace(batch, positions=batch.positions + 0.02 * noise.to(batch.positions.device))
         tolerance = 1e-9 if term.dtype == torch.float64 else 5e-4
         kernel = Kernel(evaluate, self._inputs(shaken), [()] * len(names) + batch_axes, tolerance)
-        self.compilations += 1
+        self._graph_count += 1
         return kernel

@@ -26,6 +26,8 @@ FORMAT_VERSION = 1
 _REGISTERED = {
     "local_network": "mlpot.networks.local:LocalNetwork",
     "wrapped_pair": "mlpot.legacy.pair:WrappedPair",
+    "wrapped_pair_sum": "mlpot.legacy.lifting:WrappedPairSum",
+    "wrapped_site": "mlpot.legacy.site:WrappedSite",
     "wrapped_structure": "mlpot.legacy.structure:WrappedStructure",
 }
 

@@ -81,7 +81,7 @@ def folder(tmp_path, monkeypatch):
     [
         ("code.py:energy structure.xyz --param k=1 --returns energy,forces", 0, "route           compiled"),
         ("code.py:energy POSCAR --param k=-1e0 --returns energy,forces --units kJ/mol nm", 1, "wrong sign"),
-        ("code.py:energy POSCAR --param k=1 --returns energy --pair --cutoff 2.5", 0, "jump at cutoff"),
+        ("code.py:energy POSCAR --param k=1 --returns energy --kind pair --cutoff 2.5", 0, "jump at cutoff"),
         ("model.mlpot structure.xyz --no-compile", 0, "LocalNetwork: ok"),
         ("code.py:energy structure.xyz", 1, "argument 'k' of energy has no value"),
         ("code.py structure.xyz", 1, "code.py:energy"),

@@ -1,6 +1,7 @@
 """`mlpot check`"""
 
 import argparse
+import inspect
 import json
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,12 @@ def run(arguments: list[str]) -> int:
     )
     parser.add_argument("potential", help="file.py:energy, package.module:energy, or a saved model")
     parser.add_argument("structure", help="a small structure, in any format that ASE reads; the last frame")
-    parser.add_argument("--pair", action="store_true", help="it is a function of the pair distance")
-    parser.add_argument("--cutoff", type=float, metavar="Å", help="of a pair function")
+    parser.add_argument(
+        "--kind", choices=["structure", "pair", "site"], help="what the function is of; structure by default"
+    )
+    parser.add_argument(
+        "--cutoff", type=float, metavar="Å", help="for a pair or site function, or a sum over pairs"
+    )
     parser.add_argument("--shift", action="store_true", help="shift a pair energy to zero at the cutoff")
     parser.add_argument(
         "--units", nargs=2, type=_value, metavar=("ENERGY", "LENGTH"), help="as in: kcal/mol Angstrom"
@@ -66,14 +71,13 @@ def _potential(options: argparse.Namespace) -> Any:
     if Path(options.potential).suffix == ".py":
         raise InputError(f"name the function too, as in {options.potential}:energy")
     if ":" not in options.potential or Path(options.potential).is_file():
-        if settings or options.pair:
+        if settings or options.kind:
             raise InputError("a saved model holds its own settings, so it takes none of a function's options")
         return mlpot.load(options.potential, trust_code=options.trust_code)
-    if options.pair != ("cutoff" in settings) or ("bind" if options.pair else "shift") in settings:
-        raise InputError(
-            "a pair function takes --pair, --cutoff and perhaps --shift; any other takes none of them"
-        )
-    return (mlpot.wrap_pair if options.pair else mlpot.wrap)(options.potential, **settings)
+    wrapper: Any = {"pair": mlpot.wrap_pair, "site": mlpot.wrap_site}.get(options.kind, mlpot.wrap)
+    for name in settings.keys() - inspect.signature(wrapper).parameters.keys():
+        raise InputError(f"--{name} does not apply to --kind {options.kind}")
+    return wrapper(options.potential, **settings | {"cutoff": options.cutoff})
 
 
 def _assignment(text: str) -> tuple[str, Any]:

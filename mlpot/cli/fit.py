@@ -1,5 +1,6 @@
 """`mlpot fit`, a LightningCLI."""
 
+import inspect
 import logging
 import pickle
 import sys
@@ -18,7 +19,8 @@ from mlpot.errors import InputError
 from mlpot.files import require_output
 from mlpot.legacy.base import WrappedFunction
 from mlpot.legacy.pair import wrap_pair
-from mlpot.legacy.structure import wrap
+from mlpot.legacy.site import wrap_site
+from mlpot.legacy.wrap import wrap
 from mlpot.potential import Potential, Sum
 from mlpot.store import describe, save
 from mlpot.training import PotentialModule, StructureDataModule
@@ -32,8 +34,8 @@ class Term:
     Args:
         function: "file.py:name", relative to the working directory, or "package.module:name". It may
             name an ASE calculator or its class.
-        kind: "pair" for mlpot.wrap_pair, or "structure" for mlpot.wrap.
-        cutoff: In Å, for a pair function.
+        kind: "pair" for mlpot.wrap_pair, "site" for mlpot.wrap_site, or "structure" for mlpot.wrap.
+        cutoff: In Å. A structure function takes one only if it is a sum over pairs.
         shift: Shift a pair energy to zero at the cutoff.
         params: Values for the function's keyword arguments.
         trainable: Which of them to fit. The others stay frozen.
@@ -43,7 +45,7 @@ class Term:
     """
 
     function: str
-    kind: Literal["pair", "structure"]
+    kind: Literal["pair", "site", "structure"]
     cutoff: float | None = None
     shift: bool = False
     params: dict[str, Any] = field(default_factory=dict)
@@ -53,16 +55,13 @@ class Term:
     bind: dict[str, str] = field(default_factory=dict)
 
     def build(self) -> Potential:
-        options: dict[str, Any] = {
-            name: getattr(self, name) for name in ("params", "trainable", "units", "returns")
+        wrapper: Any = {"pair": wrap_pair, "site": wrap_site, "structure": wrap}[self.kind]
+        options = {
+            name: value for name, value in vars(self).items() if value and name not in ("function", "kind")
         }
-        if self.kind == "structure":
-            if self.cutoff is not None or self.shift:
-                raise InputError(f"term {self.function}: cutoff and shift apply only to `kind: pair`")
-            return wrap(self.function, bind=self.bind, **options)
-        if self.cutoff is None or self.bind:
-            raise InputError(f"term {self.function}: a pair function needs a cutoff, in Å, and takes no bind")
-        return wrap_pair(self.function, self.cutoff, shift=self.shift, **options)
+        for name in options.keys() - inspect.signature(wrapper).parameters.keys():
+            raise InputError(f"term {self.function}: {name} does not apply to `kind: {self.kind}`")
+        return wrapper(self.function, **options | {"cutoff": self.cutoff})
 
 
 class ConfiguredModule(PotentialModule):

@@ -21,7 +21,29 @@ def _innermost(tensor: Tensor) -> Tensor:
 
 def is_symbolic(tensor: Tensor) -> bool:
     """Whether it only stands for a tensor, while a graph is recorded."""
-    return type(_innermost(tensor)) not in (Tensor, nn.Parameter)
+    tensor, recorder = _innermost(tensor), _recorder()
+    return type(tensor) not in (Tensor, nn.Parameter) or (recorder is not None and recorder.varies(tensor))
+
+
+def _recorder() -> Any:
+    """The `mlpot.compiler.lanes` recorder that is at work in this thread, if any."""
+    mode = torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_stack_at(0)
+    return mode if hasattr(mode, "wants_guards") else None
+
+
+def is_recording() -> bool:
+    return _recorder() is not None
+
+
+def wants_guards() -> bool:
+    """False while a kernel is recorded whose caller will try again, with them, if a result is not finite."""
+    return (recorder := _recorder()) is None or recorder.wants_guards
+
+
+def true_somewhere(flags: Tensor) -> bool:
+    """For any entry, in any of the tensors that it stands for under `vmap`."""
+    with torch._C._DisableFuncTorch():
+        return bool(_innermost(flags).any())
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -30,7 +52,7 @@ def has_values(tensor: Tensor) -> bool:
         if _functorch.is_batchedtensor(tensor):
             return False
         tensor = _functorch.get_unwrapped(tensor)
-    return type(tensor) in (Tensor, nn.Parameter)
+    return not is_symbolic(tensor)
 
 
 def values_of(tensor: Tensor) -> np.ndarray:

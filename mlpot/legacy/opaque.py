@@ -64,6 +64,15 @@ class OpaquePairs(_OpaqueCode):
         return super().jacobian(inputs, index) if own is None else own[:, None]
 
 
+class OpaqueSite(_OpaqueCode):
+    """From the vectors to an atom's neighbors to its energy."""
+
+    _geometry = ("vectors",)
+
+    def evaluate(self, inputs: Arrays) -> np.ndarray:
+        return self.outcome(inputs).energies
+
+
 class OpaqueStructure(_OpaqueCode):
     """To the total energy, from positions and a (3, 3) deformation that acts on them and on the cell.
 

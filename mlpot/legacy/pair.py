@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from inspect import Parameter
 from itertools import combinations_with_replacement
 from typing import Any
 
@@ -10,20 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.batch import Batch, search_batch
-from mlpot.compiler.values import values_of
-from mlpot.derivatives import Derivatives
+from mlpot.batch import Batch
+from mlpot.compiler.values import is_symbolic, values_of
 from mlpot.errors import InputError, WrapError
 from mlpot.func.comparison import close
 from mlpot.geometry import Structure
+from mlpot.legacy.local import LocalFunction
 from mlpot.legacy.opaque import OpaquePairs
 from mlpot.legacy.results import Outcome
-from mlpot.legacy.routes import RoutedFunction
-from mlpot.legacy.user_function import FunctionSource
+from mlpot.legacy.user_function import FunctionSource, Rows
 from mlpot.legacy.verification import Probe
+from mlpot.potential import Surroundings
+from mlpot.tracer.branches import Paths
 
+# What is known of each pair's two atoms, by the names in `FACTS`.
+Facts = Mapping[str, Any]
+FACTS = ("numbers_i", "numbers_j", "charges_i", "charges_j")
 _SAMPLES = 48
-_SPECIES = ("numbers_i", "numbers_j")
 _SQUARED_NAMES = ("r2", "rsq", "r_sq", "r_squared")
 
 
@@ -41,7 +43,7 @@ def wrap_pair(
 
     Args:
         function: `function(r, ...)` maps one distance, or an array of them, to the energy of each pair. It
-            may also take `numbers_i` and `numbers_j`, the pairs' atomic numbers. Or "file.py:name".
+            may also take `numbers_i`, `numbers_j`, `charges_i` and `charges_j`. Or "file.py:name".
         cutoff: In Å, whatever the function's units. Pairs at this distance or beyond are left out.
         params: Values for its other arguments, or for attributes of a method's object.
         trainable: The parameters that training may change. Their values are in the result's `params`.
@@ -55,176 +57,177 @@ def wrap_pair(
     )
 
 
-class WrappedPair(RoutedFunction):
-    def __init__(
-        self,
-        source: FunctionSource,
-        /,
-        *,
-        cutoff: float,
-        params: Mapping[str, Any] | None,
-        trainable: Sequence[str],
-        shift: bool,
-        units: Sequence[str | float],
-        returns: str | None,
-    ) -> None:
-        if cutoff is None:
-            raise InputError("a pair function needs a cutoff, in Å")
-        super().__init__(source, params, trainable, cutoff=cutoff, shift=shift, units=units, returns=returns)
-        self._radius, self._shift = float(cutoff), shift
-        self._distance_name, self._species = self._bind()
-        # Whether it takes only one distance at a time.
+class PairSum(LocalFunction):
+    """All that does not depend on how the function gives one pair's energy."""
+
+    _local_form = "pairs"
+
+    def __init__(self, source: FunctionSource, /, *, shift: bool, **settings: Any) -> None:
+        super().__init__(source, shift=shift, **settings)
+        self._shift = shift
+        # Whether it takes only one pair at a time.
         self._scalar = False
-        if not self._species:
-            self._verify_pair(0, 0)
+        self._paths: dict[Any, Paths] = {}
 
-    def _bind(self) -> tuple[str, tuple[str, ...]]:
-        """The arguments to fill. Any other must have a value already."""
-        if self._function.calculator is not None or not self._function.signature.parameters:
-            raise WrapError(f"{self._label} is not a function of the distance: give it to mlpot.wrap")
-        first, *others = self._function.signature.parameters.values()
-        variadic = (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL)
-        free = [each for each in others if each.name not in self._initial and each.kind not in variadic]
-        for argument in free:
-            if argument.name not in _SPECIES and argument.default is Parameter.empty:
-                raise WrapError(
-                    f"argument {argument.name!r} of {self._label} has no value: pass "
-                    f"params={{{argument.name!r}: ...}}. "
-                    "Only numbers_i and numbers_j are filled from the structure."
-                )
-        return first.name, tuple(argument.name for argument in free if argument.name in _SPECIES)
+    def _run_once(self, facts: Facts, variables: Mapping[str, Any]) -> Outcome:
+        """Real energies, of an array of pairs or of one. `variables` has the distances and the parameters."""
+        raise NotImplementedError
 
-    def _arguments(self, numbers: Sequence[Any], variables: Mapping[str, Any]) -> dict[str, Any]:
-        distances = variables["distances"]
-        distances = distances if self._units.length == 1 else distances / self._units.length
-        species = {name: numbers[_SPECIES.index(name)] for name in self._species}
-        first = distances * distances if self._distance_name in _SQUARED_NAMES else distances
-        return self._initial | self._numbers(variables) | species | {self._distance_name: first}
+    def _trace(self, facts: Facts, variables: Mapping[str, Tensor]) -> Tensor:
+        raise NotImplementedError
 
-    def _run(self, numbers: Sequence[np.ndarray], variables: Mapping[str, Any]) -> Outcome:
+    def _trace_rows(
+        self, kind: Any, columns: list[Tensor], arguments: Callable[..., Any], pick: Any
+    ) -> Tensor:
+        """For `_trace`, one pair at a time. `kind` names the pairs that take the same paths."""
+        paths = self._paths.setdefault(kind, set())
+        known = len(paths)
+        energies = self._traced(Rows(columns, arguments, paths), columns[0], pick)
+        self._graph_version += len(paths) > known
+        return energies
+
+    def _run(self, facts: Facts, variables: Mapping[str, Any]) -> Outcome:
         """Each pair's energy from the function itself, before any shift."""
         distances = variables["distances"]
         if not len(distances):
             return Outcome(distances, distances if self._returns.sign else None)
         if not self._scalar:
-            return self._run_once(numbers, variables)
+            return self._run_once(facts, variables)
         outcomes = [
-            self._run_once([column[k].item() for column in numbers], {**variables, "distances": distance})
+            self._run_once(
+                {name: x[k].item() for name, x in facts.items()}, {**variables, "distances": distance}
+            )
             for k, distance in enumerate(distances)
         ]
         energies, gradients, _ = map(np.array, zip(*outcomes, strict=True))
         return Outcome(energies, gradients if self._returns.sign else None)
 
-    def _run_once(self, numbers: Sequence[Any], variables: Mapping[str, Any]) -> Outcome:
-        shape = np.shape(variables["distances"])
-        outcome = self._returns.outcome(
-            self._function.run(self._arguments(numbers, variables)), shape, *self._units
-        )
-        if outcome.energies.shape != shape:
-            raise WrapError(
-                f"{self._label} must return one energy for each distance that it is given, "
-                f"but returned an array of shape {outcome.energies.shape} for one of shape {shape}"
-            )
-        return outcome
-
-    def _trace(self, numbers: Sequence[Tensor], variables: Mapping[str, Tensor]) -> Tensor:
-        distances = variables["distances"]
-        one_at_a_time = (self._distance_name, *self._species) if self._scalar else ()
-        arguments = self._arguments(numbers, variables)
-        energies, watch = self._function.trace(arguments, distances, self._returns.energy, one_at_a_time)
-        self._keep_watch(watch, distances)
-        return energies if self._units.energy == 1 else energies * self._units.energy
-
-    def _opaque(self, numbers: Sequence[Tensor], variables: Mapping[str, Tensor]) -> Tensor:
+    def _opaque(self, facts: Facts, variables: Mapping[str, Tensor]) -> Tensor:
         if not self._has_own_forces:
             self._warn(
-                "gets its forces from finite differences: six calls or more for each structure. "
-                "mlpot.check says why"
+                "gets its forces from finite differences: six calls or more for each pair. mlpot.check says why"
             )
-        run = partial(self._run, [values_of(column) for column in numbers])
+        run = partial(self._run, {name: values_of(column) for name, column in facts.items()})
         return OpaquePairs(run, self._trainable)(*variables.values())
 
-    def _pair_energies(
-        self, energy: Callable[..., Tensor], numbers: list[Tensor], distances: Tensor
-    ) -> Tensor:
+    def _real(self, facts: Facts, variables: Mapping[str, Tensor]) -> Tensor:
+        given = ({name: values_of(x) for name, x in each.items()} for each in (facts, variables))
+        return variables["distances"].new_tensor(self._run(*given).energies)
+
+    def _shifted(self, energy: Callable[..., Tensor], distances: Tensor, facts: Facts) -> Tensor:
+        facts = {name: facts[name] for name in FACTS if name[:-2] in self._local_facts}
         fitted = {name: tensor.to(distances.dtype) for name, tensor in self._fitted().items()}
-        energies = energy(numbers, {"distances": distances} | fitted)
+        energies = energy(facts, {"distances": distances} | fitted)
         if not self._shift:
             return energies
-        at_cutoff = torch.full_like(distances if self._species else distances[:1], self._radius)
-        return energies - energy(numbers, {"distances": at_cutoff} | fitted)
+        # Just inside, for a function that has the same cutoff itself.
+        edge = self._radius * (1 - 8 * torch.finfo(distances.dtype).eps)
+        return energies - energy(
+            facts, {"distances": torch.full_like(distances if facts else distances[:1], edge)} | fitted
+        )
 
-    def _numbers_of(self, batch: Batch, indices: Tensor) -> list[Tensor]:
-        return [batch.numbers[:, None].expand(indices.shape), batch.numbers[indices]] if self._species else []
+    def _local_energy(self, first: Tensor, *others: Tensor) -> Tensor:
+        self._require_compilable()
+        return self._shifted(self._trace, first, dict(zip(FACTS, others, strict=True)))
+
+    def _reference_energy(self, atom: Surroundings) -> float:
+        count = len(atom.vectors)
+        columns = np.full(count, atom.number), atom.numbers, np.full(count, atom.charge), atom.charges
+        distances = torch.from_numpy(np.linalg.norm(atom.vectors, axis=1))
+        return (
+            self._shifted(
+                self._real, distances, dict(zip(FACTS, map(torch.from_numpy, columns), strict=True))
+            )
+            .sum()
+            .item()
+            / 2
+        )
+
+    def _facts_of(self, batch: Batch, indices: Tensor) -> dict[str, Tensor]:
+        facts = {}
+        for name in self._local_facts:
+            values = batch.numbers if name == "numbers" else batch.charges.to(self.dtype)
+            facts |= {f"{name}_i": values[:, None].expand(indices.shape), f"{name}_j": values[indices]}
+        return facts
 
     def _traced_energies(self, batch: Batch) -> Tensor:
+        if not is_symbolic(batch.positions):
+            return self._over_true_pairs(self._trace, batch, self.dtype)
         neighbors = batch.neighborhood(self._radius, self.dtype)
-        numbers = [column.flatten() for column in self._numbers_of(batch, neighbors.indices)]
-        energies = self._pair_energies(self._trace, numbers, neighbors.distances.flatten())
+        facts = {name: column.flatten() for name, column in self._facts_of(batch, neighbors.indices).items()}
+        energies = self._shifted(self._trace, neighbors.distances.flatten(), facts)
         return torch.where(neighbors.mask, energies.reshape(neighbors.mask.shape), 0).sum(1).double() / 2
 
-    def _over_true_pairs(self, energy: Callable[..., Tensor], batch: Batch) -> Tensor:
-        neighbors = batch.neighborhood(self._radius)
+    def _over_true_pairs(
+        self, energy: Callable[..., Tensor], batch: Batch, dtype: torch.dtype = torch.float64
+    ) -> Tensor:
+        neighbors = batch.neighborhood(self._radius, dtype)
         pairs = neighbors.mask.nonzero(as_tuple=True)
-        numbers = [column[pairs] for column in self._numbers_of(batch, neighbors.indices)]
-        energies = self._pair_energies(energy, numbers, neighbors.distances[pairs])
-        return energies.new_zeros(len(batch.numbers)).index_add(0, pairs[0], energies) / 2
+        facts = {name: column[pairs] for name, column in self._facts_of(batch, neighbors.indices).items()}
+        energies = distances = neighbors.distances[pairs]
+        if len(distances):
+            energies = self._shifted(energy, distances, facts)
+        return batch.positions.new_zeros(len(batch.numbers)).index_add(0, pairs[0], energies.double()) / 2
 
     def _opaque_energies(self, batch: Batch) -> Tensor:
         return self._over_true_pairs(self._opaque, batch)
 
     def _real_energies(self, batch: Batch) -> Tensor:
-        def energy(numbers: list[Tensor], variables: dict[str, Tensor]) -> Tensor:
-            outcome = self._run([*map(values_of, numbers)], {k: values_of(v) for k, v in variables.items()})
-            return variables["distances"].new_tensor(outcome.energies)
-
-        return self._over_true_pairs(energy, batch)
-
-    def _real_energy(self, structure: Structure) -> float:
-        return (
-            self._real_energies(search_batch(structure, [self._radius]).to(self._precision.device))
-            .sum()
-            .item()
-        )
-
-    def _agrees(self, batch: Batch, derivatives: Derivatives) -> bool:
-        # Slopes were compared over the whole range of distances, so only the function can have changed.
-        difference = self._real_energies(batch) - derivatives.energies.detach()
-        return difference.abs().sum().item() <= self._tolerance(derivatives)
+        return self._over_true_pairs(self._real, batch)
 
     def _admit(self, batch: Batch) -> None:
-        pairs = [(0, 0)]
-        for structure in batch._structures if self._species else ():
-            present = np.flatnonzero(np.bincount(structure.numbers)).tolist()
-            pairs += combinations_with_replacement(present, 2)
-        for pair in pairs[bool(self._species) :]:
-            if pair not in self._verified:
-                self._verify_pair(*pair)
+        for structure in batch._structures:
+            if "charges" in self._local_facts and structure.charges is None:
+                raise InputError(
+                    f"{self._label} takes charges, but the structure has none: call set_initial_charges"
+                )
+            present = (
+                np.flatnonzero(np.bincount(structure.numbers)).tolist()
+                if "numbers" in self._local_facts
+                else [0]
+            )
+            for pair in combinations_with_replacement(present, 2):
+                if pair not in self._verified:
+                    self._verify_pair(pair, structure)
 
-    def _verify_pair(self, first: int, second: int) -> None:
-        def real(distances: np.ndarray, numbers: tuple[int, int] = (first, second)) -> np.ndarray:
-            columns = [np.full(len(distances), number) for number in numbers]
-            return self._run(columns, {"distances": distances} | self._fitted_values()).energies
+    def _verify_pair(self, pair: tuple[int, int], structure: Structure | None) -> None:
+        def facts(count: int, order: int = 1) -> dict[str, np.ndarray]:
+            random, columns = np.random.default_rng(0), {}
+            if "numbers" in self._local_facts:
+                columns |= dict(
+                    zip(FACTS[:2], (np.full(count, number) for number in pair[::order]), strict=True)
+                )
+            if structure is not None and structure.charges is not None and "charges" in self._local_facts:
+                pools = [structure.charges[(structure.numbers == number) | (number == 0)] for number in pair]
+                columns |= dict(
+                    zip(FACTS[2:], [random.choice(pool, count) for pool in pools][::order], strict=True)
+                )
+            return columns
+
+        def real(distances: np.ndarray, columns: Facts | None = None) -> np.ndarray:
+            return self._run(
+                columns or facts(len(distances)), {"distances": distances} | self._fitted_values()
+            ).energies
+
+        def trace(variables: Mapping[str, Tensor]) -> Tensor:
+            return self._trace(
+                {k: torch.from_numpy(v) for k, v in facts(len(variables["distances"])).items()}, variables
+            )
 
         distances = self._usable_distances(real)
-        numbers = [np.full(len(distances), number) for number in (first, second)]
-        run, trace = partial(self._run, numbers), partial(self._trace, [*map(torch.from_numpy, numbers)])
-        self._verify(
-            Probe(self._label, {"distances": distances} | self._fitted_values(), run, trace, each=True)
-        )
+        columns = facts(len(distances))
+        start = {"distances": distances} | self._fitted_values()
+        self._verify(Probe(self._label, start, partial(self._run, columns), trace, each=True))
         expected = real(distances)
-        if not close(real(distances[::-3]), expected[::-3], 1e-10):
+        if not close(real(distances[::-3], {k: v[::-3] for k, v in columns.items()}), expected[::-3], 1e-10):
             raise WrapError(
                 f"{self._label} is not a pair energy: its result for one distance depends on the others"
             )
-        if not close(real(distances, (second, first)), expected, 1e-10):
-            raise WrapError(
-                f"{self._label} changes when atomic numbers {first} and {second} swap places, "
-                "but a pair has no order"
-            )
-        if self._shift and not np.isfinite(real(np.full(2, self._radius))).all():
+        if columns and not close(real(distances, facts(len(distances), -1)), expected, 1e-10):
+            raise WrapError(f"{self._label} changes when the two atoms swap places, but a pair has no order")
+        if self._shift and not np.isfinite(real(np.full(2, self._radius * (1 - 1e-15)))).all():
             raise WrapError(f"{self._label} is NaN or infinite at the cutoff, so it cannot be shifted")
-        self._verified.add((first, second))
+        self._verified.add(pair)
 
     def _usable_distances(self, real: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Samples up to the cutoff at which it is defined. This also settles whether it takes arrays."""
@@ -244,3 +247,45 @@ class WrappedPair(RoutedFunction):
                     raise WrapError(f"{self._label} itself returns NaN or infinity")
                 return distances[start:][finite]
         raise errors[0]
+
+
+class WrappedPair(PairSum):
+    def __init__(self, source: FunctionSource, /, **settings: Any) -> None:
+        super().__init__(source, **settings)
+        self._first, self._taken = self._arguments_to_fill(FACTS, "the distance")
+        self._local_facts = tuple(dict.fromkeys(name[:-2] for name in self._taken))
+        if not self._taken:
+            self._verify_pair((0, 0), None)
+
+    def _arguments(self, facts: Facts, variables: Mapping[str, Any]) -> dict[str, Any]:
+        distances = variables["distances"]
+        distances = distances if self._units.length == 1 else distances / self._units.length
+        first = distances * distances if self._first in _SQUARED_NAMES else distances
+        return (
+            self._initial
+            | self._numbers(variables)
+            | {name: facts[name] for name in self._taken}
+            | {self._first: first}
+        )
+
+    def _run_once(self, facts: Facts, variables: Mapping[str, Any]) -> Outcome:
+        shape = np.shape(variables["distances"])
+        outcome = self._returns.outcome(
+            self._function.run(self._arguments(facts, variables)), shape, *self._units
+        )
+        if outcome.energies.shape != shape:
+            raise WrapError(
+                f"{self._label} must return one energy for each distance that it is given, "
+                f"but returned an array of shape {outcome.energies.shape} for one of shape {shape}"
+            )
+        return outcome
+
+    def _trace(self, facts: Facts, variables: Mapping[str, Tensor]) -> Tensor:
+        distances = variables["distances"]
+        if not self._scalar:
+            return self._traced(self._arguments(facts, variables), distances, self._returns.energy)
+
+        def arguments(distance: Tensor, *row: Tensor) -> dict[str, Any]:
+            return self._arguments(dict(zip(facts, row, strict=True)), {**variables, "distances": distance})
+
+        return self._trace_rows(None, [distances, *facts.values()], arguments, self._returns.energy)

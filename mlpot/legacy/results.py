@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlpot.errors import WrapError
+from mlpot.legacy.units import Units
 
 _SIGNS = {"energy": 0.0, "energy,forces": -1.0, "energy,gradient": 1.0}
 
@@ -50,6 +51,19 @@ class Returns:
                 f"{self._name} returns forces of shape {slopes.shape}, where {shape} was expected"
             )
         return Outcome(energies, slopes.reshape(shape) * (self.sign * energy_unit / length_unit))
+
+    def of_structure(self, result: Any, positions: np.ndarray, transposed: bool, units: Units) -> Outcome:
+        """`outcome`, for a function of these positions, which it may have been given `transposed`."""
+        energies, gradient, _ = self.outcome(
+            result, positions.T.shape if transposed else positions.shape, *units
+        )
+        if energies.size != 1 and energies.shape not in ((len(positions),), (len(positions), 1)):
+            raise WrapError(
+                f"{self._name} must return one energy, or one for each of the {len(positions)} atoms, "
+                f"but returned an array of shape {energies.shape}"
+            )
+        gradient = gradient.T if transposed and gradient is not None else gradient
+        return Outcome(energies.reshape(-1 if energies.size > 1 else ()), gradient)
 
     def _numbers(self, value: Any, meaning: str) -> np.ndarray:
         try:

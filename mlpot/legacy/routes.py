@@ -3,18 +3,19 @@
 import math
 import time
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mlpot.batch import Batch
-from mlpot.compiler.values import is_symbolic
+from mlpot.compiler.values import is_recording, is_symbolic
 from mlpot.derivatives import Derivatives, differentiate_term
 from mlpot.errors import NotOneGraphError, TooManyOperationsError, TraceError
 from mlpot.geometry import Structure
 from mlpot.legacy.base import WrappedFunction
+from mlpot.legacy.user_function import Rows
 from mlpot.legacy.verification import Probe, repeatable_outcome, verify_own_gradient, verify_trace
 from mlpot.tracer.watch import Watch
 
@@ -33,7 +34,7 @@ class RoutedFunction(WrappedFunction):
         self._opaque_reason: str | None = None
         self._has_own_forces = bool(self._returns.sign)
         self._verified: set[Hashable] = set()
-        self._watches: list[Watch] = []
+        self._watch = Watch()
         self._outdated_by: list[str] = []
         self._warned: set[str] = set()
         self._work_until_recheck = 0.0
@@ -60,16 +61,14 @@ class RoutedFunction(WrappedFunction):
 
     def forward(self, batch: Batch) -> Tensor:
         if is_symbolic(batch.positions):
-            if self._opaque_reason is not None:
-                raise NotOneGraphError(self._opaque_reason)
-            if len(self._outdated_by) >= _MAXIMUM_REBUILDS:
-                raise NotOneGraphError(f"it reads {self._outdated_by[-1]}, which keeps changing")
+            self._require_compilable()
             return self._traced_energies(batch)
         self._admit(batch)
         return self._traced_energies(batch) if self._opaque_reason is None else self._opaque_energies(batch)
 
     def _differentiate(self, batch: Batch, engine: Callable[[Batch], Derivatives]) -> Derivatives:
-        self._notice_changes(batch)
+        if self._is_outdated():
+            self._admit(batch)
         start, traced = self._work(), self._opaque_reason is None
         derivatives = self._by_present_route(batch, engine)
         if traced == (self._opaque_reason is None):
@@ -80,7 +79,8 @@ class RoutedFunction(WrappedFunction):
             self._work_until_recheck = RECHECK_RATIO * (self._work() - start)
             if not agrees:
                 derivatives = self._after_disagreement(batch, engine, derivatives)
-            self._accept_own_changes()
+            # A real call may have moved a counter or filled a cache, which outdates nothing.
+            self._watch.remember()
         return derivatives
 
     def _work(self) -> float:
@@ -118,10 +118,7 @@ class RoutedFunction(WrappedFunction):
         if (fresh.forces - earlier.forces).abs().max() + abs(
             fresh.energies.sum() - earlier.energies.sum()
         ) > self._tolerance(fresh):
-            self._outdate_graphs("something outside its arguments")
-            self._warn(
-                "has stopped agreeing with the code made from it, so some earlier results may be stale"
-            )
+            self._report_staleness()
         return fresh
 
     def _tolerance(self, derivatives: Derivatives) -> float:
@@ -148,12 +145,7 @@ class RoutedFunction(WrappedFunction):
             self._opaque_reason = str(error)
         if self._opaque_reason is not None:
             self._work_until_recheck = 5 * RECHECK_RATIO
-        self._accept_own_changes()
-
-    def _accept_own_changes(self) -> None:
-        """A real call may have moved a counter or filled a cache, which outdates nothing."""
-        for watch in self._watches:
-            watch.remember()
+        self._watch.remember()
 
     def _stop_tracing(self, error: TraceError, batch: Batch) -> None:
         self._opaque_reason = str(error)
@@ -162,20 +154,40 @@ class RoutedFunction(WrappedFunction):
     def _opaque_route(self) -> str:
         return "own-forces" if self._has_own_forces else "finite-difference"
 
-    def _keep_watch(self, watch: Watch, energies: Tensor) -> None:
-        if is_symbolic(energies):
-            watch.start()
-            self._watches.append(watch)
+    def _traced(
+        self, arguments: Mapping[str, Any] | Rows, like: Tensor, pick: Callable[[Any], Any]
+    ) -> Tensor:
+        """In eV."""
+        energies, reads = self._function.trace(arguments, like, pick)
+        if is_symbolic(like) or is_recording():
+            self._watch.include(reads)
+        return energies if self._units.energy == 1 else energies * self._units.energy
 
-    def _notice_changes(self, batch: Batch) -> None:
-        for watch in self._watches:
-            if (name := watch.changed()) is not None:
-                self._outdate_graphs(name)
-                self._verified.clear()
-                return self._admit(batch)
+    def _require_compilable(self) -> None:
+        if self._opaque_reason is not None:
+            raise NotOneGraphError(self._opaque_reason)
+        if len(self._outdated_by) >= _MAXIMUM_REBUILDS:
+            raise NotOneGraphError(f"it reads {self._outdated_by[-1]}, which keeps changing")
+
+    def _is_outdated(self) -> bool:
+        if (name := self._watch.changed()) is not None:
+            self._outdate_graphs(name)
+            self._verified.clear()
+        return name is not None
+
+    def _after_comparison(self, agrees: bool) -> bool:
+        if not agrees:
+            self._verified.clear()
+            self._report_staleness()
+        self._watch.remember()
+        return True
+
+    def _report_staleness(self) -> None:
+        self._outdate_graphs("something outside its arguments")
+        self._warn("has stopped agreeing with the code made from it, so some earlier results may be stale")
 
     def _outdate_graphs(self, cause: str) -> None:
-        self._watches = []
+        self._watch = Watch()
         self._outdated_by.append(cause)
         self._graph_version += 1
 

@@ -27,37 +27,6 @@ from mlpot.legacy.verification import Probe, roughly_slopes, verify_own_stress
 _LARGEST_SLOW_STRUCTURE = 100
 
 
-def wrap(
-    function: Callable[..., Any] | str | Any,
-    *,
-    params: Mapping[str, Any] | None = None,
-    trainable: Sequence[str] = (),
-    units: Sequence[str | float] = ("eV", "Angstrom"),
-    returns: str | None = None,
-    bind: Mapping[str, str] | None = None,
-) -> "WrappedStructure":
-    """A potential from the energy of a whole structure: NumPy code, any other callable, or an ASE calculator.
-
-    Derivatives are exact where the code can be traced. Otherwise they are its own forces, checked, or
-    finite differences. `mlpot.check` tells which.
-
-    Args:
-        function: `function(positions, ...)` gives the energy, or each atom's. Arguments with the usual
-            names for the cell or box, pbc, numbers, symbols, charges, masses or a whole `Atoms` are
-            filled too. Without the cell it has no stress. Or "file.py:name".
-        params: Values for its other arguments, for attributes of a method's object, or for the
-            constructor of a calculator's class.
-        trainable: The parameters that training may change. Their values are in the result's `params`.
-        units: Its unit of energy and of length, as in ("kcal/mol", "Angstrom") or ("Hartree", "Bohr").
-        returns: "energy,forces" or "energy,gradient" where it returns such a pair. "energy" takes the
-            first item of any tuple.
-        bind: What to fill arguments with where their names do not tell, as in {"v": "flat_positions"}.
-    """
-    return WrappedStructure(
-        function, params=params, trainable=trainable, units=units, returns=returns, bind=dict(bind or {})
-    )
-
-
 class WrappedStructure(RoutedFunction):
     """Always runs in float64: the function subtracts positions itself, and float32 would lose the digits."""
 
@@ -155,7 +124,7 @@ class WrappedStructure(RoutedFunction):
         if count > _LARGEST_SLOW_STRUCTURE and not self._has_own_forces:
             raise WrapError(
                 f"cannot wrap {self._label} for {count:,} atoms: {error}. If it is a sum over pairs, give "
-                "its pair energy and a `cutoff` to wrap_pair. Otherwise write its loops as array expressions"
+                "wrap a `cutoff`. Otherwise write its loops as array expressions"
             ) from error
         self._opaque_reason = str(error)
 
@@ -181,26 +150,15 @@ class WrappedStructure(RoutedFunction):
         result = self._function.run(arguments | options, invalid)
         if isinstance(result, Outcome):
             return result
-        transposed = binding.uses("transposed_positions")
-        outcome = self._returns.outcome(
-            result, positions.T.shape if transposed else positions.shape, *self._units
+        return self._returns.of_structure(
+            result, positions, binding.uses("transposed_positions"), self._units
         )
-        energies = outcome.energies
-        if energies.size != 1 and energies.shape not in ((len(positions),), (len(positions), 1)):
-            raise WrapError(
-                f"{self._label} must return one energy, or one for each of the {len(positions)} atoms, "
-                f"but returned an array of shape {energies.shape}"
-            )
-        gradient = outcome.gradient.T if transposed and outcome.gradient is not None else outcome.gradient
-        return Outcome(energies.reshape(-1 if energies.size > 1 else ()), gradient)
 
     def _trace(self, binding: Binding, structure: Structure, variables: Mapping[str, Tensor]) -> Tensor:
         positions = variables["positions"]
         cell = variables["cell"] if "cell" in variables else torch.tensor(structure.cell)
         arguments = self._initial | self._numbers(variables) | binding.arguments(structure, positions, cell)
-        energies, watch = self._function.trace(arguments, positions, self._returns.energy)
-        self._keep_watch(watch, positions)
-        return energies.flatten() * self._units.energy
+        return self._traced(arguments, positions, self._returns.energy).flatten()
 
     def _each_structure(
         self, batch: Batch, energies_of: Callable[[Structure, dict[str, Tensor]], Tensor]

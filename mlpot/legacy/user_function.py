@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from inspect import Parameter
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,12 +15,12 @@ from torch import Tensor
 from mlpot.errors import WrapError
 from mlpot.legacy.ase_calculators import CalculatorFunction, is_calculator
 from mlpot.references import CodeReference, find_code, reference_to
-from mlpot.tracer.branches import on_each
+from mlpot.tracer.branches import Paths, on_rows
 from mlpot.tracer.call import tracing
 from mlpot.tracer.dispatch import Tracer
 from mlpot.tracer.namespace import Rebinder
 from mlpot.tracer.places import place_of
-from mlpot.tracer.watch import Watch
+from mlpot.tracer.watch import Reads
 
 FunctionSource = Callable[..., Any] | str | CodeReference | Any
 _ONE_ARGUMENT = inspect.Signature([Parameter("x", Parameter.POSITIONAL_ONLY)])
@@ -34,6 +34,14 @@ class Deferred:
 
     def traced(self, tracer: Tracer, rebind: Rebinder) -> Any:
         raise NotImplementedError
+
+
+class Rows(NamedTuple):
+    """The arguments of many calls."""
+
+    columns: list[Tensor]
+    of: Callable[..., Mapping[str, Any]]  # from one row of each column
+    paths: Paths | None  # as `on_rows` takes them
 
 
 class UserFunction:
@@ -114,36 +122,34 @@ class UserFunction:
             ) from error
 
     def trace(
-        self,
-        arguments: Mapping[str, Any],
-        like: Tensor,
-        pick: Callable[[Any], Any],
-        one_at_a_time: tuple[str, ...] = (),
-    ) -> tuple[Tensor, Watch]:
+        self, arguments: Mapping[str, Any] | Rows, like: Tensor, pick: Callable[[Any], Any]
+    ) -> tuple[Tensor, Reads]:
         """Call it with each tensor as a traced array, so that the result can be differentiated.
 
         Args:
-            arguments: By name.
+            arguments: By name; or for many calls, whose results are stacked.
             like: Has the dtype and device to work in.
             pick: Takes the energy out of what the function returns.
-            one_at_a_time: The arguments whose entries it must be given one by one.
 
         Returns:
-            The energy, and a watch on all else that the function read.
+            The energy, and all else that the function read.
         """
         with tracing(self.function, like.dtype, like.device) as (tracer, rebind):
             function = rebind(self.function)
-            if any(map(self.is_attribute, arguments)) and function.__self__ is self.owner:
-                function = MethodType(function.__func__, copy.copy(self.owner))
-            values = {name: _traced(value, tracer, rebind) for name, value in arguments.items()}
 
-            def call(*numbers: Any) -> Any:
-                return pick(self._call(function, values | dict(zip(one_at_a_time, numbers, strict=True))))
+            def call(given: Mapping[str, Any]) -> Any:
+                target = function
+                if any(map(self.is_attribute, given)) and function.__self__ is self.owner:
+                    target = MethodType(function.__func__, copy.copy(self.owner))
+                return pick(self._call(target, {k: _traced(v, tracer, rebind) for k, v in given.items()}))
 
-            result = (
-                on_each(tracer, call, [values[name] for name in one_at_a_time]) if one_at_a_time else call()
-            )
-            return tracer.tensor(result).to(like.dtype), rebind.watch
+            if isinstance(arguments, Rows):
+                result = on_rows(
+                    tracer, lambda *row: call(arguments.of(*row)), arguments.columns, arguments.paths
+                )
+            else:
+                result = tracer.tensor(call(arguments))
+            return result.to(like.dtype), rebind.reads
 
     def _call(self, function: Any, arguments: Mapping[str, Any]) -> Any:
         keywords = dict(arguments)

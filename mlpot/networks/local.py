@@ -1,13 +1,15 @@
 """The local equivariant network of the `fast` preset."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from ase.data import chemical_symbols, covalent_radii
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
-from mlpot.batch import Batch
+from mlpot.batch import Batch, Components
 from mlpot.networks.basis import (
     DEGREES,
     MAXIMUM_DEGREE,
@@ -26,6 +28,19 @@ _SPECIES_CHANNELS = 4
 _LEVELING_WIDTH = 0.4
 
 
+class Sites(NamedTuple):
+    """Atoms with their neighbors in rows, each (atoms, slots) but for `species`."""
+
+    components: Components
+    distances: Tensor
+    mask: Tensor | None  # None where there is no padding
+    species: Tensor
+    neighbor_species: Tensor  # read only if there are several
+
+    def masked(self, values: Tensor) -> Tensor:
+        return values if self.mask is None else torch.where(self.mask, values, 0)
+
+
 class LocalNetwork(Potential):
     """An atom's energy from its own neighbors alone, with correlations of up to five bodies.
 
@@ -42,6 +57,7 @@ class LocalNetwork(Potential):
         seed: For the initial weights; the global generator is left alone.
     """
 
+    _local_form, _local_facts = "sites", ("numbers",)
     # Constants rounded to float32 would spoil rotation invariance after a later cast to float64.
     _float64_buffers = (
         "offsets",
@@ -128,43 +144,57 @@ class LocalNetwork(Potential):
         self.float()
 
     def forward(self, batch: Batch) -> Tensor:
-        species = self.species_of[batch.numbers]
-        density, repulsion, crowding = self.expand(batch)
-        learned = self._read_out(self._correlate(density, species), species)
-        # An atom with no neighbors has exactly its isolated energy; the shift is gone once it has a bond.
-        alone = torch.exp(-16 * crowding).double()
-        reference = self.offsets[species] + self.isolated_shifts[species] * alone
-        return reference + (self.energy_scale * learned + repulsion).double()
+        sites = self.sites(batch)
+        return self.offsets[sites.species] + self._above_offsets(sites).double()
 
-    def expand(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    def sites(self, batch: Batch) -> Sites:
+        neighbors, species = batch.neighborhood(self.radius, self.dtype), self.species_of[batch.numbers]
+        others = species[neighbors.indices] if len(self.offsets) > 1 else neighbors.indices
+        return Sites(neighbors._components, neighbors.distances, neighbors.mask, species, others)
+
+    def _local_energy(self, first: Tensor, *others: Tensor) -> Tensor:
+        components = first[None].unbind(-1)
+        distances = sum((x * x for x in components[1:]), components[0] * components[0]).sqrt()
+        species, neighbor_species = (self.species_of[numbers[None]] for numbers in others)
+        return self._above_offsets(Sites(components, distances, None, species, neighbor_species))
+
+    def _energy_offsets(self, numbers: np.ndarray) -> np.ndarray:
+        return self.offsets[self.species_of].numpy()[numbers]
+
+    def _above_offsets(self, sites: Sites) -> Tensor:
+        density, repulsion, crowding = self.expand(sites)
+        learned = self._read_out(self._correlate(density, sites.species), sites.species)
+        # An atom with no neighbors has exactly its isolated energy; the shift is gone once it has a bond.
+        shift = self.isolated_shifts[sites.species] * torch.exp(-16 * crowding)
+        return shift + (self.energy_scale * learned + repulsion)
+
+    def expand(self, sites: Sites) -> tuple[Tensor, Tensor, Tensor]:
         """All the work on pairs.
 
         Returns:
             The density (16, atoms, densities), the repulsion (atoms,) in eV, and a smooth count of
             neighbors (atoms,).
         """
-        neighbors = batch.neighborhood(self.radius, self.dtype)
-        distances, species = neighbors.distances, self.species_of[batch.numbers]
+        distances, species, neighbor_species = sites.distances, sites.species, sites.neighbor_species
         tables = self.core_distances, self.zbl_strengths, self.zbl_inverse_lengths
         if len(self.offsets) > 1:
-            neighbor_species = species[neighbors.indices]
             core, *zbl = (table.to(self.dtype)[species[:, None], neighbor_species] for table in tables)
         else:
             core, *zbl = (table.to(self.dtype) for table in tables)
         switch = envelope((distances / core.clamp(max=self.radius)) ** 3)
-        repulsion = torch.where(neighbors.mask, switch * zbl_energy(distances, *zbl), 0).sum(1) / 2
+        repulsion = sites.masked(switch * zbl_energy(distances, *zbl)).sum(1) / 2
 
         # Below the shortest distances of the training data the network's input levels off, so whatever
         # it would extrapolate there cannot dig a hole under the repulsion.
         depth = ((core - distances) / (_LEVELING_WIDTH * core)).clamp(0, 1)
         leveled = torch.maximum(distances, (1 - _LEVELING_WIDTH) * core)
         fraction = (leveled + _LEVELING_WIDTH * core * depth**3 * (1 - depth / 2)) / self.radius
-        weight = torch.where(neighbors.mask, envelope(fraction), 0)
+        weight = sites.masked(envelope(fraction))
         radial = weight[:, None] * radial_basis(fraction, self.radial)
         if len(self.offsets) > 1:
-            embedding = self.neighbor_embedding[species].T[:, neighbors.indices].transpose(0, 1)
+            embedding = self.neighbor_embedding.T[:, neighbor_species].transpose(0, 1)
             radial = (embedding[:, :, None] * radial[:, None]).flatten(1, 2)
-        x, y, z = (component / distances for component in neighbors._components)
+        x, y, z = (component / distances for component in sites.components)
         sums = torch.bmm(lobes(x, y, z, self.lobe_axes.to(self.dtype)), radial.mT).transpose(0, 1)
         return _transform(self.from_lobes, sums), repulsion, weight.sum(1)
 

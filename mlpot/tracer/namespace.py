@@ -27,7 +27,7 @@ from mlpot.tracer.dispatch import Tracer
 from mlpot.tracer.library_calls import Callee, LibraryCalls, is_followed_class
 from mlpot.tracer.library_objects import needs_stand_in
 from mlpot.tracer.matrices import Matrix
-from mlpot.tracer.watch import Watch
+from mlpot.tracer.watch import Reads
 
 _LIBRARIES = ("numpy", "scipy", "math", "cmath", "statistics")
 # What comes back from these may depend on the inputs by a way that no tracer sees.
@@ -47,7 +47,7 @@ class _Namespace(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         self[name] = self._rebinder(self._source[name])
         if _package(self.get("__name__")) not in _LIBRARIES:
-            self._rebinder.watch.add_entry(name, self._source, self)
+            self._rebinder.reads.add_entry(self._source, name, self._source, self)
         return self[name]
 
 
@@ -72,7 +72,7 @@ class Rebinder:
         """`home` is the module of the function, whose package counts as the user's even if installed."""
         self._tracer, self._home = tracer, _package(home)
         tracer.follow = self._follow
-        self.watch, self._calls = Watch(), LibraryCalls(tracer, self)
+        self.reads, self._calls = Reads(), LibraryCalls(tracer, self)
         # By id, with the original, which must stay alive for its id to stay its own.
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
         self._namespaces: dict[int, _Namespace] = {}
@@ -107,7 +107,7 @@ class Rebinder:
     def _make(self, value: Any) -> Any:
         kind, each = type(value), self._stand_in
         if kind is np.ndarray:
-            self.watch.add_array(value, copy := as_constant(value))
+            self.reads.add_array(value, copy := as_constant(value))
             return copy
         if kind is np.matrix:
             return Matrix(self._tracer, self._tracer.tensor(each(np.asarray(value))))
@@ -170,12 +170,14 @@ class Rebinder:
         copy = value.copy()
         copy.clear()
         if isinstance(value, dict):
-            self.watch.add("a dictionary", lambda: (*value, *value.values()), lambda: len(copy) != len(value))
+            self.reads.add(
+                value, "a dictionary", lambda: (*value, *value.values()), lambda: len(copy) != len(value)
+            )
             items = list(value.items())
             self._unfinished.append(lambda: copy.update(map(self._stand_in, item) for item in items))
         else:
-            self.watch.add(
-                f"a {type(value).__name__}", partial(tuple, value), lambda: len(copy) != len(value)
+            self.reads.add(
+                value, f"a {type(value).__name__}", partial(tuple, value), lambda: len(copy) != len(value)
             )
             add = copy.update if isinstance(value, set) else copy.extend
             self._unfinished.append(lambda: add([self._stand_in(item) for item in value]))
@@ -217,7 +219,7 @@ class Rebinder:
             self._stand_ins[id(cell)] = cell, copy
             with suppress(ValueError):  # not yet assigned
                 contents = cell.cell_contents
-                self.watch.add(name, lambda: cell.cell_contents)
+                self.reads.add(cell, name, lambda: cell.cell_contents)
                 self._unfinished.append(lambda: setattr(copy, "cell_contents", self._stand_in(contents)))
         return self._stand_ins[id(cell)][1]
 
@@ -262,7 +264,7 @@ class Rebinder:
                     if isinstance(member, cached_property):
                         member.__set_name__(copy, name)
                     if not callable(value):
-                        self.watch.add_entry(name, vars(kind), vars(copy))
+                        self.reads.add_entry(kind, name, vars(kind), vars(copy))
 
         self._unfinished.appendleft(finish)
         return copy
@@ -277,9 +279,9 @@ class Rebinder:
             for name, item in _state(value).items():
                 vars(copy)[name] = self._stand_in(item)
                 if name in getattr(value, "__dict__", ()):
-                    self.watch.add_entry(name, vars(value), vars(copy))
+                    self.reads.add_entry(value, name, vars(value), vars(copy))
                 else:
-                    self.watch.add(name, partial(getattr, value, name, None))
+                    self.reads.add(value, name, partial(getattr, value, name, None))
 
         self._unfinished.append(finish)
         return copy

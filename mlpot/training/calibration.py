@@ -89,7 +89,8 @@ def _whiten_densities(network: LocalNetwork, samples: Sequence[Sample]) -> None:
     """Make the densities of each degree uncorrelated and of unit size, whatever the material's density."""
     chosen = samples[:: max(1, len(samples) // 200)]
     densities = torch.cat(
-        [network.expand(chunk.batch)[0] for chunk in _chunks(chosen, network.offsets.device)], dim=1
+        [network.expand(network.sites(chunk.batch))[0] for chunk in _chunks(chosen, network.offsets.device)],
+        dim=1,
     )
     moments = torch.einsum("map,maq->mpq", densities.double(), densities.double()) / densities.shape[1]
     values, vectors = torch.linalg.eigh(torch.einsum("lm,mpq->lpq", network.degree_sums.double(), moments))

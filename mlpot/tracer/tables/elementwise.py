@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlpot.compiler.values import has_values
+from mlpot.compiler.values import has_values, wants_guards
 from mlpot.tracer.array import is_inexact
 
 Operation = Callable[..., Any]
@@ -24,6 +24,8 @@ def guarded(operation: Operation, singular: Operation | None = None) -> Operatio
 
     def apply(*operands: Any) -> Tensor:
         value = operation(*operands)
+        if not wants_guards():
+            return value
         # Most calls have no such entry, which is quicker to see than to provide for.
         finite = has_values(value) and cmath.isfinite((value.sum() if value.ndim else value).item())
         if finite and (singular is None or not singular(*operands).any()):

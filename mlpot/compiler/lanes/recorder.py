@@ -1,0 +1,77 @@
+"""Running a function on real tensors, and noting each operation that depends on its inputs.
+
+Views need no code of their own, since the real tensors carry their strides. Whatever does not depend on
+the inputs is simply computed, and enters the program as a table.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mlpot.compiler.lanes.lowering import DECOMPOSITIONS, LOWERINGS, SHAPE_ONLY
+from mlpot.compiler.lanes.memory import Memory
+from mlpot.compiler.lanes.program import Program
+from mlpot.errors import NotOneGraphError
+
+MAXIMUM_STATEMENTS = 5000
+
+
+class Recorder(TorchDispatchMode):
+    """Within it, `mlpot.compiler.values` hides the values of all that depends on `inputs`.
+
+    Attributes:
+        wants_guards: False asks the code to leave out its provisions for masked infinities, for speed.
+    """
+
+    def __init__(self, inputs: Sequence[Tensor], wants_guards: bool) -> None:
+        super().__init__()
+        self.wants_guards = wants_guards
+        self._memory = Memory()
+        self._memory.program.arguments += [self._memory.new(tensor).buffer for tensor in inputs]
+        self.varies = self._memory.varies
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Skipping it would import it, which takes as long as importing torch.
+        return False
+
+    def finish(self, outputs: Sequence[Tensor]) -> Program:
+        memory = self._memory
+        for output in outputs:
+            target = memory.new(torch.empty(output.shape, dtype=output.dtype))
+            memory.program.add(tuple(output.shape), target, "{0}", memory.read(output, output.shape))
+            memory.program.arguments.append(target.buffer)
+        return memory.program
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        flat = [
+            x for arg in (*args, *kwargs.values()) for x in (arg if isinstance(arg, list | tuple) else [arg])
+        ]
+        tensors = [x for x in flat if isinstance(x, Tensor)]
+        if name in SHAPE_ONLY or func.is_view or not any(map(self.varies, tensors)):
+            return func(*args, **kwargs)
+        if len(self._memory.program.statements) > MAXIMUM_STATEMENTS:
+            raise NotOneGraphError(f"it has more than the limit of {MAXIMUM_STATEMENTS:,} operations")
+        if any(tensor.is_complex() for tensor in tensors):
+            raise NotOneGraphError("it uses complex numbers")
+        if name.endswith("_") and not name.startswith("__"):
+            with self:
+                values = args[1] if name == "copy_" else getattr(torch.ops.aten, name[:-1])(*args, **kwargs)
+            self._memory.overwrite(args[0], values)
+            return args[0]
+        if name in LOWERINGS:
+            result = func(*args, **kwargs)
+            if result.is_complex():
+                raise NotOneGraphError("it uses complex numbers")
+            if result.numel():
+                LOWERINGS[name](self._memory, func, result, *args, **kwargs)
+            return result
+        with self:
+            result = DECOMPOSITIONS.get(name, func.decompose)(*args, **kwargs)
+        if result is NotImplemented:
+            raise NotOneGraphError(f"the operation {name} has no vectorized form")
+        return result

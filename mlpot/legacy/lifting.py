@@ -1,0 +1,167 @@
+"""A function of all the positions that is a sum over pairs, run over a neighbor list.
+
+Given two atoms, such a function is its own pair energy. That it is nothing more is proved on small clusters.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import combinations_with_replacement
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlpot.batch import Batch
+from mlpot.compiler.values import is_symbolic
+from mlpot.errors import InputError, WrapError
+from mlpot.geometry import Structure
+from mlpot.legacy.binding import BOXES, Binding, possible_sources
+from mlpot.legacy.forms import Sources, choose_sources
+from mlpot.legacy.pair import Facts, PairSum
+from mlpot.legacy.pair_proof import PairProof, small_cluster
+from mlpot.legacy.results import Outcome
+from mlpot.legacy.user_function import FunctionSource
+
+# Along a body diagonal, a minimum image in a box of the function's own takes longest to set in.
+DIRECTION = np.full(3, 3**-0.5)
+
+
+class WrappedPairSum(PairSum):
+    def __init__(self, source: FunctionSource, /, *, bind: Mapping[str, str], **settings: Any) -> None:
+        super().__init__(source, bind=bind, **settings)
+        self._options = possible_sources(self._function, {*self._initial, *self._function.preset}, bind)
+        self._reads_details = any({"atoms", "masses"} & set(sources) for sources in self._options.values())
+        self._scalar, self._binding = True, Binding(self._function, {}, 1.0)
+        self._bound_with_charges: bool | None = None
+        self._elements: list[int] = []
+        self._proof = PairProof(self._label, self._radius, self._real_cluster, self._real_dimer, self._warn)
+        # Too large for any image to come within reach.
+        self._cell = np.eye(3) * 2.0 ** np.ceil(np.log2(256 * self._radius))
+
+    def _admit(self, batch: Batch) -> None:
+        for structure in batch._structures:
+            self._bind_for(structure)
+            present = np.flatnonzero(np.bincount(structure.numbers)).tolist()
+            if not set(present) <= set(self._elements):
+                self._elements = sorted({*self._elements, *present})
+                self._graph_version += 1
+            key = "proof", *present, *(structure.details() if self._reads_details else ())
+            if key not in self._verified:
+                self._proof.require_sum_over_pairs(structure, self._cell)
+                self._verified.add(key)
+            self._proof.require_same_box(structure, self._cell)
+        super()._admit(batch)
+
+    def _bind_for(self, structure: Structure) -> None:
+        charged = structure.charges is not None
+        if charged == self._bound_with_charges:
+            return
+        parameters = self._function.signature.parameters
+        options = {
+            name: sources
+            for name, sources in self._options.items()
+            if charged
+            or sources != ("charges",)
+            or name not in parameters
+            or parameters[name].default is parameters[name].empty
+        }
+        if ("charges",) in options.values() and not charged:
+            raise InputError(
+                f"{self._label} takes charges, but the structure has none: call set_initial_charges"
+            )
+        cluster = small_cluster(structure, 7, self._radius, self._cell, seed=0)
+        try:
+            sources, _ = choose_sources(self._function, options, cluster, self._attempt)
+        except WrapError as error:
+            raise WrapError(
+                f"with a cutoff, a function must take any number of atoms, but {error}"
+            ) from error
+        self._binding = Binding(self._function, sources, self._units.length)
+        reads = {
+            "numbers": ("numbers", "symbols", "masses", "atoms"),
+            "charges": ("charges", "atoms") * charged,
+        }
+        facts = tuple(name for name, sources in reads.items() if self._binding.uses(*sources))
+        if facts != self._local_facts or self._bound_with_charges is None:
+            self._verified.clear()
+            self._graph_version += 1
+        self._local_facts, self._bound_with_charges = facts, charged
+
+    def _outcome(
+        self, binding: Binding, structure: Structure, variables: Mapping[str, Any], invalid: str = "ignore"
+    ) -> Outcome:
+        arguments = binding.arguments(structure, structure.positions, structure.cell)
+        result = self._function.run(self._initial | self._numbers(variables) | arguments, invalid)
+        return self._returns.of_structure(
+            result, structure.positions, binding.uses("transposed_positions"), self._units
+        )
+
+    def _attempt(self, sources: Sources, structure: Structure, invalid: str) -> np.ndarray:
+        binding = Binding(self._function, sources, self._units.length)
+        energies = self._outcome(binding, structure, self._fitted_values(), invalid).energies
+        if not np.isfinite(energies).all():
+            raise WrapError(f"{self._label} itself returns NaN or infinity")
+        return energies
+
+    def _real_cluster(self, structure: Structure) -> float:
+        return float(self._outcome(self._binding, structure, self._fitted_values()).energies.sum())
+
+    def _real_dimer(self, structure: Structure, first: int, second: int, vector: np.ndarray) -> float:
+        """Of two atoms of `structure`, of which it is told only what a pair energy may depend on."""
+        charges = None if structure.charges is None else structure.charges[[first, second]]
+        dimer = self._dimer(structure.numbers[[first, second]], charges)
+        return self._real_cluster(replace(dimer, positions=np.array([np.zeros(3), vector])))
+
+    def _dimer(self, numbers: Any, charges: Any) -> Structure:
+        periodic = np.full(3, self._binding.uses(*BOXES, "atoms"))
+        return Structure(np.zeros((2, 3)), np.array(numbers), self._cell, periodic, charges, {}, {})
+
+    def _run_once(self, facts: Facts, variables: Mapping[str, Any]) -> Outcome:
+        numbers = [facts.get(name, self._elements[0]) for name in ("numbers_i", "numbers_j")]
+        charges = np.array([facts["charges_i"], facts["charges_j"]]) if "charges_i" in facts else None
+        dimer = replace(
+            self._dimer(numbers, charges), positions=np.outer([0, variables["distances"]], DIRECTION)
+        )
+        energies, gradient, _ = self._outcome(self._binding, dimer, variables)
+        return Outcome(energies.sum(), None if gradient is None else gradient[1] @ DIRECTION)
+
+    def _trace(self, facts: Facts, variables: Mapping[str, Tensor]) -> Tensor:
+        charges = [facts[name] for name in ("charges_i", "charges_j") if name in facts]
+        if "numbers_i" not in facts:
+            return self._trace_dimers((self._elements[0],) * 2, charges, variables)
+        # Once for each pair of elements, with real numbers and symbols, since those often key a dictionary.
+        energies = torch.zeros_like(variables["distances"])
+        in_order = facts["numbers_i"] <= facts["numbers_j"]
+        low, high = (
+            torch.where(in_order, facts[a], facts[b])
+            for a, b in (("numbers_i", "numbers_j"), ("numbers_j", "numbers_i"))
+        )
+        charges = [torch.where(in_order, a, b) for a, b in zip(charges, charges[::-1], strict=True)]
+        for pair in combinations_with_replacement(self._elements, 2):
+            chosen = (low == pair[0]) & (high == pair[1])
+            # A pair of elements that have never met is not needed, and the function may not know it.
+            if is_symbolic(chosen) and pair in self._verified or not is_symbolic(chosen) and chosen.any():
+                energies = torch.where(chosen, self._trace_dimers(pair, charges, variables), energies)
+        return energies
+
+    def _verify_pair(self, pair: tuple[int, int], structure: Structure | None) -> None:
+        super()._verify_pair(pair, structure)
+        self._graph_version += 1
+
+    def _trace_dimers(
+        self, pair: tuple[int, ...], charges: list[Tensor], variables: Mapping[str, Tensor]
+    ) -> Tensor:
+        distances = variables["distances"]
+        along, cell = distances.new_tensor(np.outer([0, 1], DIRECTION)), distances.new_tensor(self._cell)
+
+        def arguments(distance: Tensor, *row: Tensor) -> dict[str, Any]:
+            dimer = self._dimer(pair, torch.stack(row) if row else None)
+            positions = torch.stack([along[0], distance * along[1]])
+            return self._initial | self._numbers(variables) | self._binding.arguments(dimer, positions, cell)
+
+        return (
+            self._trace_rows(pair, [distances, *charges], arguments, self._returns.energy)
+            .reshape(len(distances), -1)
+            .sum(1)
+        )
