@@ -27,3 +27,19 @@ def box_energy(
     fractions = (positions[first] - positions[second]) @ np.linalg.inv(cell)
     distances = np.linalg.norm((fractions - np.round(fractions)) @ cell, axis=1)
     return float(np.where(distances < cutoff, pair_energy(distances, epsilon, sigma), 0.0).sum())
+
+
+def loop_energy(
+    positions: np.ndarray, box: np.ndarray, epsilon: float = 1.0, sigma: float = 1.0, cutoff: float = 2.5
+) -> float:
+    """The textbook double loop in a box of three lengths, for `mlpot.wrap` with a cutoff."""
+    total = 0.0
+    for i in range(len(positions) - 1):
+        for j in range(i + 1, len(positions)):
+            d = positions[i] - positions[j]
+            d -= box * np.round(d / box)
+            r2 = np.dot(d, d)
+            if r2 < cutoff**2:
+                sixth = (sigma**2 / r2) ** 3
+                total += 4 * epsilon * sixth * (sixth - 1)
+    return total
