@@ -33,9 +33,18 @@ def run_lammps(program: str, case: Case, atoms: Atoms, steps: int) -> tuple[floa
     # LAMMPS's metal units have ps, and a mass that makes ASE's velocities right in them.
     picosecond = 1000 * units.fs
     lengths = atoms.cell.lengths().tolist()
-    data = [f"\n{len(atoms)} atoms\n1 atom types", *(f"0 {x!r} {k}lo {k}hi" for x, k in zip(lengths, "xyz", strict=True))]
-    for title, prefix, rows in (("Atoms", " 1", atoms.get_positions(wrap=True)), ("Velocities", "", atoms.get_velocities() * picosecond)):
-        data += [f"\n{title}\n", *(f"{k + 1}{prefix} {x!r} {y!r} {z!r}" for k, (x, y, z) in enumerate(rows.tolist()))]
+    data = [
+        f"\n{len(atoms)} atoms\n1 atom types",
+        *(f"0 {x!r} {k}lo {k}hi" for x, k in zip(lengths, "xyz", strict=True)),
+    ]
+    for title, prefix, rows in (
+        ("Atoms", " 1", atoms.get_positions(wrap=True)),
+        ("Velocities", "", atoms.get_velocities() * picosecond),
+    ):
+        data += [
+            f"\n{title}\n",
+            *(f"{k + 1}{prefix} {x!r} {y!r} {z!r}" for k, (x, y, z) in enumerate(rows.tolist())),
+        ]
     script = f"""units metal
 read_data atoms.data
 mass 1 {atoms.get_masses()[0]}
@@ -49,7 +58,15 @@ run {steps}
 """
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "atoms.data").write_text("\n".join(data) + "\n")
-        output = subprocess.run([program, "-log", "none"], input=script, cwd=folder, env=ONE_THREAD, capture_output=True, text=True, check=True).stdout
+        output = subprocess.run(
+            [program, "-log", "none"],
+            input=script,
+            cwd=folder,
+            env=ONE_THREAD,
+            capture_output=True,
+            text=True,
+            check=True,
+        ).stdout
         forces = np.loadtxt(Path(folder, "forces.txt"), skiprows=9)
     return float(re.findall(r"Loop time of (\S+)", output)[-1]) / steps, forces
 
@@ -59,5 +76,7 @@ def run_mace(python: str, atoms: Atoms) -> float:
     with tempfile.TemporaryDirectory() as folder:
         ase.io.write(Path(folder, "atoms.xyz"), atoms.copy())
         command = [python, str(Path(__file__).resolve().with_name("mace_step.py")), "atoms.xyz"]
-        output = subprocess.run(command, cwd=folder, env=ONE_THREAD, capture_output=True, text=True, check=True).stdout
+        output = subprocess.run(
+            command, cwd=folder, env=ONE_THREAD, capture_output=True, text=True, check=True
+        ).stdout
     return float(output.split()[-1])

@@ -38,7 +38,10 @@ def against_lammps(name: str, case: Case, options: argparse.Namespace) -> None:
     if name in CLASSICAL:
         error = np.abs(run_lammps(options.lammps, case, atoms, 1)[1] - atoms.get_forces()).max()
         print(f"{name}: forces differ from LAMMPS's by {error:.1e} eV/Å")
-    ours, theirs = lambda: case.time_steps(atoms, steps), lambda: run_lammps(options.lammps, case, atoms, steps)[0]
+    ours, theirs = (
+        lambda: case.time_steps(atoms, steps),
+        lambda: run_lammps(options.lammps, case, atoms, steps)[0],
+    )
     peer = "LAMMPS" if name in CLASSICAL else "LAMMPS tersoff"
     report(f"{name} / {peer}", ours, theirs, options.rounds, 1e6 / len(atoms), "µs per atom")
 
@@ -69,7 +72,14 @@ def on_two_cores(name: str, case: Case, options: argparse.Namespace) -> None:
         torch.set_num_threads(1)
         return seconds
 
-    report(f"{name}, {len(atoms):,} atoms: one core / two", lambda: on(1), lambda: on(2), options.rounds, 1e6 / len(atoms), "µs per atom")
+    report(
+        f"{name}, {len(atoms):,} atoms: one core / two",
+        lambda: on(1),
+        lambda: on(2),
+        options.rounds,
+        1e6 / len(atoms),
+        "µs per atom",
+    )
 
 
 def second_process(name: str, options: argparse.Namespace) -> None:

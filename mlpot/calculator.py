@@ -3,8 +3,10 @@
 import math
 import os
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 from ase import Atoms
 from ase.calculators.calculator import BaseCalculator, PropertyNotImplementedError, all_changes
@@ -14,7 +16,7 @@ from mlpot.neighbors import NeighborCache
 from mlpot.placement import placed_copy
 from mlpot.potential import Potential, cutoffs_of, device_of
 from mlpot.serving import CompileMode, TermRunner
-from mlpot.snapshot import Snapshot, State
+from mlpot.snapshot import Results, Snapshot, State, state_of
 from mlpot.store import load
 
 _PROPERTIES = frozenset(["energy", "free_energy", "forces", "energies", "stress"])
@@ -87,14 +89,21 @@ class MLPotCalculator(BaseCalculator):
         self.results: dict[str, Any] = {}
 
     def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
-        return [] if State.of(atoms, self._reads_details) == self._state else list(all_changes)
+        return [] if state_of(atoms, self._reads_details, self._state) is self._state else list(all_changes)
+
+    def get_forces(self, atoms: Atoms | None = None) -> np.ndarray:
+        # Spelled out, since an integrator asks three times in each step.
+        state = self._state if atoms is None else state_of(atoms, self._reads_details, self._state)
+        if state is None or state is not self._state:
+            self._calculate(atoms, state, False)
+        return self.results["forces"].copy()
 
     def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
         if name not in _PROPERTIES:
             raise PropertyNotImplementedError(f"{name} is not implemented")
-        state = self._state if atoms is None else State.of(atoms, self._reads_details)
+        state = self._state if atoms is None else state_of(atoms, self._reads_details, self._state)
         left_out = name == "stress" and not self._wants_stress and name not in self.results
-        if state is None or state != self._state or left_out:
+        if state is None or state is not self._state or left_out:
             if not allow_calculation:
                 return None
             self._calculate(atoms, None if atoms is None else state, name == "stress")
@@ -116,20 +125,17 @@ class MLPotCalculator(BaseCalculator):
         if atoms is None:
             raise InputError("the calculator has no structure yet: pass an Atoms")
         self._wants_stress |= wants_stress
-        self.reset()
-        state = state or State.of(atoms, self._reads_details)
+        self._state, self.results = None, {}
+        state = state or state_of(atoms, self._reads_details, None)
         snapshot = Snapshot(atoms, state, self._caches, self._wants_stress)
         terms = [runner(snapshot) for runner in self._runners]
-        energy, energies, forces, strain_gradient = (
-            terms[0] if len(terms) == 1 else map(sum, zip(*terms, strict=True))
-        )
+        energy, energies, forces, strain_gradient = reduce(_added, terms)
         results = {"energy": energy, "free_energy": energy, "forces": forces}
-        if all(runner.term.has_atom_energies for runner in self._runners):
+        if self._potential.has_atom_energies:
             results["energies"] = energies
         if self._volume[0] != state.cell:
             self._volume = state.cell, snapshot.structure.volume
-        has_stress = self._volume[1] and all(runner.term.has_stress for runner in self._runners)
-        if has_stress and not math.isnan(sum(strain_gradient.tolist())):
+        if self._volume[1] and self._potential.has_stress and not math.isnan(strain_gradient[0]):
             results["stress"] = strain_gradient / self._volume[1]
         self.results, self._state, self.atoms = results, state, atoms
 
@@ -149,3 +155,7 @@ class MLPotCalculator(BaseCalculator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self._start()
+
+
+def _added(first: Results, second: Results) -> Results:
+    return first[0] + second[0], first[1] + second[1], first[2] + second[2], first[3] + second[3]

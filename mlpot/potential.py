@@ -150,7 +150,7 @@ class Potential(nn.Module):
         return self._local_energy(vectors, torch.tensor(atom.number), torch.tensor(atom.numbers)).item()
 
     def _after_comparison(self, agrees: bool) -> bool:
-        """Told whether a kernel gave `_reference_energy`. False if it did not, and a new one would not either."""
+        """Told whether a kernel gave `_reference_energy`. False if no rebuilt kernel would, either."""
         return agrees
 
     def _graph_key(self, batch: Batch) -> Hashable | None:

@@ -1,5 +1,6 @@
 """Running one term again and again: eagerly at first, and compiled once that pays."""
 
+import threading
 import time
 import warnings
 from collections.abc import Hashable
@@ -55,6 +56,8 @@ class TermRunner:
         self._weights = dict(term.named_parameters()) | dict(term.named_buffers())
         self._graphs: dict[Hashable, _Graph] = {}
         self.local: LocalRunner | None = None
+        # Two threads in one C++ stepper would corrupt its memory.
+        self._lock = threading.Lock()
         self._is_local = mode is not False and term._local_form is not None and self._device.type == "cpu"
         # Until there is a `local` runner, the time spent without one; None before the first try.
         self._seconds_waited: float | None = None
@@ -79,11 +82,12 @@ class TermRunner:
         self._seconds_waited = (self._seconds_waited or 0) + min(
             time.perf_counter() - start, LOCAL_SECONDS / 4
         )
+        strain = strain if np.isfinite(strain).all() else np.full_like(strain, np.nan)
         if not np.isfinite(energies.sum() + forces.sum()):
             refuse_coincident_atoms(snapshot.structure)
             broken = np.flatnonzero(~np.isfinite(energies + forces.sum(axis=1)))[:10].tolist()
             raise InputError(f"{self.term._label} gives a NaN or infinite energy or force on atoms {broken}")
-        return Results(float(energies.sum()), energies, np.ascontiguousarray(forces), strain[0])
+        return float(energies.sum()), energies, np.ascontiguousarray(forces), strain[0]
 
     def _locally(self, snapshot: Snapshot) -> Results | None:
         local = self.local
@@ -95,7 +99,8 @@ class TermRunner:
                     return None
                 # What an earlier process has built is used from the first call.
                 local = LocalRunner(self.term, self._skin, may_build=pays)
-            results = local(snapshot)
+            with self._lock:
+                results = local(snapshot)
             self.local, local.may_build = local, True
             return results
         except NotCachedError:

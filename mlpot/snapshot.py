@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,27 +13,43 @@ from mlpot.geometry import Structure, details_of
 from mlpot.neighbors import NeighborCache
 
 
-class State(NamedTuple):
-    """Equal for two moments at which any potential has the same results."""
+class State:
+    """All in an `Atoms` that results may depend on, as bytes. Parts that have not changed are shared."""
 
-    positions: bytes
-    cell: tuple[bytes, bytes]  # with the pbc
-    atoms: tuple[Any, ...]  # numbers, charges, and the details where they matter
+    __slots__ = ("cell", "others", "numbers", "positions")
 
-    @classmethod
-    def of(cls, atoms: Atoms, with_details: bool) -> "State":
-        # ASE's own comparison takes longer than a whole small MD step, and overlooks tiny moves.
-        arrays = atoms.arrays
-        charges = arrays.get("initial_charges")
-        return cls(
-            arrays["positions"].astype(np.float64, copy=False).tobytes(),
-            (atoms.cell.array.tobytes(), atoms.pbc.tobytes()),
-            (
-                arrays["numbers"].tobytes(),
-                charges is not None and charges.tobytes(),
-                with_details and details_of(atoms),
-            ),
-        )
+    def __init__(self, positions: bytes, cell: bytes, numbers: bytes, others: Any) -> None:
+        # The cell has the pbc too. The others are the charges, and the details where they matter.
+        self.positions, self.cell, self.numbers, self.others = positions, cell, numbers, others
+
+
+def state_of(atoms: Atoms, with_details: bool, last: State | None) -> State:
+    """`last` itself if nothing has changed. ASE's own comparison costs more than a whole small MD step."""
+    arrays = atoms.arrays
+    positions, numbers = arrays["positions"], arrays["numbers"]
+    cell, others = atoms.cell.array.tobytes() + atoms.pbc.tobytes(), None
+    if with_details or "initial_charges" in arrays:
+        others = np.array(arrays.get("initial_charges", ())).tobytes(), with_details and details_of(atoms)
+    # `startswith` compares with an array's memory without copying it, if that is in one piece.
+    try:
+        if (
+            last
+            and len(last.numbers) == numbers.nbytes
+            and last.numbers.startswith(numbers)
+            and last.others == others
+        ):
+            if last.cell == cell and last.positions.startswith(positions):
+                return last
+            return State(positions.astype(float, copy=False).tobytes(), cell, last.numbers, others)
+    except ValueError:
+        if last and (last.positions, last.cell, last.numbers, last.others) == (
+            positions.tobytes(),
+            cell,
+            numbers.tobytes(),
+            others,
+        ):
+            return last
+    return State(positions.astype(float, copy=False).tobytes(), cell, numbers.tobytes(), others)
 
 
 class Snapshot:
@@ -54,10 +70,6 @@ class Snapshot:
         return batch if device.type == "cpu" else batch.to(device)
 
 
-class Results(NamedTuple):
-    """Of one term or of their sum, in float64."""
-
-    energy: float  # eV
-    energies: np.ndarray  # (atoms,) eV
-    forces: np.ndarray  # (atoms, 3) eV/Å
-    strain_gradient: np.ndarray  # (6,) eV
+# Of one term or of their sum, in float64: the energy, each atom's energy, the (atoms, 3) forces, and the six
+# strain gradients. A plain tuple, since a small step is a few microseconds in all.
+Results = tuple[float, np.ndarray, np.ndarray, np.ndarray]

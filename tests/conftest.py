@@ -11,6 +11,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def empty_kernel_cache(tmp_path_factory):
+    """One for each run, so that no test depends on what the user has built before."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLPOT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def seeded_torch():
     torch.manual_seed(0)

@@ -55,6 +55,16 @@ def evaluate(potential, atoms, **options):
     return calculator.results
 
 
+def used_kernels(calculator):
+    """Whether every result so far came from the terms' own C++ kernels."""
+    return all(runner.local is not None and not runner.local._failures for runner in calculator._runners)
+
+
+def served(calculator, atoms):
+    calculator.get_forces(atoms)
+    return calculator.results
+
+
 def assert_same(found, expected, tolerance=1e-9, names=("energy", "forces", "stress")):
     for name in names:
         assert (name in found) == (name in expected)

@@ -1,3 +1,5 @@
+"""Graphs built by Inductor, which serve all but the local terms on a CPU, and every term on a GPU."""
+
 import gc
 import os
 import subprocess
@@ -15,16 +17,19 @@ from mlpot import MLPotCalculator, serving
 from mlpot.compiler import kernel
 from mlpot.compiler.tracing import Trace
 from mlpot.errors import CompileError, NotOneGraphError
-from tests.helpers import ROOT, assert_same, evaluate, morse_pair, network, silicon_carbide
+from mlpot.legacy.pair import PairSum
+from mlpot.networks.local import LocalNetwork
+from tests.helpers import ROOT, assert_same, evaluate, morse_pair, network, served, silicon_carbide
+
+
+@pytest.fixture(autouse=True)
+def no_local_kernels(monkeypatch):
+    for kind in (PairSum, LocalNetwork):
+        monkeypatch.setattr(kind, "_local_form", None)
 
 
 def compilations(calculator):
     return [runner.compilations for runner in calculator._runners]
-
-
-def served(calculator, atoms):
-    calculator.get_forces(atoms)
-    return calculator.results
 
 
 @pytest.mark.parametrize(("build", "tolerance"), [(morse_pair, 1e-9), (network, 2e-4)])
@@ -170,14 +175,14 @@ def test_pair_function_may_allocate_by_len(without_inductor):
     assert compilations(calculator) == [1]
 
 
-def test_without_a_compiler_auto_warns_once_and_true_raises():
+def test_without_a_compiler_auto_warns_once_and_true_raises(tmp_path):
     script = """
 import warnings, pytest, mlpot, mlpot.serving
 from tests.helpers import *
-mlpot.serving.COMPILE_SECONDS = 0.0
-potential = morse_pair() + network()
+mlpot.serving.COMPILE_SECONDS = mlpot.serving.LOCAL_SECONDS = 0.0
+potential = morse_pair() + network() + Gaussians(4.0)
 with pytest.raises(mlpot.MLPotError, match="no C.. compiler"):
-    mlpot.MLPotCalculator(potential, compile=True)
+    mlpot.MLPotCalculator(potential, compile=True).get_forces(silicon_carbide())
 calculator = mlpot.MLPotCalculator(potential)
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
@@ -186,5 +191,5 @@ with warnings.catch_warnings(record=True) as caught:
         assert_same(calculator.results, evaluate(potential, atoms))
 assert sum("no C++ compiler" in str(warning.message) for warning in caught) == 1
 """
-    environment = os.environ | {"CXX": "no-such-compiler"}
+    environment = os.environ | {"CXX": "no-such-compiler", "MLPOT_CACHE": str(tmp_path)}
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment).returncode == 0

@@ -118,7 +118,7 @@ def one_at_a_time(r, numbers_i, numbers_j, depth=0.1):
     return depth * math.exp(-r) * (1 if numbers_i == numbers_j else -3)
 
 
-def test_pair_function_of_one_distance_compiles(without_inductor):
+def test_pair_function_of_one_distance_compiles():
     atoms = silicon_carbide()
     i, j, r = neighbor_list("ijd", atoms, 4.0)
     calculator = mlpot.MLPotCalculator(mlpot.wrap_pair(one_at_a_time, 4.0, trainable=["depth"]), compile=True)
@@ -129,7 +129,7 @@ def test_pair_function_of_one_distance_compiles(without_inductor):
         calculator.get_forces(Atoms("C2", [[0, 0, 0], [0, 0, 0.3]]))
 
 
-def test_pair_function_with_masks_or_a_bounded_table_compiles(without_inductor):
+def test_pair_function_with_masks_or_a_bounded_table_compiles():
     table = interp1d(np.linspace(1, 4, 50), np.exp(-np.linspace(1, 4, 50)), "cubic")
 
     def masked(r):

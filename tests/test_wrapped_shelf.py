@@ -1,4 +1,4 @@
-"""The shelf of potentials through `mlpot.wrap`, against LAMMPS and NIST."""
+"""The shelf of potentials through `mlpot.wrap` and `mlpot.wrap_site`, against LAMMPS and NIST."""
 
 import json
 
@@ -7,7 +7,7 @@ import pytest
 
 import mlpot
 from calculators import spce
-from tests.helpers import shared
+from tests.helpers import shared, used_kernels
 from tests.shelf_cases import lammps_cases
 
 
@@ -18,6 +18,17 @@ def test_energy_forces_and_stress_are_those_of_lammps(case):
     assert calculator.get_forces(case.atoms) == pytest.approx(case.forces, abs=1e-8)
     assert calculator.get_stress(case.atoms) == pytest.approx(case.stress, abs=1e-9)
     assert calculator._potential._opaque_reason is None
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("case", lammps_cases(), ids=lambda case: case.name)
+def test_site_energies_are_those_of_lammps(case, compile):
+    model = case.factory()
+    calculator = mlpot.MLPotCalculator(mlpot.wrap_site(model.site_energy, model.cutoff), compile=compile)
+    assert calculator.get_potential_energy(case.atoms) == pytest.approx(case.energy, abs=1e-9)
+    assert calculator.get_forces(case.atoms) == pytest.approx(case.forces, abs=1e-8)
+    assert calculator.get_stress(case.atoms) == pytest.approx(case.stress, abs=1e-9)
+    assert calculator._potential._opaque_reason is None and (not compile or used_kernels(calculator))
 
 
 def test_water_has_the_energy_of_nist_and_exact_derivatives():

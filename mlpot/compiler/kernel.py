@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlpot.compiler.cache import NO_COMPILER
 from mlpot.compiler.tracing import AxisNames, Trace, named_sizes
 from mlpot.errors import CompileError, NotOneGraphError
 
@@ -27,9 +28,7 @@ def require_compiler(device: torch.device) -> None:
     try:
         get_cpp_compiler()
     except (RuntimeError, OSError) as error:
-        raise CompileError(
-            "no C++ compiler was found: install g++ or clang++, or name one in the CXX variable"
-        ) from error
+        raise CompileError(NO_COMPILER) from error
     if device.type == "cuda" and not has_triton():
         raise CompileError("compiling for CUDA needs Triton: pip install triton")
 

@@ -120,7 +120,7 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _is_collection(value: Any) -> bool:
-    """Tuples, and nested lists that hold indices. As an array, `(0, 1) in bonds` would mean something else."""
+    """Tuples, and nested lists that hold indices. As an array, `(0, 1) in bonds` would change meaning."""
     if not isinstance(value, list) or np.ndim(value) < 2:
         return isinstance(value, tuple)
     return isinstance(value[0], tuple) or not all(isinstance(x, float) for x in np.array(value, object).flat)

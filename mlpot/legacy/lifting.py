@@ -19,12 +19,9 @@ from mlpot.geometry import Structure
 from mlpot.legacy.binding import BOXES, Binding, possible_sources
 from mlpot.legacy.forms import Sources, choose_sources
 from mlpot.legacy.pair import Facts, PairSum
-from mlpot.legacy.pair_proof import PairProof, small_cluster
+from mlpot.legacy.pair_proof import DIAGONAL, PairProof, small_cluster
 from mlpot.legacy.results import Outcome
 from mlpot.legacy.user_function import FunctionSource
-
-# Along a body diagonal, a minimum image in a box of the function's own takes longest to set in.
-DIRECTION = np.full(3, 3**-0.5)
 
 
 class WrappedPairSum(PairSum):
@@ -50,7 +47,7 @@ class WrappedPairSum(PairSum):
             if key not in self._verified:
                 self._proof.require_sum_over_pairs(structure, self._cell)
                 self._verified.add(key)
-            self._proof.require_same_box(structure, self._cell)
+            self._proof.require_same_box(structure)
         super()._admit(batch)
 
     def _bind_for(self, structure: Structure) -> None:
@@ -121,10 +118,10 @@ class WrappedPairSum(PairSum):
         numbers = [facts.get(name, self._elements[0]) for name in ("numbers_i", "numbers_j")]
         charges = np.array([facts["charges_i"], facts["charges_j"]]) if "charges_i" in facts else None
         dimer = replace(
-            self._dimer(numbers, charges), positions=np.outer([0, variables["distances"]], DIRECTION)
+            self._dimer(numbers, charges), positions=np.outer([0, variables["distances"]], DIAGONAL)
         )
         energies, gradient, _ = self._outcome(self._binding, dimer, variables)
-        return Outcome(energies.sum(), None if gradient is None else gradient[1] @ DIRECTION)
+        return Outcome(energies.sum(), None if gradient is None else gradient[1] @ DIAGONAL)
 
     def _trace(self, facts: Facts, variables: Mapping[str, Tensor]) -> Tensor:
         charges = [facts[name] for name in ("charges_i", "charges_j") if name in facts]
@@ -153,7 +150,7 @@ class WrappedPairSum(PairSum):
         self, pair: tuple[int, ...], charges: list[Tensor], variables: Mapping[str, Tensor]
     ) -> Tensor:
         distances = variables["distances"]
-        along, cell = distances.new_tensor(np.outer([0, 1], DIRECTION)), distances.new_tensor(self._cell)
+        along, cell = distances.new_tensor(np.outer([0, 1], DIAGONAL)), distances.new_tensor(self._cell)
 
         def arguments(distance: Tensor, *row: Tensor) -> dict[str, Any]:
             dimer = self._dimer(pair, torch.stack(row) if row else None)

@@ -56,6 +56,6 @@ class LocalFunction(RoutedFunction):
             if argument.name not in known and argument.default is Parameter.empty:
                 raise WrapError(
                     f"argument {argument.name!r} of {self._label} has no value: pass "
-                    f"params={{{argument.name!r}: ...}}. Only {', '.join(known)} are filled from the structure."
+                    f"params={{{argument.name!r}: ...}}. The structure fills only {', '.join(known)}"
                 )
         return first.name, tuple(argument.name for argument in free if argument.name in known)

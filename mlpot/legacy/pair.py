@@ -105,7 +105,7 @@ class PairSum(LocalFunction):
     def _opaque(self, facts: Facts, variables: Mapping[str, Tensor]) -> Tensor:
         if not self._has_own_forces:
             self._warn(
-                "gets its forces from finite differences: six calls or more for each pair. mlpot.check says why"
+                "gets its forces from finite differences: six calls for each pair. mlpot.check says why"
             )
         run = partial(self._run, {name: values_of(column) for name, column in facts.items()})
         return OpaquePairs(run, self._trainable)(*variables.values())
@@ -144,7 +144,7 @@ class PairSum(LocalFunction):
         )
 
     def _facts_of(self, batch: Batch, indices: Tensor) -> dict[str, Tensor]:
-        facts = {}
+        facts: dict[str, Tensor] = {}
         for name in self._local_facts:
             values = batch.numbers if name == "numbers" else batch.charges.to(self.dtype)
             facts |= {f"{name}_i": values[:, None].expand(indices.shape), f"{name}_j": values[indices]}
@@ -192,7 +192,8 @@ class PairSum(LocalFunction):
 
     def _verify_pair(self, pair: tuple[int, int], structure: Structure | None) -> None:
         def facts(count: int, order: int = 1) -> dict[str, np.ndarray]:
-            random, columns = np.random.default_rng(0), {}
+            random = np.random.default_rng(0)
+            columns: dict[str, np.ndarray] = {}
             if "numbers" in self._local_facts:
                 columns |= dict(
                     zip(FACTS[:2], (np.full(count, number) for number in pair[::order]), strict=True)

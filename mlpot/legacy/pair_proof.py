@@ -10,7 +10,8 @@ from mlpot.errors import WrapError
 from mlpot.geometry import Structure
 
 _SIZES = (3, 4, 7, 12)
-_DIAGONAL = np.full(3, 3**-0.5)
+# Along a body diagonal, a minimum image in a box of the function's own takes longest to set in.
+DIAGONAL = np.full(3, 3**-0.5)
 
 
 def small_cluster(
@@ -74,7 +75,7 @@ class PairProof:
             )
             parts = [
                 self._dimer(
-                    cluster, i, j, np.linalg.norm(cluster.positions[j] - cluster.positions[i]) * _DIAGONAL
+                    cluster, i, j, np.linalg.norm(cluster.positions[j] - cluster.positions[i]) * DIAGONAL
                 )
                 for i, j in combinations(range(count), 2)
             ]
@@ -83,14 +84,15 @@ class PairProof:
                 raise WrapError(f"{self._name} itself returns NaN or infinity for a cluster of {count} atoms")
             if abs(whole - sum(parts)) > 1e-9 * np.abs(parts).sum() + 1e-12:
                 raise self._refusal(
-                    f"a cluster of {count} atoms has {whole:.6g} eV, but its pairs alone add up to {sum(parts):.6g} eV"
+                    f"a cluster of {count} atoms has {whole:.6g} eV, "
+                    f"but its pairs alone add up to {sum(parts):.6g} eV"
                 )
         self._report_tail(structure)
 
     def _refusal(self, reason: str) -> WrapError:
         return WrapError(
-            f"{self._name} is not a sum over pairs, so it cannot be given a cutoff: {reason}. Write one atom's "
-            "energy for mlpot.wrap_site, or leave the cutoff out"
+            f"{self._name} is not a sum over pairs, so it cannot be given a cutoff: {reason}. "
+            "Write one atom's energy for mlpot.wrap_site, or leave the cutoff out"
         )
 
     def _pair_energy(self, structure: Structure, vector: np.ndarray) -> float:
@@ -102,7 +104,7 @@ class PairProof:
             return np.nan
 
     def _scan(self, structure: Structure) -> None:
-        """Find the first distance at which the axes differ from the diagonal, as a minimum image makes them."""
+        """Find where the axes first differ from the diagonal, as a minimum image makes them."""
         # A function with a cell argument has been given one that is 256 cutoffs wide, or more.
         end = min(
             max(30 * self._cutoff, 2.5 * np.linalg.norm(structure.cell, axis=1).max()), 120 * self._cutoff
@@ -110,12 +112,12 @@ class PairProof:
         while self._scanned_to < end and self._wraps_at == np.inf:
             self._scanned_to += self._cutoff / (15.7 if self._scanned_to < 2 * self._cutoff else 3.1)
             energies = [
-                self._pair_energy(structure, self._scanned_to * axis) for axis in (_DIAGONAL, *np.eye(3))
+                self._pair_energy(structure, self._scanned_to * axis) for axis in (DIAGONAL, *np.eye(3))
             ]
             if not np.allclose(energies, energies[0], rtol=1e-8, atol=1e-13, equal_nan=True):
                 self._wraps_at = self._scanned_to - self._cutoff / 15.7
 
-    def require_same_box(self, structure: Structure, cell: np.ndarray) -> None:
+    def require_same_box(self, structure: Structure) -> None:
         key = structure.cell.tobytes(), structure.pbc.tobytes()
         if key == self._checked_cell:
             return
@@ -139,17 +141,17 @@ class PairProof:
         if not agrees or self._wraps_along_an_open_axis(structure):
             raise WrapError(
                 f"{self._name} has a box built into it, which is not this structure's cell "
-                f"{np.round(structure.cell, 6).tolist()} with pbc {structure.pbc.tolist()}. Make the two agree, "
-                "or let the function take the box as an argument"
+                f"{np.round(structure.cell, 6).tolist()} with pbc {structure.pbc.tolist()}. "
+                "Make the two agree, or let the function take the box as an argument"
             )
         if self._cutoff > np.linalg.norm(periodic, axis=1).min() * 3**0.5 / 2:
             raise WrapError(
-                f"{self._name} has a box built into it, in which no two atoms can be as far apart as the cutoff "
-                f"of {self._cutoff:g} Å. Lower the cutoff, or let the function take the box as an argument"
+                f"{self._name} has a box built into it, in which no two atoms can be as far apart as the "
+                f"cutoff of {self._cutoff:g} Å. Lower that, or let the function take the box as an argument"
             )
 
     def _wraps_along_an_open_axis(self, structure: Structure) -> bool:
-        """Along an axis that does not wrap, the energy is the same on both sides of a small turn."""
+        """Along an axis that wraps, the energy comes back to life far beyond the cutoff."""
         for axis in np.eye(3)[~structure.pbc]:
             distances = np.arange(self._cutoff, self._scanned_to + 30 * self._cutoff, self._cutoff / 3.1)
             tail = np.abs([self._pair_energy(structure, distance * axis) for distance in distances])
@@ -163,12 +165,13 @@ class PairProof:
         atoms = np.random.default_rng(0).integers(len(structure.numbers), size=(8, 2))
         try:
             energies = np.array(
-                [[self._dimer(structure, i, j, r * _DIAGONAL) for r in distances] for i, j in atoms]
+                [[self._dimer(structure, i, j, r * DIAGONAL) for r in distances] for i, j in atoms]
             )
         except WrapError:  # a table that ends at the cutoff
             return
         if np.nanmax(np.abs(energies), initial=0) > 1e-12:
-            message = f"does not vanish at the cutoff of {self._cutoff:g} Å: up to {np.nanmax(np.abs(energies)):.3g} eV is cut from a pair"
+            message = f"does not vanish at the cutoff of {self._cutoff:g} Å: "
+            message += f"up to {np.nanmax(np.abs(energies)):.3g} eV is cut from a pair"
             if structure.pbc.all():
                 density = len(structure.numbers) / structure.volume
                 tail = 2 * np.pi * density * np.trapezoid(energies.mean(axis=0) * distances**2, distances)

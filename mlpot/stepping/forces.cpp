@@ -1,8 +1,17 @@
 // Feeding neighbors to a term's kernels, and summing their gradients into forces and virial.
-// It knows no potential. It follows lanes.h and neighbor_list.h in one translation unit.
+// It knows no potential. It follows lanes.h, points.h and neighbor_list.h in one translation unit.
 
 // The squared distance of two atoms at one point.
 static const R COINCIDENT = 1e-12;
+
+// Reads four indices ahead, so that the CPU knows early where `work` will write.
+template <class Work> INLINE void in_fours(const int *indices, int k, int end, Work work) {
+    for (; k + 4 <= end; k += 4) {
+        const int a = indices[k], b = indices[k + 1], c = indices[k + 2], d = indices[k + 3];
+        work(k, a), work(k + 1, b), work(k + 2, c), work(k + 3, d);
+    }
+    for (; k < end; k++) work(k, indices[k]);
+}
 
 struct Loaded { Kernel run = nullptr; const double *numbers; void *const *tables; long work; };
 
@@ -14,11 +23,13 @@ struct Waiting {
     V number;
 };
 
-struct Worker {
+// Aligned, so that no two threads write to one line of the cache.
+struct alignas(64) Worker {
     // Minus the force in x, y and z, and the energy, of each image that its share touches.
     std::vector<Point> sums;
     std::vector<V> work, values;
     std::vector<int> near;
+    std::vector<double> squares;
     std::vector<Waiting> waiting;
     // For each count of neighbors that has no kernel, an atom that needs one; else -1.
     std::vector<int> missing;
@@ -36,23 +47,16 @@ struct Stepper {
     std::vector<Worker> workers;
 
     // The neighbors of one center that are inside the cutoff, and their squared distances.
-    int inside(const Share &share, long k, int *near, R *squares) const {
-        const Point *points = list.points.data(), here = points[share.centers[k]];
-        const int *neighbors = share.neighbors.data();
-        const double limit = list.cutoff * list.cutoff;
-        long found = 0;
-        for (long slot = k ? share.ends[k - 1] : 0, end = share.ends[k]; slot < end; slot++) {
-            int other = neighbors[slot];
-            double square = squared_distance(points[other], here);
-            near[found] = other, squares[found] = square;
-            found += square < limit;
-        }
-        return found;
+    __attribute__((always_inline)) int inside(const Share &share, long k, Worker &worker, int *near, R *squares) const {
+        const long start = k ? share.ends[k - 1] : 0, count = share.ends[k] - start;
+        const int *listed = &share.neighbors[start];
+        measure(list.points.data(), listed, count, list.points[share.centers[k]], worker.squares.data());
+        return keep_below(list.cutoff * list.cutoff, listed, worker.squares.data(), count, near, squares);
     }
 
     // Lanes are pairs. The kernel maps r², two numbers and two charges to the energy and its slope by r².
     void run_pairs(const Share &share, Worker &worker) const {
-        const int enough = 256, room = (enough + share.longest) / LANES + 2;
+        const int enough = 256, room = (enough + share.longest + SPARE) / LANES + 2;
         const Loaded &kernel = kernels[0];
         worker.values.resize(7 * room), worker.near.resize(room * LANES), worker.work.resize(kernel.work);
         V *io[7];
@@ -64,7 +68,7 @@ struct Stepper {
         for (long first = 0, total = share.centers.size(); first < total;) {
             int used = 0, atoms = 0;
             while (used < enough && atoms < enough && first + atoms < total) {
-                int found = inside(share, first + atoms, near + used, squares + used);
+                int found = inside(share, first + atoms, worker, near + used, squares + used);
                 for (int field = 1; field < 5; field += 2)
                     if (const double *facts = field == 1 ? numbers : charges)
                         for (int k = used; k < used + found; k++) {
@@ -86,13 +90,13 @@ struct Stepper {
                 // The fourth entry of a difference is then what the pair's energy is multiplied by.
                 const Point here = points[center] - Point{0, 0, 0, 0.25};
                 Point own = {};
-                for (const int end = ends[atom]; k < end; k++) {
-                    Point factor = (double)slopes[k] - Point{};
-                    factor[3] = energies[k];
-                    Point term = (points[near[k]] - here) * (factor + factor);
-                    sums[near[k]] += term, own += term;
-                }
-                sums[center] += own * Point{-1, -1, -1, 1};
+                in_fours(near, k, ends[atom], [&](int pair, int other) {
+                    const double slope = slopes[pair];
+                    Point term = (points[other] - here) * Point{slope, slope, slope, energies[pair]};
+                    sums[other] += term + term, own += term;
+                });
+                k = ends[atom];
+                sums[center] += own * Point{-2, -2, -2, 2};
             }
             first += atoms;
         }
@@ -101,12 +105,12 @@ struct Stepper {
     // Lanes are atoms. The kernel maps (count, 3) vectors and the numbers to the energy and its gradient.
     void run_sites(const Share &share, Worker &worker) const {
         worker.waiting.resize(std::max<size_t>(worker.waiting.size(), share.longest + 1));
-        worker.near.resize(share.longest + 1), worker.values.resize(4 * share.longest + 2);
+        worker.near.resize(share.longest + SPARE), worker.values.resize(4 * share.longest + 2);
         worker.missing.assign(share.longest + 1, -1);
         const Point *points = list.points.data();
         for (long k = 0, total = share.centers.size(); k < total; k++) {
             R *squares = (R *)worker.values.data();
-            const int count = inside(share, k, worker.near.data(), squares), center = share.centers[k];
+            const int count = inside(share, k, worker, worker.near.data(), squares), center = share.centers[k];
             for (int slot = 0; slot < count; slot++) worker.coincide |= squares[slot] < COINCIDENT;
             if (count >= (int)kernels.size() || !kernels[count].run) {
                 worker.missing[count] = list.images[center].atom;
@@ -150,10 +154,11 @@ struct Stepper {
             const R *gradient = (const R *)(energy + 1) + lane;
             const int *near = &group.neighbors[lane * count];
             Point own = {0, 0, 0, (*energy)[lane]};
-            for (int slot = 0; slot < count; slot++, gradient += 3 * LANES) {
-                Point term = {gradient[0], gradient[LANES], gradient[2 * LANES], 0};
-                sums[near[slot]] += term, own -= term;
-            }
+            in_fours(near, 0, count, [&](int slot, int other) {
+                const R *entry = gradient + 3 * LANES * slot;
+                Point term = {entry[0], entry[LANES], entry[2 * LANES], 0};
+                sums[other] += term, own -= term;
+            });
             sums[group.centers[lane]] += own;
         }
         group.filled = 0;
@@ -167,12 +172,15 @@ struct Stepper {
         on_threads(threads, [&](int thread) {
             const Share &share = list.shares[thread];
             Worker &worker = workers[thread];
-            worker.sums.assign(share.high - share.low, Point{});
+            worker.sums.resize(share.high - share.low);
+            std::memset(worker.sums.data(), 0, worker.sums.size() * sizeof(Point));
+            worker.squares.resize(share.longest + SPARE);
             worker.fault = worker.coincide = false;
             list.half ? run_pairs(share, worker) : run_sites(share, worker);
             Point virial[3] = {};
-            for (int k = share.low; k < share.high; k++)
-                for (int axis = 0; axis < 3; axis++) virial[axis] += list.points[k][axis] * worker.sums[k - share.low];
+            const Point *sum = worker.sums.data();
+            for (const Point *point = list.points.data() + share.low, *end = point + worker.sums.size(); point < end; point++, sum++)
+                virial[0] += (*point)[0] * *sum, virial[1] += (*point)[1] * *sum, virial[2] += (*point)[2] * *sum;
             std::copy(virial, virial + 3, worker.virial);
         });
         double *forces = results + 7, *energies = forces + 3 * list.count;
@@ -181,10 +189,13 @@ struct Stepper {
             long double energy = 0;
             for (long atom = list.count * thread / threads; atom < list.count * (thread + 1) / threads; atom++) {
                 Point sum = {0, 0, 0, offsets ? offsets[atom] : 0};
-                for (int member = list.starts[atom]; member < list.starts[atom + 1]; member++)
-                    for (int other = 0, k = list.members[member]; other < threads; other++)
-                        if (k >= list.shares[other].low && k < list.shares[other].high)
-                            sum += workers[other].sums[k - list.shares[other].low];
+                const int *first = &list.members[list.starts[atom]], *end = list.members.data() + list.starts[atom + 1];
+                for (int other = 0; other < threads; other++) {
+                    const Point *sums = workers[other].sums.data();
+                    const unsigned low = list.shares[other].low, size = workers[other].sums.size();
+                    for (const int *member = first; member < end; member++)
+                        if (*member - low < size) sum += sums[*member - low];
+                }
                 for (int axis = 0; axis < 3; axis++) forces[3 * atom + axis] = -sum[axis];
                 energy += energies[atom] = sum[3];
             }
@@ -262,13 +273,16 @@ int atom_without_kernel(const Stepper *stepper) {
 // One atom's neighbors at the last step, found without the list. Gives their count, and fills in `room` at most.
 int surroundings(const Stepper *stepper, long atom, int room, double *vectors, long *atoms) {
     const NeighborList &list = stepper->list;
-    int center = list.members[list.starts[atom]], found = 0;
-    for (size_t k = 0; k < list.points.size() && found < room; k++) {
-        Point d = list.points[k] - list.points[center];
-        if ((int)k == center || !(squared_distance(list.points[k], list.points[center]) < list.cutoff * list.cutoff)) continue;
-        for (int axis = 0; axis < 3; axis++) vectors[3 * found + axis] = d[axis];
-        atoms[found++] = list.images[k].atom;
-    }
+    int found = 0;
+    // A half list has only forward images. A backward neighbor is one that has a forward image of this atom.
+    const int first = list.starts[atom], end = list.half ? list.starts[atom + 1] : first + 1;
+    for (int member = first; member < end; member++)
+        for (int k = 0, center = list.members[member]; k < (int)list.points.size() && found < room; k++) {
+            const bool near = squared_distance(list.points[k], list.points[center]) < list.cutoff * list.cutoff;
+            if (!near || k == center || (member != first && !list.is_original(k))) continue;
+            for (int axis = 0; axis < 3; axis++) vectors[3 * found + axis] = list.points[k][axis] - list.points[center][axis];
+            atoms[found++] = list.images[k].atom;
+        }
     return found;
 }
 

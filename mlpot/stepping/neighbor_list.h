@@ -1,30 +1,18 @@
 // Atoms and their periodic images, sorted in space, with a list of the pairs within reach.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <vector>
 #ifdef _OPENMP
 #include <omp.h>
 #endif
-
-// x, y, z, and a fourth entry that makes it one instruction's worth.
-typedef double Point __attribute__((vector_size(32)));
-
-// Written with its roundings fixed, so that every caller agrees on a pair that is just at the cutoff.
-INLINE double squared_distance(const Point &a, const Point &b) {
-    double dx = a[0] - b[0], dy = a[1] - b[1], dz = a[2] - b[2];
-#ifdef __FP_FAST_FMA
-    return __builtin_fma(dx, dx, __builtin_fma(dy, dy, dz * dz));
-#else
-    return dx * dx + dy * dy + dz * dz;
-#endif
-}
 
 enum Status { DONE, NEEDS_KERNELS, NOT_FINITE, BAD_STRUCTURE };
 
 struct Image { int atom, shift[3]; };
 
 // One thread's atoms.
-struct Share {
+struct alignas(64) Share {
     std::vector<int> centers, neighbors;
     std::vector<long> ends;
     // The images that its atoms touch.
@@ -63,6 +51,8 @@ struct NeighborList {
     std::vector<Share> shares;
     long builds = 0;
 
+    bool is_original(int image) const { return members[starts[images[image].atom]] == image; }
+
     // Brings `points` up to date, and the list too if a pair could be missing from it.
     Status update(const double *positions, int wanted_threads) {
         if (threads != wanted_threads || !still_covers(positions)) {
@@ -76,8 +66,12 @@ struct NeighborList {
 
   private:
     double built_inverse[9];
-    std::vector<double> built_positions;
+    std::vector<double> built_positions, longest;
     Point origin;
+    // Used only while building, and kept since fresh memory is slow to come by.
+    std::vector<Image> found;
+    std::vector<double> columns;
+    std::vector<int> ranks, centers;
 
     template <class Work> void over(long size, Work work) const {
         on_threads(threads, [&](int thread) { work(thread, size * thread / threads, size * (thread + 1) / threads); });
@@ -97,7 +91,7 @@ struct NeighborList {
         });
     }
 
-    bool still_covers(const double *positions) const {
+    bool still_covers(const double *positions) {
         // The change of cell, which shortens no pair by a larger share than its norm.
         double change[9], norm = 0;
         for (int i = 0; i < 3; i++)
@@ -109,7 +103,7 @@ struct NeighborList {
             }
         double room = (1 - std::sqrt(norm)) * (cutoff + skin) - cutoff;
         // No pair has closed in by more than the two longest moves together.
-        std::vector<double> longest(2 * threads);
+        longest.resize(2 * threads);
         over(count, [&](int thread, long from, long to) {
             double first = 0, second = 0;
             for (long atom = from; atom < to; atom++) {
@@ -131,14 +125,14 @@ struct NeighborList {
     }
 
     // Each atom folded into the cell, followed by those of its images that are within reach of the cell.
-    Status find_images(const double *positions, std::vector<Image> &found) {
+    Status find_images(const double *positions) {
         double margins[3], per_atom = 1;
         for (int axis = 0; axis < 3; axis++) {
             const double *normal = built_inverse + axis;
             margins[axis] = periodic[axis] * (cutoff + skin) * (1 + 1e-9) * std::hypot(normal[0], normal[3], normal[6]);
             per_atom *= 1 + 2 * margins[axis];
         }
-        if (!(per_atom < 4.0 * most_neighbors && per_atom * count < 2e9)) return BAD_STRUCTURE;
+        if (!(per_atom < 4.0 * most_neighbors && per_atom * count < 5e8)) return BAD_STRUCTURE;
         // In a cell this small, each atom has a good share of all the images as neighbors.
         if (std::min({margins[0], margins[1], margins[2]}) > 1 && per_atom * count > 10.0 * most_neighbors) return BAD_STRUCTURE;
         found.reserve(1.1 * per_atom * count);
@@ -157,8 +151,11 @@ struct NeighborList {
             found.push_back({(int)atom, {wrap[0], wrap[1], wrap[2]}});
             for (int a = low[0]; a <= high[0]; a++)
                 for (int b = low[1]; b <= high[1]; b++)
-                    for (int c = low[2]; c <= high[2]; c++)
-                        if (a != wrap[0] || b != wrap[1] || c != wrap[2]) found.push_back({(int)atom, {a, b, c}});
+                    for (int c = low[2]; c <= high[2]; c++) {
+                        // Of two opposite shifts, the forward one is enough to list each pair once.
+                        const int side = a != wrap[0] ? a - wrap[0] : b != wrap[1] ? b - wrap[1] : c - wrap[2];
+                        if (half ? side > 0 : side != 0) found.push_back({(int)atom, {a, b, c}});
+                    }
         }
         starts[count] = found.size();
         return DONE;
@@ -171,7 +168,12 @@ struct NeighborList {
         std::vector<int> firsts;
 
         long along(Point point, int axis) const { return (long)((point[axis] - corner[axis]) * scale[axis]); }
-        long row(long y, long z) const { return ((z + size[2]) % size[2] * size[1] + (y + size[1]) % size[1]) * size[0]; }
+        long wrapped(long row, int axis) const {
+            return row < size[axis] ? row : row < 2 * size[axis] ? row - size[axis] : row % size[axis];
+        }
+        long bin(Point point) const {
+            return (wrapped(along(point, 2), 2) * size[1] + wrapped(along(point, 1), 1)) * size[0] + along(point, 0);
+        }
     };
 
     Grid grid_for(const std::vector<Point> &all) const {
@@ -193,8 +195,8 @@ struct NeighborList {
         invert(basis, built_inverse);
         built_positions.assign(positions, positions + 3 * count);
         origin = Point{positions[0], positions[1], positions[2], 0};
-        std::vector<Image> found;
-        if (Status status = find_images(positions, found)) return status;
+        found.clear();
+        if (Status status = find_images(positions)) return status;
         long total = found.size();
         points.resize(total), images.resize(total), members.resize(total);
         over(total, [&](int, long from, long to) {
@@ -202,64 +204,81 @@ struct NeighborList {
         });
         Grid grid = grid_for(points);
         over(total, [&](int, long from, long to) {
-            for (long k = from; k < to; k++)
-                members[k] = grid.row(grid.along(points[k], 1), grid.along(points[k], 2)) + grid.along(points[k], 0);
+            for (long k = from; k < to; k++) members[k] = grid.bin(points[k]);
         });
         for (int bin : members) grid.firsts[bin]++;
         for (size_t bin = 1; bin < grid.firsts.size(); bin++) grid.firsts[bin] += grid.firsts[bin - 1];
         for (long k = total - 1; k >= 0; k--) images[members[k] = --grid.firsts[members[k]]] = found[k];
         place(positions);
 
-        std::vector<int> centers;
-        centers.reserve(count);
-        // Of a pair, the one of lower rank lists it. The rule is the same for every translate of the pair.
-        std::vector<int> ranks(total);
-        for (long k = 0; k < total; k++) {
-            int own = members[starts[images[k].atom]];
-            if (own == k) centers.push_back(k);
-            const int *shift = images[k].shift, *base = images[own].shift;
-            ranks[k] = 2 * own + std::lexicographical_compare(base, base + 3, shift, shift + 3);
-        }
+        const long room = total + SPARE;
+        columns.resize(3 * room), ranks.resize(room), centers.clear();
+        const Columns all = {&columns[0], &columns[room], &columns[2 * room], ranks.data()};
+        over(count, [&](int, long from, long to) {
+            for (long atom = from; atom < to; atom++)
+                for (int k = starts[atom], own = k; k < starts[atom + 1]; k++) {
+                    // In a half list, the one of lower rank lists a pair.
+                    ranks[members[k]] = k == own ? members[k] : total;
+                    for (int axis = 0; axis < 3; axis++) columns[axis * room + members[k]] = points[members[k]][axis];
+                }
+        });
+        for (long k = 0; k < total; k++)
+            if (ranks[k] == k) centers.push_back(k);
         shares.resize(threads);
         std::vector<char> crowded(threads);
         over(count, [&](int thread, long from, long to) {
             shares[thread].centers.assign(centers.begin() + from, centers.begin() + to);
-            crowded[thread] = !search(grid, ranks, shares[thread]);
+            crowded[thread] = !search(grid, all, shares[thread]);
         });
         return std::count(crowded.begin(), crowded.end(), 1) ? BAD_STRUCTURE : DONE;
     }
 
-    bool search(const Grid &grid, const std::vector<int> &ranks, Share &share) const {
-        const double reach = cutoff + skin, square = reach * reach;
-        const Point *all = points.data();
+    bool search(const Grid &grid, Columns all, Share &share) const {
+        const double reach = cutoff + skin;
+        // How far along x a row can matter, by whether it is an outermost one in none, one or both of y and z.
+        const double chords[] = {1, 0.86603, 0.70711};
+        std::vector<Run> runs;
         long used = 0;
-        share.ends.clear();
-        share.low = points.size(), share.high = share.longest = 0;
-        for (int center : share.centers) {
-            const Point here = all[center], scaled = (here - grid.corner) * grid.scale;
-            const long y = scaled[1], z = scaled[2], before = used, rank = half ? ranks[center] : -1;
-            auto gap = [&](int axis, long bin) { return std::max({bin - scaled[axis], scaled[axis] - bin - 1, 0.0}) * reach / 2; };
-            for (long k = z - 2; k <= z + 2; k++)
-                for (long j = y - 2; j <= y + 2; j++) {
-                    double rest = square * (1 + 1e-9) - gap(1, j) * gap(1, j) - gap(2, k) * gap(2, k);
-                    if (rest <= 0) continue;
-                    double chord = std::sqrt(rest) * grid.scale[0];
-                    const int *firsts = &grid.firsts[grid.row(j, k)];
-                    int from = firsts[(long)std::max(scaled[0] - chord, 0.0)];
-                    int to = firsts[(long)std::min(scaled[0] + chord + 1, (double)grid.size[0])];
-                    if (used + to - from >= (long)share.neighbors.size()) share.neighbors.resize(1.2 * used + to - from + 1024);
-                    int *list = share.neighbors.data();
-                    for (int other = from; other < to; other++) {
-                        list[used] = other;
-                        used += (squared_distance(all[other], here) < square) & (ranks[other] > rank) & (other != center);
-                    }
-                    if (from < to) share.low = std::min(share.low, from), share.high = std::max(share.high, to);
+        int low = points.size(), high = 0;
+        share.ends.resize(share.centers.size()), share.longest = 0;
+        for (size_t index = 0; index < share.centers.size(); index++) {
+            const int center = share.centers[index], rank = half ? all.ranks[center] : -1;
+            const Point here = points[center], scaled = (here - grid.corner) * grid.scale;
+            long lefts[3], rights[3], rows[2][5];
+            for (int k = 0; k < 3; k++) {
+                double chord = chords[k] * reach * grid.scale[0];
+                lefts[k] = std::max(scaled[0] - chord, 0.0), rights[k] = std::min(scaled[0] + chord + 1, (double)grid.size[0]);
+            }
+            for (int axis : {1, 2}) {
+                long row = grid.wrapped((long)scaled[axis] + grid.size[axis] - 2, axis);
+                for (int k = 0; k < 5; k++, row = row + 1 == grid.size[axis] ? 0 : row + 1)
+                    rows[axis - 1][k] = row * grid.size[0] * (axis == 2 ? grid.size[1] : 1);
+            }
+            int froms[25], tos[25], candidates = 0;
+#pragma GCC unroll 25
+            for (int k = 0; k < 25; k++) {
+                const int *firsts = &grid.firsts[rows[0][k % 5] + rows[1][k / 5]], outer = (k % 5 % 4 == 0) + (k / 5 % 4 == 0);
+                froms[k] = firsts[lefts[outer]], tos[k] = firsts[rights[outer]];
+                candidates += tos[k] - froms[k];
+            }
+            if (runs.size() < candidates / 8 + 50u) runs.resize(candidates / 4 + 50);
+            Run *run = runs.data();
+            for (int k = 0; k < 25; k++) {
+                for (int first = froms[k]; first < tos[k]; first += 8) {
+                    *run = test_run(all, first, tos[k] - first, here, reach * reach, rank);
+                    run++->near &= (unsigned)(center - first) < 8 ? ~(1 << (center - first)) : -1;
                 }
-            share.longest = std::max(share.longest, (int)(used - before));
-            if (share.longest > most_neighbors) return false;
-            share.ends.push_back(used);
+                low = std::min(low, froms[k]), high = std::max(high, tos[k]);
+            }
+            if ((long)share.neighbors.size() < used + candidates + SPARE) share.neighbors.resize(1.1 * used + candidates + 1024);
+            int *list = &share.neighbors[used], found = 0;
+            for (const Run *each = runs.data(); each < run; each++) found += write_run(*each, list + found);
+            if (found > most_neighbors) return false;
+            share.longest = std::max(share.longest, found), share.ends[index] = used += found;
         }
-        share.low = std::min(share.low, share.high);
+        share.neighbors.resize(std::max<long>(share.neighbors.size(), used + SPARE));
+        std::fill_n(&share.neighbors[used], SPARE, 0);
+        share.low = std::min(low, high), share.high = high;
         return true;
     }
 };

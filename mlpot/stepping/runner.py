@@ -1,6 +1,7 @@
 """Running a local term through its own compiled kernels."""
 
 import time
+import warnings
 from functools import partial
 from itertools import combinations_with_replacement
 from typing import Any
@@ -25,6 +26,7 @@ _ATOMS_PER_THREAD = {"pairs": 150, "sites": 40}
 # Counts of neighbors that equal no other size in most code. What differs between them depends on the count.
 _REFERENCE_COUNTS = (7, 11)
 _PAIR_SAMPLES = 512
+_FAILURES_TO_MENTION = 10
 
 
 class LocalRunner:
@@ -41,35 +43,41 @@ class LocalRunner:
         self.stepper = Stepper(term.cutoff, skin, self._pairs, self._real, may_build)
         self.may_build = may_build
         self.codes: set[str] = set()
-        self._atoms: Any = None
-        self._cell: Any = None
+        self._described: Any = None
         self._built_for: Any = None
         self._guarded, self._until_recheck, self._rechecks = False, 0.0, 0
+        self._failures = 0
         self._references: list[Source] | None = None
 
     def __call__(self, snapshot: Snapshot) -> Results | None:
         start, state, term = time.perf_counter(), snapshot.state, self._term
-        if term._is_outdated() or state.cell != self._cell or state.atoms != self._atoms:
+        if term._is_outdated() or (state.cell, state.numbers, state.others) != self._described:
             self._describe(snapshot)
         count = len(state.positions) // 24
-        threads = max(1, min(torch.get_num_threads(), count // self._atoms_per_thread))
+        threads = min(torch.get_num_threads(), self._most_threads) if self._most_threads > 1 else 1
         if term._graph_version != self._built_for[0]:
             self._drop_kernels()
         status, row = self.stepper.step(state.positions, threads)
-        while status != Status.DONE:
-            if not self._recover(status, snapshot):
+        while status:
+            if not self._recover(status):
+                self._failures += 1
+                if self._failures == _FAILURES_TO_MENTION:
+                    warnings.warn(
+                        f"{term._label} often runs eagerly, where its kernel gives no finite result",
+                        stacklevel=2,
+                    )
                 return None
             status, row = self.stepper.step(state.positions, threads)
             start = time.perf_counter()
-        energies = row[7 + 3 * count :]
+        energies = row[-count:]
         self._until_recheck -= time.perf_counter() - start
         if self._until_recheck < 0 and not self._agrees(energies):
             return None
-        return Results(row.item(0), energies, row[7 : 7 + 3 * count].reshape(count, 3), row[1:7])
+        return row.item(0), energies, row[7:-count].reshape(count, 3), row[1:7]
 
     def _describe(self, snapshot: Snapshot) -> None:
         structure, term = snapshot.structure, self._term
-        self._atoms = self._cell = None
+        self._described, self._most_threads = None, len(structure.numbers) // self._atoms_per_thread
         term._admit(bare_batch(structure))
         self.stepper.set_cell(compact_basis(structure.cell, structure.pbc)[0], structure.pbc)
         self._structure, self._elements = structure, np.flatnonzero(np.bincount(structure.numbers)).tolist()
@@ -83,7 +91,7 @@ class LocalRunner:
         self.stepper.set_atoms(len(structure.numbers), numbers, charges, self._offsets)
         if self._built_for is None or self._built_for != self._purpose():
             self._drop_kernels()
-        self._atoms, self._cell = snapshot.state.atoms, snapshot.state.cell
+        self._described = snapshot.state.cell, snapshot.state.numbers, snapshot.state.others
 
     def _purpose(self) -> tuple[Any, ...]:
         return self._term._graph_version, "numbers" in self._term._local_facts and self._only
@@ -92,7 +100,7 @@ class LocalRunner:
         self.stepper.drop_kernels()
         self._built_for, self._references, self._until_recheck = self._purpose(), None, 0.0
 
-    def _recover(self, status: int, snapshot: Snapshot) -> bool:
+    def _recover(self, status: int) -> bool:
         """Whether another try may succeed."""
         if status == Status.OUT_OF_MEMORY:
             raise MemoryError("there is no room for the neighbor list")

@@ -38,7 +38,10 @@ class Stepper:
     """Keeps alive all that the C++ side has pointers to."""
 
     def __init__(self, cutoff: float, skin: float, pairs: bool, real: type, may_build: bool) -> None:
-        parts = [Path(__file__).with_name(name).read_text() for name in ("neighbor_list.h", "forces.cpp")]
+        parts = [
+            Path(__file__).with_name(name).read_text()
+            for name in ("points.h", "neighbor_list.h", "forces.cpp")
+        ]
         self._library = load_library("".join([header(real), *parts]), may_build)
         for name, (result, *arguments) in _SIGNATURES.items():
             function = getattr(self._library, name)
@@ -71,9 +74,9 @@ class Stepper:
     def step(self, positions: bytes, threads: int) -> tuple[int, np.ndarray]:
         """A `Status`, and the energy, six strain gradients, the forces and the atoms' energies in a row."""
         results = np.empty(self._size)
-        return self._step(
-            self._handle, positions, threads, ctypes.addressof(c_double.from_buffer(results))
-        ), results
+        # The array's own `ctypes` attribute takes several times as long.
+        address = ctypes.addressof(c_double.from_buffer(results.data))
+        return self._step(self._handle, positions, threads, address), results
 
     def atom_without_kernel(self) -> int:
         return self._library.atom_without_kernel(self._handle)

@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,10 +18,12 @@ from mlpot.errors import CompileError, MLPotError, NotOneGraphError
 _ALIGNMENT = 64
 
 
-@cache
 def header(real: type) -> str:
     name = "double" if real is np.float64 else "float"
-    return f"#define MLPOT_REAL {name}\n" + Path(__file__).with_name("lanes.h").read_text()
+    return (
+        f"#define MLPOT_REAL {name}\n#define MLPOT_REAL_BYTES {np.dtype(real).itemsize}\n"
+        + Path(__file__).with_name("lanes.h").read_text()
+    )
 
 
 class Recording(NamedTuple):

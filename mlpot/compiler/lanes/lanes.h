@@ -1,5 +1,5 @@
 // Vectors that hold one number of each of several independent inputs, and arithmetic on them.
-// MLPOT_REAL is float or double.
+// MLPOT_REAL is float or double, and MLPOT_REAL_BYTES its size.
 #include <stdint.h>
 
 #ifdef __AVX512F__
@@ -138,6 +138,29 @@ INLINE I checked(I index, Z size, I &faults) {
 INLINE V take(const R *table, I index) { V found; EACH_LANE found[lane] = table[index[lane]]; return found; }
 INLINE I take(const Z *table, I index) { I found; EACH_LANE found[lane] = table[index[lane]]; return found; }
 
+// Four entries in a row from each index on, as a cubic's coefficients are, to out[0], out[step] and so on.
+INLINE void take_four(V *out, long step, const R *table, I index) {
+#if defined __AVX512F__ && defined __has_builtin && MLPOT_REAL_BYTES == 8
+#if __has_builtin(__builtin_shufflevector)
+#define HAS_TRANSPOSE
+    typedef R Four __attribute__((vector_size(32), aligned(8)));
+    auto two = [&](int lane) {
+        return __builtin_shufflevector(*(Four *)(table + index[lane]), *(Four *)(table + index[lane + 1]), 0, 1, 2, 3, 4, 5, 6, 7);
+    };
+    const V a = two(0), b = two(2), c = two(4), d = two(6);
+    const V early[] = {__builtin_shufflevector(a, b, 0, 4, 8, 12, 1, 5, 9, 13), __builtin_shufflevector(a, b, 2, 6, 10, 14, 3, 7, 11, 15)};
+    const V late[] = {__builtin_shufflevector(c, d, 0, 4, 8, 12, 1, 5, 9, 13), __builtin_shufflevector(c, d, 2, 6, 10, 14, 3, 7, 11, 15)};
+    for (int half = 0; half < 2; half++) {
+        out[2 * half * step] = __builtin_shufflevector(early[half], late[half], 0, 1, 2, 3, 8, 9, 10, 11);
+        out[(2 * half + 1) * step] = __builtin_shufflevector(early[half], late[half], 4, 5, 6, 7, 12, 13, 14, 15);
+    }
+#endif
+#endif
+#ifndef HAS_TRANSPOSE
+    for (int k = 0; k < 4; k++) out[k * step] = take(table + k, index);
+#endif
+}
+
 // How many entries of a sorted table are below x, or also equal to it.
 static inline I v_search(const R *table, Z size, V x, bool right) {
     I low = I{};
@@ -148,6 +171,14 @@ static inline I v_search(const R *table, Z size, V x, bool right) {
     return low - (right ? take(table, low) <= x : take(table, low) < x);
 }
 
+// The compiler would otherwise load a value again for each of its uses.
+INLINE V in_register(V x) {
+#ifdef __AVX__
+    asm("" : "+v"(x));
+#endif
+    return x;
+}
+
 template <class T> struct Matrix { T *data; long row, column; };
 
 template <int ROWS, int COLUMNS, class B>
@@ -155,14 +186,20 @@ INLINE void tile(Matrix<V> c, Matrix<const V> a, Matrix<const B> b, long i, long
     V sums[ROWS][COLUMNS] = {};
     const V *left = a.data + i * a.row;
     const B *right = b.data + j * b.column;
-    for (long k = 0; k < depth; k++, left += a.column, right += b.row)
+    for (long k = 0; k < depth; k++, left += a.column, right += b.row) {
+        V lefts[ROWS];
 #pragma GCC unroll 4
-        for (int column = 0; column < COLUMNS; column++)
+        for (int row = 0; row < ROWS; row++) lefts[row] = in_register(left[row * a.row]);
+#pragma GCC unroll 8
+        for (int column = 0; column < COLUMNS; column++) {
+            const V factor = in_register(right[column * b.column] - V{});
 #pragma GCC unroll 4
-            for (int row = 0; row < ROWS; row++) sums[row][column] += left[row * a.row] * right[column * b.column];
+            for (int row = 0; row < ROWS; row++) sums[row][column] += lefts[row] * factor;
+        }
+    }
 #pragma GCC unroll 4
     for (int row = 0; row < ROWS; row++)
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (int column = 0; column < COLUMNS; column++)
             c.data[(i + row) * c.row + (j + column) * c.column] = sums[row][column];
 }
@@ -178,7 +215,7 @@ static __attribute__((noinline)) void product(
         for (; j < columns; j++) tile<HEIGHT, 1>(c, a, b, i, j, depth);
     }
     for (; i < rows; i++) {
-        for (j = 0; j + 4 <= columns; j += 4) tile<1, 4>(c, a, b, i, j, depth);
+        for (j = 0; j + 8 <= columns; j += 8) tile<1, 8>(c, a, b, i, j, depth);
         for (; j < columns; j++) tile<1, 1>(c, a, b, i, j, depth);
     }
 }

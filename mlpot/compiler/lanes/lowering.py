@@ -149,7 +149,7 @@ def _product(memory: Memory, func: Any, result: Tensor, left: Tensor, right: Ten
         operands += [Literal(stride, "size") for stride in access.strides[-2:]]  # type: ignore[misc]
     sizes = [Literal(size, "size") for size in (*matrices[0].shape[-2:], left.shape[-1])]
     entry = "V" if memory.varies(matrices[2]) else "R"
-    text = f"product<{entry}>({{{{{{out}}, {{0}}, {{1}}}}}}, {{{{{{2}}, {{3}}, {{4}}}}}}, {{{{{{5}}, {{6}}, {{7}}}}}}, {{8}}, {{9}}, {{10}})"
+    text = f"product<{entry}>" + "({{{out}, {0}, {1}}}, {{{2}, {3}, {4}}}, {{{5}, {6}, {7}}}, {8}, {9}, {10})"
     memory.program.add((count,), operands[0], text, *operands[1:], *sizes)
 
 
@@ -246,6 +246,13 @@ def _index_put(
     _add_at(memory, result, base, torch.ops.aten.index(_numbered(base), key), values)
 
 
+def _scatter(
+    memory: Memory, func: Any, result: Tensor, base: Tensor, dim: int, index: Tensor, values: Any
+) -> None:
+    values = values if isinstance(values, Tensor) else torch.full(index.shape, values, dtype=base.dtype)
+    _move((0, 3), memory, torch.scatter, result, base, dim, index, values)
+
+
 def _index_add(
     memory: Memory, func: Any, result: Tensor, base: Tensor, dim: int, index: Tensor, values: Tensor
 ) -> None:
@@ -269,11 +276,15 @@ def _index(memory: Memory, func: Any, result: Tensor, table: Tensor, key: Any) -
     terms = []
     for axis in axes:
         terms.append("checked({%d}, {%d}, faults) * {%d}" % tuple(range(len(operands), len(operands) + 3)))  # noqa: UP031
-        index = memory.read(key[axis][(..., *[None] * after)], result.shape)
-        operands += [index, Literal(table.shape[axis], "size"), Literal(whole.strides[axis], "i")]
-    memory.program.add(
-        tuple(result.shape), memory.new(result), f"take({{0}}, {' + '.join(terms)})", *operands
-    )
+        picks = memory.read(key[axis][(..., *[None] * after)], result.shape)
+        operands += [picks, Literal(table.shape[axis], "size"), Literal(whole.strides[axis], "i")]
+    target, index = memory.new(result), " + ".join(terms)
+    if after and result.shape[-1] == 4 and free[-1] == 1 and kind_of(result) == "f":
+        text = f"take_four({{out}}, {{{len(operands)}}}, {{0}}, {index})"
+        step = Literal(target.strides[-1], "size")
+        memory.program.add((*result.shape[:-1], 1), target._replace(form="address"), text, *operands, step)
+    else:
+        memory.program.add(tuple(result.shape), target, f"take({{0}}, {index})", *operands)
 
 
 def _search(
@@ -308,7 +319,7 @@ LOWERINGS: dict[str, Callable[..., None]] = {
     **dict.fromkeys(_MOVING_THE_FIRST, partial(_move, (0,))),
     **dict.fromkeys(["index_put", "_index_put_impl"], _index_put),
     **dict.fromkeys(["mm", "bmm"], _product),
-    "scatter": partial(_move, (0, 3)),
+    "scatter": _scatter,
     "index_add": _index_add,
     "index": _index,
     "searchsorted": _search,
@@ -348,6 +359,8 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "masked_fill": lambda x, mask, value: torch.where(mask, value, x),
     "dot": lambda a, b: (a * b).sum(),
     "mv": lambda a, b: (a * b).sum(1),
+    "logaddexp": lambda x, y: torch.maximum(x, y) + torch.log1p(torch.exp(-(x - y).abs())),
+    "sinc": lambda x: torch.where(x == 0, 1, torch.sin(math.pi * x) / (math.pi * x)),
     "isnan": lambda x: x != x,
     "isinf": lambda x: x.abs() == math.inf,
     "fmod": lambda x, y: x - y * (x / y).trunc(),

@@ -43,10 +43,10 @@ class Memory:
     def access(self, tensor: Tensor, shape: Sequence[int], form: str = "vector") -> Access:
         if self.varies(tensor):
             buffer = self._buffers[tensor.untyped_storage().data_ptr()][0]
-            return Access(buffer, int(tensor.storage_offset()), tensor.expand(*shape or [()]).stride(), form)
+            return Access(buffer, int(tensor.storage_offset()), tensor.expand(tuple(shape)).stride(), form)
         table = tensor.detach().clone(memory_format=torch.contiguous_format)
         buffer = Buffer(table.numel(), kind_of(table), table.numpy().ravel())
-        return Access(buffer, 0, table.expand(*shape or [()]).stride(), form)
+        return Access(buffer, 0, table.expand(tuple(shape)).stride(), form)
 
     def overwrite(self, target: Tensor, values: Tensor) -> None:
         """`target.copy_(values)`, into a new buffer, since earlier statements may yet be moved later."""

@@ -116,7 +116,8 @@ class _Writer:
             ]
         for nest in self._nests:
             lines += self._nest(nest, starts)
-        tables, runtime_tables = [], []
+        tables: list[str] = []
+        runtime_tables: list[Buffer] = []
         for buffer in self._tables:
             kind = "R" if buffer.kind == "f" else "Z"
             if self._small and buffer.size <= _SMALL:
@@ -128,7 +129,8 @@ class _Writer:
                 )
                 runtime_tables.append(buffer)
         text = [
-            'extern "C" int kernel(long blocks, const double *numbers, void *const *tables, V *work, V *const *io) {',
+            'extern "C" int kernel(',
+            "    long blocks, const double *numbers, void *const *tables, V *work, V *const *io) {",
             "@head@  I faults = {};",
             *tables,
             "  for (long block = 0; block < blocks; block++) {",
@@ -164,10 +166,8 @@ class _Writer:
         for buffer in used:
             if buffer in starts:
                 self._offsets.add(len(self._numbers))
-                kind = _type(buffer)
-                lines.append(
-                    f"{kind} *__restrict {self._name(buffer)} = ({kind} *)work + {self._number(starts[buffer])};"
-                )
+                kind, start = _type(buffer), self._number(starts[buffer])
+                lines.append(f"{kind} *__restrict {self._name(buffer)} = ({kind} *)work + {start};")
         for axis, length in enumerate(nest[0].shape):
             lines += ["#pragma GCC unroll 64"] * self._small
             lines.append(f"for (long i{axis} = 0; i{axis} < {self._number(length)}; i{axis}++)")

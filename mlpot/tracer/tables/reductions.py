@@ -8,6 +8,7 @@ import scipy.special
 import torch
 from torch import Tensor
 
+from mlpot.compiler.values import is_recording
 from mlpot.tracer.tables.elementwise import Operation, sqrt
 
 
@@ -31,7 +32,12 @@ def _reduction(operation: Operation, neutral: float | None = None) -> Operation:
 
 def _product(a: Tensor, dim: tuple[int, ...], keepdim: bool) -> Tensor:
     for axis in sorted((axis % a.ndim for axis in dim), reverse=True):
-        a = a.prod(axis, keepdim=keepdim)
+        if is_recording() and a.shape[axis]:
+            # The gradient of torch's own looks at the values, to see whether any is zero.
+            a = math.prod(a.split(1, axis))  # type: ignore[assignment]
+            a = a if keepdim else a.squeeze(axis)
+        else:
+            a = a.prod(axis, keepdim=keepdim)
     return a
 
 
