@@ -33,7 +33,7 @@ def many_atoms(model: str) -> bool:
     small.rattle(0.1, seed=0)
     large = small.repeat((500, 5, 5))
     small.calc = mlpot.MLPotCalculator(potential, dtype="float64", compile=False)
-    large.calc = mlpot.MLPotCalculator(potential, dtype="float32", compile=False)
+    large.calc = mlpot.MLPotCalculator(potential, dtype="float32", compile=True)
     energy = abs(large.get_potential_energy() / len(large) - small.get_potential_energy() / len(small))
     forces = abs(large.get_forces().reshape(-1, len(small), 3) - small.get_forces()).max()
     print(
@@ -54,19 +54,20 @@ def many_steps(model: str) -> bool:
     atoms.set_momenta(spread[:, None] * np.random.default_rng(0).normal(size=(len(atoms), 3)))
     atoms.calc, cell = calculator, atoms.cell.array.copy()
     dynamics = VelocityVerlet(atoms, 1 * units.fs)
-    widths, memory = set(), []
+    memory = []
     for block in range(1000):
         atoms.set_cell(cell * (1 + 0.02 * np.sin(block / 8)), scale_atoms=True)
         dynamics.run(100)
-        widths.add(calculator._caches[0]._built[1].indices.shape[1])
         memory.append(resident_megabytes())
     compilations = [runner.compilations for runner in calculator._runners]
+    widths = calculator._runners[0].local.stepper.kernels
     growth = memory[-1] - memory[50]
     print(
-        f"{dynamics.nsteps:,} steps with rows of {min(widths)} to {max(widths)} neighbors: compilations per "
+        f"{dynamics.nsteps:,} steps with {min(widths)} to {max(widths)} neighbors: compilations per "
         f"term {compilations}; memory changed by {growth:+.1f} MB after step 5,000"
     )
-    return compilations == [1, 1] and len(widths) > 1 and growth < 10
+    # A count that equals one of the network's own sizes, such as 16, takes a kernel of its own.
+    return compilations[0] <= 3 and compilations[1] == 1 and len(widths) > 3 and growth < 10
 
 
 if __name__ == "__main__":

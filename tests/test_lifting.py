@@ -109,7 +109,7 @@ def test_it_uses_every_image_of_a_small_skewed_cell_and_never_runs_the_loop_on_m
     energy = LennardJones(rc=2.5).get_potential_energy(bulk("Ar", a=1.6))
     assert calculator.get_potential_energy(bulk("Ar", a=1.6)) == pytest.approx(energy)
     assert calculator.get_potential_energy(bulk("Ar", a=1.6).repeat(20)) == pytest.approx(8000 * energy)
-    assert max(sizes) == 12
+    assert max(sizes) == 24
 
 
 @pytest.mark.parametrize(
@@ -218,6 +218,48 @@ def test_a_box_of_its_own_must_be_the_cell(function, change):
     calculator.get_forces(crystal())
     with pytest.raises(mlpot.MLPotError, match="box built into it"):
         calculator.get_forces(change(crystal()))
+
+
+def over_coordination(x):
+    neighbors = np.sum(np.linalg.norm(x[:, None] - x, axis=-1) < 1.45, axis=1) - 1
+    return np.sum(np.exp(-pdist(x))) + np.sum(np.maximum(neighbors - 9, 0))
+
+
+def without_tagged_pairs(atoms):
+    i, j = np.triu_indices(len(atoms), 1)
+    return np.sum(np.exp(-pdist(atoms.positions)) * (atoms.get_tags()[i] * atoms.get_tags()[j] == 0))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        over_coordination,
+        without_tagged_pairs,
+        lambda x: np.sum(np.exp(-pdist(x))) + np.sum(np.minimum(x[:, 2], 0) ** 2),
+        lambda x, box: np.sum(np.exp(-pdist(x)) - np.exp(-min(float(box[0]) / 2, 4.0))),
+    ],
+)
+def test_what_shows_only_in_the_true_structure_is_refused_too(function):
+    atoms = crystal()
+    atoms.set_tags([1, 1] + [0] * 106)
+    with pytest.raises(mlpot.MLPotError, match="not a sum over pairs"):
+        evaluate(mlpot.wrap(function, cutoff=5.0), atoms)
+
+
+def test_a_box_of_its_own_is_found_where_like_atoms_do_not_interact():
+    def unlike(x, numbers):
+        return sum(
+            lennard_jones.loop_energy(x[[i, j]], BOX)
+            for i in range(len(x))
+            for j in range(i)
+            if numbers[i] != numbers[j]
+        )
+
+    atoms, potential = crystal(), mlpot.wrap(unlike, cutoff=2.5)
+    atoms.numbers[::3] = 2
+    assert evaluate(potential, atoms)["energy"] == pytest.approx(unlike(atoms.positions, atoms.numbers))
+    with pytest.raises(mlpot.MLPotError, match="box built into it"):
+        evaluate(potential, Atoms(atoms, cell=1.3 * BOX))
 
 
 def test_the_user_is_told_how_much_is_cut():

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mlpot.batch import Batch
 from mlpot.compiler.values import is_symbolic
+from mlpot.derivatives import Derivatives
 from mlpot.errors import InputError, WrapError
 from mlpot.geometry import Structure
 from mlpot.legacy.binding import BOXES, Binding, possible_sources
@@ -22,6 +23,7 @@ from mlpot.legacy.pair import Facts, PairSum
 from mlpot.legacy.pair_proof import DIAGONAL, PairProof, small_cluster
 from mlpot.legacy.results import Outcome
 from mlpot.legacy.user_function import FunctionSource
+from mlpot.potential import Surroundings
 
 
 class WrappedPairSum(PairSum):
@@ -33,8 +35,8 @@ class WrappedPairSum(PairSum):
         self._bound_with_charges: bool | None = None
         self._elements: list[int] = []
         self._proof = PairProof(self._label, self._radius, self._real_cluster, self._real_dimer, self._warn)
-        # Too large for any image to come within reach.
-        self._cell = np.eye(3) * 2.0 ** np.ceil(np.log2(256 * self._radius))
+        # What a box argument gets: large enough for any pair, and small enough to cost float32 few digits.
+        self._cell = np.eye(3) * 2.0 ** np.ceil(np.log2(4 * self._radius))
 
     def _admit(self, batch: Batch) -> None:
         for structure in batch._structures:
@@ -43,12 +45,31 @@ class WrappedPairSum(PairSum):
             if not set(present) <= set(self._elements):
                 self._elements = sorted({*self._elements, *present})
                 self._graph_version += 1
-            key = "proof", *present, *(structure.details() if self._reads_details else ())
+            charged = structure.charges is not None and bool(structure.charges.any())
+            key = "proof", charged, *present, *(structure.details() if self._reads_details else ())
             if key not in self._verified:
-                self._proof.require_sum_over_pairs(structure, self._cell)
+                self._proof.require_sum_over_pairs(structure)
+                self._require_box_not_to_matter(structure)
                 self._verified.add(key)
             self._proof.require_same_box(structure)
         super()._admit(batch)
+
+    def _require_box_not_to_matter(self, structure: Structure) -> None:
+        if self._binding.uses(*BOXES, "atoms"):
+            self._proof.require_same_pairs_in(self._cell)
+            if structure.pbc.all():
+                self._proof.require_same_pairs_in(np.eye(3) * structure.volume ** (1 / 3))
+
+    def _agrees(self, batch: Batch, derivatives: Derivatives) -> bool:
+        structure = batch._structures[0]
+        self._proof.require_around(structure, self._function.calls % len(structure.numbers))
+        return super()._agrees(batch, derivatives)
+
+    def _reference_energy(self, atom: Surroundings) -> float:
+        charges = np.append(atom.charge, atom.charges) if self._bound_with_charges else None
+        cluster = self._few(np.append(atom.number, atom.numbers), charges)
+        self._proof.require_around(replace(cluster, positions=np.vstack([np.zeros(3), atom.vectors])), 0)
+        return super()._reference_energy(atom)
 
     def _bind_for(self, structure: Structure) -> None:
         charged = structure.charges is not None
@@ -67,10 +88,12 @@ class WrappedPairSum(PairSum):
             raise InputError(
                 f"{self._label} takes charges, but the structure has none: call set_initial_charges"
             )
-        cluster = small_cluster(structure, 7, self._radius, self._cell, seed=0)
+        cluster = small_cluster(structure, 7, self._radius, self._proof.cell, seed=0)
         try:
             sources, _ = choose_sources(self._function, options, cluster, self._attempt)
         except WrapError as error:
+            if error.__cause__ is None:
+                raise
             raise WrapError(
                 f"with a cutoff, a function must take any number of atoms, but {error}"
             ) from error
@@ -107,18 +130,23 @@ class WrappedPairSum(PairSum):
     def _real_dimer(self, structure: Structure, first: int, second: int, vector: np.ndarray) -> float:
         """Of two atoms of `structure`, of which it is told only what a pair energy may depend on."""
         charges = None if structure.charges is None else structure.charges[[first, second]]
-        dimer = self._dimer(structure.numbers[[first, second]], charges)
-        return self._real_cluster(replace(dimer, positions=np.array([np.zeros(3), vector])))
+        dimer = self._few(structure.numbers[[first, second]], charges)
+        return self._real_cluster(
+            replace(dimer, positions=np.array([np.zeros(3), vector]), cell=structure.cell)
+        )
 
-    def _dimer(self, numbers: Any, charges: Any) -> Structure:
+    def _few(self, numbers: Any, charges: Any) -> Structure:
+        """Atoms that have yet to be placed."""
         periodic = np.full(3, self._binding.uses(*BOXES, "atoms"))
-        return Structure(np.zeros((2, 3)), np.array(numbers), self._cell, periodic, charges, {}, {})
+        return Structure(
+            np.zeros((len(numbers), 3)), np.array(numbers), self._cell, periodic, charges, {}, {}
+        )
 
     def _run_once(self, facts: Facts, variables: Mapping[str, Any]) -> Outcome:
         numbers = [facts.get(name, self._elements[0]) for name in ("numbers_i", "numbers_j")]
         charges = np.array([facts["charges_i"], facts["charges_j"]]) if "charges_i" in facts else None
         dimer = replace(
-            self._dimer(numbers, charges), positions=np.outer([0, variables["distances"]], DIAGONAL)
+            self._few(numbers, charges), positions=np.outer([0, variables["distances"]], DIAGONAL)
         )
         energies, gradient, _ = self._outcome(self._binding, dimer, variables)
         return Outcome(energies.sum(), None if gradient is None else gradient[1] @ DIAGONAL)
@@ -153,7 +181,7 @@ class WrappedPairSum(PairSum):
         along, cell = distances.new_tensor(np.outer([0, 1], DIAGONAL)), distances.new_tensor(self._cell)
 
         def arguments(distance: Tensor, *row: Tensor) -> dict[str, Any]:
-            dimer = self._dimer(pair, torch.stack(row) if row else None)
+            dimer = self._few(pair, torch.stack(row) if row else None)
             positions = torch.stack([along[0], distance * along[1]])
             return self._initial | self._numbers(variables) | self._binding.arguments(dimer, positions, cell)
 
