@@ -1,5 +1,7 @@
 """The standard MD cases, for mlpot and for LAMMPS."""
 
+import argparse
+import shutil
 import time
 import warnings
 from collections.abc import Callable
@@ -73,6 +75,15 @@ def standard_case(name: str, files: Path, model: Path | None = None) -> Case:
     lines = f'pair_style {style}\npair_coeff * * "{file}" Si\nneighbor 1 bin'
     potential = (lambda: model) if name == "fast" else lambda: _sites(kind(file))
     return Case(potential, bulk("Si", a=5.431, cubic=True), 8, 1000, units.fs, lines)
+
+
+def parser_for_cases(description: str | None) -> argparse.ArgumentParser:
+    """With the options that say where the cases' files and LAMMPS are."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("potentials", type=Path, help="the folder of LAMMPS's potential files")
+    parser.add_argument("--model", type=Path, help="a `fast` network for silicon, as silicon.py writes")
+    parser.add_argument("--lammps", default=shutil.which("lmp"), help="the lmp program")
+    return parser
 
 
 def _sites(model: Any) -> Any:

@@ -6,14 +6,12 @@ Run it from the top of the repository, as `python -m benchmarks.scaling`, with n
 import argparse
 import multiprocessing
 import resource
-import shutil
-from pathlib import Path
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks.cases import standard_case
+from benchmarks.cases import parser_for_cases, standard_case
 from benchmarks.peers import run_lammps
 
 # Cubic cells along each side. The third from last has about 32,000 atoms, and the last about a million.
@@ -42,10 +40,7 @@ def measure(name: str, repeat: int, options: argparse.Namespace) -> tuple[int, f
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("potentials", type=Path, help="the folder of LAMMPS's potential files")
-    parser.add_argument("--model", type=Path, help="a `fast` network for silicon, as silicon.py writes")
-    parser.add_argument("--lammps", default=shutil.which("lmp"), help="the lmp program")
+    parser = parser_for_cases(__doc__)
     parser.add_argument("--plot", default="docs/scaling.png")
     options = parser.parse_args()
     figure = Figure(figsize=(6.4, 4), layout="constrained")

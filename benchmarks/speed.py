@@ -4,17 +4,15 @@ Run it from the top of the repository, as `python -m benchmarks.speed`, with not
 """
 
 import argparse
-import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 import torch
 
-from benchmarks.cases import CLASSICAL, Case, standard_case
+from benchmarks.cases import CLASSICAL, Case, parser_for_cases, standard_case
 from benchmarks.peers import ONE_THREAD, Nothing, run_lammps, run_mace
 
 Timer = Callable[[], float]
@@ -100,10 +98,7 @@ def second_process(name: str, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("potentials", type=Path, help="the folder of LAMMPS's potential files")
-    parser.add_argument("--model", type=Path, help="a `fast` network for silicon, as silicon.py writes")
-    parser.add_argument("--lammps", default=shutil.which("lmp"), help="the lmp program")
+    parser = parser_for_cases(__doc__)
     parser.add_argument("--mace", help="the Python of an environment that has mace-torch")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", default=["lammps", "mace", "small", "cores", "start"])

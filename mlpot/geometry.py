@@ -60,6 +60,11 @@ class Structure:
         return _fingerprint(self.arrays, self.info)
 
     @property
+    def elements(self) -> list[int]:
+        """The atomic numbers that are present, in order."""
+        return np.flatnonzero(np.bincount(self.numbers)).tolist()
+
+    @property
     def volume(self) -> float:
         """ASE's volume in Å³, which is zero unless the cell has three independent vectors."""
         volume = abs(float(np.linalg.det(self.cell)))

@@ -113,7 +113,7 @@ class Potential(nn.Module):
         if self.elements is None:
             return
         for structure in batch._structures:
-            unknown = set(np.flatnonzero(np.bincount(structure.numbers)).tolist()) - set(self.elements)
+            unknown = set(structure.elements) - set(self.elements)
             if unknown:
                 atom = np.flatnonzero(structure.numbers == min(unknown))[0]
                 raise InputError(

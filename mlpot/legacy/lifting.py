@@ -15,10 +15,11 @@ from torch import Tensor
 from mlpot.batch import Batch
 from mlpot.compiler.values import is_symbolic
 from mlpot.derivatives import Derivatives
-from mlpot.errors import InputError, WrapError
+from mlpot.errors import WrapError
 from mlpot.geometry import Structure
-from mlpot.legacy.binding import BOXES, Binding, possible_sources
-from mlpot.legacy.forms import Sources, choose_sources
+from mlpot.legacy.binding import BOXES, require_charges
+from mlpot.legacy.bound import BoundFunction
+from mlpot.legacy.forms import choose_sources
 from mlpot.legacy.pair import Facts, PairSum
 from mlpot.legacy.pair_proof import DIAGONAL, PairProof, small_cluster
 from mlpot.legacy.results import Outcome
@@ -26,12 +27,10 @@ from mlpot.legacy.user_function import FunctionSource
 from mlpot.potential import Surroundings
 
 
-class WrappedPairSum(PairSum):
-    def __init__(self, source: FunctionSource, /, *, bind: Mapping[str, str], **settings: Any) -> None:
-        super().__init__(source, bind=bind, **settings)
-        self._options = possible_sources(self._function, {*self._initial, *self._function.preset}, bind)
-        self._reads_details = any({"atoms", "masses"} & set(sources) for sources in self._options.values())
-        self._scalar, self._binding = True, Binding(self._function, {}, 1.0)
+class WrappedPairSum(PairSum, BoundFunction):
+    def __init__(self, source: FunctionSource, /, **settings: Any) -> None:
+        super().__init__(source, **settings)
+        self._scalar, self._binding = True, self._bound({})
         self._bound_with_charges: bool | None = None
         self._elements: list[int] = []
         self._proof = PairProof(self._label, self._radius, self._real_cluster, self._real_dimer, self._warn)
@@ -41,7 +40,7 @@ class WrappedPairSum(PairSum):
     def _admit(self, batch: Batch) -> None:
         for structure in batch._structures:
             self._bind_for(structure)
-            present = np.flatnonzero(np.bincount(structure.numbers)).tolist()
+            present = structure.elements
             if not set(present) <= set(self._elements):
                 self._elements = sorted({*self._elements, *present})
                 self._graph_version += 1
@@ -84,10 +83,8 @@ class WrappedPairSum(PairSum):
             or name not in parameters
             or parameters[name].default is parameters[name].empty
         }
-        if ("charges",) in options.values() and not charged:
-            raise InputError(
-                f"{self._label} takes charges, but the structure has none: call set_initial_charges"
-            )
+        if ("charges",) in options.values():
+            require_charges(self._label, structure)
         cluster = small_cluster(structure, 7, self._radius, self._proof.cell, seed=0)
         try:
             sources, _ = choose_sources(self._function, options, cluster, self._attempt)
@@ -97,7 +94,7 @@ class WrappedPairSum(PairSum):
             raise WrapError(
                 f"with a cutoff, a function must take any number of atoms, but {error}"
             ) from error
-        self._binding = Binding(self._function, sources, self._units.length)
+        self._binding = self._bound(sources)
         reads = {
             "numbers": ("numbers", "symbols", "masses", "atoms"),
             "charges": ("charges", "atoms") * charged,
@@ -107,22 +104,6 @@ class WrappedPairSum(PairSum):
             self._verified.clear()
             self._graph_version += 1
         self._local_facts, self._bound_with_charges = facts, charged
-
-    def _outcome(
-        self, binding: Binding, structure: Structure, variables: Mapping[str, Any], invalid: str = "ignore"
-    ) -> Outcome:
-        arguments = binding.arguments(structure, structure.positions, structure.cell)
-        result = self._function.run(self._initial | self._numbers(variables) | arguments, invalid)
-        return self._returns.of_structure(
-            result, structure.positions, binding.uses("transposed_positions"), self._units
-        )
-
-    def _attempt(self, sources: Sources, structure: Structure, invalid: str) -> np.ndarray:
-        binding = Binding(self._function, sources, self._units.length)
-        energies = self._outcome(binding, structure, self._fitted_values(), invalid).energies
-        if not np.isfinite(energies).all():
-            raise WrapError(f"{self._label} itself returns NaN or infinity")
-        return energies
 
     def _real_cluster(self, structure: Structure) -> float:
         return float(self._outcome(self._binding, structure, self._fitted_values()).energies.sum())

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from mlpot.batch import Batch
 from mlpot.compiler.values import is_symbolic, values_of
-from mlpot.errors import InputError, WrapError
+from mlpot.errors import WrapError
 from mlpot.func.comparison import close
 from mlpot.geometry import Structure
+from mlpot.legacy.binding import require_charges
 from mlpot.legacy.local import LocalFunction
 from mlpot.legacy.opaque import OpaquePairs
 from mlpot.legacy.results import Outcome
@@ -177,15 +178,9 @@ class PairSum(LocalFunction):
 
     def _admit(self, batch: Batch) -> None:
         for structure in batch._structures:
-            if "charges" in self._local_facts and structure.charges is None:
-                raise InputError(
-                    f"{self._label} takes charges, but the structure has none: call set_initial_charges"
-                )
-            present = (
-                np.flatnonzero(np.bincount(structure.numbers)).tolist()
-                if "numbers" in self._local_facts
-                else [0]
-            )
+            if "charges" in self._local_facts:
+                require_charges(self._label, structure)
+            present = structure.elements if "numbers" in self._local_facts else [0]
             for pair in combinations_with_replacement(present, 2):
                 if pair not in self._verified:
                     self._verify_pair(pair, structure)

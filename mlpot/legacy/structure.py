@@ -15,11 +15,11 @@ from mlpot.derivatives import Derivatives
 from mlpot.errors import TooManyOperationsError, TraceError, WrapError
 from mlpot.func.comparison import random_direction, slopes_agree
 from mlpot.geometry import Structure
-from mlpot.legacy.binding import BOXES, Binding, possible_sources
-from mlpot.legacy.forms import Sources, choose_sources
+from mlpot.legacy.binding import BOXES, Binding, require_charges
+from mlpot.legacy.bound import BoundFunction
+from mlpot.legacy.forms import choose_sources
 from mlpot.legacy.opaque import OpaqueStructure, Precision
 from mlpot.legacy.results import Outcome
-from mlpot.legacy.routes import RoutedFunction
 from mlpot.legacy.user_function import FunctionSource
 from mlpot.legacy.verification import Probe, roughly_slopes, verify_own_stress
 
@@ -27,7 +27,7 @@ from mlpot.legacy.verification import Probe, roughly_slopes, verify_own_stress
 _LARGEST_SLOW_STRUCTURE = 100
 
 
-class WrappedStructure(RoutedFunction):
+class WrappedStructure(BoundFunction):
     """Always runs in float64: the function subtracts positions itself, and float32 would lose the digits."""
 
     # Until the function is seen to return them.
@@ -45,13 +45,11 @@ class WrappedStructure(RoutedFunction):
         bind: Mapping[str, str],
     ) -> None:
         super().__init__(source, params, trainable, units=units, returns=returns, bind=bind)
-        self._options = possible_sources(self._function, {*self._initial, *self._function.preset}, bind)
         self._bindings: dict[tuple[str, ...], Binding] = {}
         # Bindings that a structure with no energy could not decide, to be chosen again for the next.
         self._unsettled: list[tuple[str, ...]] = []
         self._last_admitted: Structure | None = None
         self._precision_of_code, self._stress_verified = Precision(), False
-        self._reads_details = any({"atoms", "masses"} & set(sources) for sources in self._options.values())
         # One that may yet turn out to take an `Atoms` is settled by its first call.
         self.has_stress = any(sources[0] in (*BOXES, "atoms") for sources in self._options.values())
         if self._function.calculator is not None:
@@ -87,7 +85,7 @@ class WrappedStructure(RoutedFunction):
             options = {name: self._options[name] for name in names}
             likeliest = self._bound({name: sources[0] for name, sources in options.items()})
             if likeliest.uses("charges"):
-                self._bound({"charges": "charges"}).require_fit(structure)
+                require_charges(self._label, structure)
             self._refuse_endless(likeliest, structure)
             sources, settled = choose_sources(self._function, options, structure, self._attempt)
             binding = self._bound(sources)
@@ -96,15 +94,6 @@ class WrappedStructure(RoutedFunction):
                 self.has_stress = binding.uses("atoms") or any(s[0] in BOXES for s in self._options.values())
             self._bindings[names] = binding
         return self._bindings[names]
-
-    def _bound(self, sources: Sources) -> Binding:
-        return Binding(self._function, sources, self._units.length)
-
-    def _attempt(self, sources: Sources, structure: Structure, invalid: str) -> np.ndarray:
-        energies = self._run(self._bound(sources), structure, self._fitted_values(), invalid=invalid).energies
-        if not np.isfinite(energies).all():
-            raise WrapError(f"{self._label} itself returns NaN or infinity")
-        return energies
 
     def _refuse_endless(self, binding: Binding, structure: Structure) -> None:
         """Before the first real call, since a loop that is too long to trace is slow to run as well."""
@@ -132,27 +121,6 @@ class WrappedStructure(RoutedFunction):
         if isinstance(error, TooManyOperationsError):
             self._give_up_on_length(error, max(len(structure.numbers) for structure in batch._structures))
         super()._stop_tracing(error, batch)
-
-    def _run(
-        self,
-        binding: Binding,
-        structure: Structure,
-        variables: Mapping[str, Any],
-        invalid: str = "ignore",
-        **options: Any,
-    ) -> Outcome:
-        """One real call. `variables` has the trainable parameters, and any positions or cell to use."""
-        positions, cell = (
-            variables.get("positions", structure.positions),
-            variables.get("cell", structure.cell),
-        )
-        arguments = self._initial | self._numbers(variables) | binding.arguments(structure, positions, cell)
-        result = self._function.run(arguments | options, invalid)
-        if isinstance(result, Outcome):
-            return result
-        return self._returns.of_structure(
-            result, positions, binding.uses("transposed_positions"), self._units
-        )
 
     def _trace(self, binding: Binding, structure: Structure, variables: Mapping[str, Tensor]) -> Tensor:
         positions = variables["positions"]
@@ -193,7 +161,7 @@ class WrappedStructure(RoutedFunction):
         def run(values: Mapping[str, np.ndarray]) -> Outcome:
             deformation = binding.possible(values["deformation"])
             moved = {"positions": values["positions"] @ deformation, "cell": structure.cell @ deformation}
-            return self._run(binding, structure, {**values, **moved}, **options)
+            return self._outcome(binding, structure, {**values, **moved}, **options)
 
         deformation = torch.eye(3, dtype=cell.dtype, device=cell.device)
         if with_stress:
@@ -211,7 +179,7 @@ class WrappedStructure(RoutedFunction):
         structure = batch._structures[0]
         own_stress = self._function.calculator and self._has_own_forces and self.has_stress
         if own_stress and batch._wants_stress and structure.volume and not self._stress_verified:
-            run = partial(self._run, self._binding(structure), structure)
+            run = partial(self._outcome, self._binding(structure), structure)
             verify_own_stress(self._label, structure, run, self._fitted_values())
             self._stress_verified = True
         derivatives = super()._opaque_derivatives(batch)
@@ -248,7 +216,7 @@ class WrappedStructure(RoutedFunction):
 
     def _verify_on(self, binding: Binding, structure: Structure) -> None:
         # The true geometry goes first, for code that takes the first one it sees as its reference.
-        energies = self._run(binding, structure, self._fitted_values()).energies
+        energies = self._outcome(binding, structure, self._fitted_values()).energies
         if len(structure.numbers) > 1:
             self.has_atom_energies = energies.ndim == 1
         if self.has_stress and self._function.calculator is None:
@@ -263,7 +231,7 @@ class WrappedStructure(RoutedFunction):
         """Some code insists on a cubic or a triangular cell."""
         try:
             strained = structure.cell @ (np.eye(3) + 1e-4 * random_direction((3, 3)))
-            self._run(binding, structure, self._fitted_values() | {"cell": strained})
+            self._outcome(binding, structure, self._fitted_values() | {"cell": strained})
         except WrapError:
             return False
         return True
@@ -274,11 +242,11 @@ class WrappedStructure(RoutedFunction):
         start = {"positions": structure.positions + noise}
         if self.has_stress and structure.volume > 0:
             start["cell"] = structure.cell
-        run, trace = partial(self._run, binding, structure), partial(self._trace, binding, structure)
+        run, trace = partial(self._outcome, binding, structure), partial(self._trace, binding, structure)
         return Probe(self._label, start | self._fitted_values(), run, trace)
 
     def _real_energy(self, structure: Structure) -> float:
-        return float(self._run(self._binding(structure), structure, self._fitted_values()).energies.sum())
+        return float(self._outcome(self._binding(structure), structure, self._fitted_values()).energies.sum())
 
     def _agrees(self, batch: Batch, derivatives: Derivatives) -> bool:
         structure = batch._structures[0]

@@ -78,9 +78,10 @@ class LocalRunner:
     def _describe(self, snapshot: Snapshot) -> None:
         structure, term = snapshot.structure, self._term
         self._described, self._most_threads = None, len(structure.numbers) // self._atoms_per_thread
-        term._admit(bare_batch(structure))
+        term._admit(batch := bare_batch(structure))
+        self._charges = batch.charges.numpy()
         self.stepper.set_cell(compact_basis(structure.cell, structure.pbc)[0], structure.pbc)
-        self._structure, self._elements = structure, np.flatnonzero(np.bincount(structure.numbers)).tolist()
+        self._structure, self._elements = structure, structure.elements
         # One element's number is built into the kernels, which turns every table into a constant.
         self._only = (
             self._elements[0] if len(self._elements) == 1 or "numbers" not in term._local_facts else None
@@ -89,7 +90,7 @@ class LocalRunner:
         charges = structure.charges if "charges" in term._local_facts else None
         self._offsets = term._energy_offsets(structure.numbers)
         self.stepper.set_atoms(len(structure.numbers), numbers, charges, self._offsets)
-        if self._built_for is None or self._built_for != self._purpose():
+        if self._built_for != self._purpose():
             self._drop_kernels()
         self._described = snapshot.state.cell, snapshot.state.numbers, snapshot.state.others
 
@@ -106,9 +107,10 @@ class LocalRunner:
             raise MemoryError("there is no room for the neighbor list")
         if status == Status.NEEDS_KERNELS:
             while (atom := self.stepper.atom_without_kernel()) >= 0:
-                self._build_pair_kernel() if self._pairs else self._build_site_kernel(
-                    self._surroundings(atom)
-                )
+                if self._pairs:
+                    self._build_pair_kernel()
+                else:
+                    self._build_site_kernel(self._surroundings(atom))
             return True
         if status == Status.NOT_FINITE and not self._guarded:
             self._guarded = True
@@ -127,14 +129,13 @@ class LocalRunner:
     def _build_pair_kernel(self) -> None:
         # Eagerly first, over all distances, which also shows the paths that the code takes.
         random, structure = np.random.default_rng(0), self._structure
-        charges = np.zeros(len(structure.numbers)) if structure.charges is None else structure.charges
         kinds = list(combinations_with_replacement(self._elements if self._only is None else [self._only], 2))
         members = {number: np.flatnonzero(structure.numbers == number) for number in self._elements}
         atoms = np.concatenate(
             [[random.choice(members[n], _PAIR_SAMPLES) for n in kind] for kind in kinds], axis=1
         )
         squares = np.tile(self._cutoff * np.linspace(0.9993, 0.1, _PAIR_SAMPLES), len(kinds)) ** 2
-        samples = self._tensors(squares, *structure.numbers[atoms], *charges[atoms])
+        samples = self._tensors(squares, *structure.numbers[atoms], *self._charges[atoms])
         with torch.inference_mode(False), torch.enable_grad():
             leaf = samples[0].clone().requires_grad_()
             energies = self._energy(leaf, *samples[1:]) + 0 * leaf
@@ -176,9 +177,12 @@ class LocalRunner:
     def _surroundings(self, atom: int) -> Surroundings:
         structure: Structure = self._structure
         vectors, others = self.stepper.surroundings(atom)
-        charges = np.zeros(len(structure.numbers)) if structure.charges is None else structure.charges
         return Surroundings(
-            vectors, int(structure.numbers[atom]), structure.numbers[others], charges[atom], charges[others]
+            vectors,
+            int(structure.numbers[atom]),
+            structure.numbers[others],
+            self._charges[atom],
+            self._charges[others],
         )
 
     def _agrees(self, energies: np.ndarray) -> bool:
