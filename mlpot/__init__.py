@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from mlpot.batch import Batch
     from mlpot.calculator import MLPotCalculator
     from mlpot.checking import check
-    from mlpot.datasets.extxyz import read
+    from mlpot.datasets.reading import read
     from mlpot.errors import MLPotError
     from mlpot.legacy.pair import wrap_pair
     from mlpot.legacy.site import wrap_site
@@ -42,7 +42,7 @@ _HOMES = {
     "Potential": "potential",
     "check": "checking",
     "load": "store",
-    "read": "datasets.extxyz",
+    "read": "datasets.reading",
     "save": "store",
     "wrap": "legacy.wrap",
     "wrap_site": "legacy.site",

@@ -94,3 +94,26 @@ def labels_of(atoms: Atoms) -> dict[str, Any]:
     if np.shape(labels["stress"]) == (3, 3):
         labels["stress"] = full_3x3_to_voigt_6_stress(labels["stress"])
     return {name: _numbers(value, name) for name, value in labels.items() if value is not None}
+
+
+def weights_of(atoms: Atoms) -> tuple[float, float, float]:
+    """How much a frame's energy, forces and stress count in the loss."""
+    given = {key.lower(): key for key in atoms.info if "weight" in key.lower()}
+    if not given:
+        return 1.0, 1.0, 1.0
+
+    def weight(*names: str) -> float:
+        key = next((given[name] for name in names if name in given), None)
+        if key is None:
+            return 1.0
+        values = _numbers(atoms.info[key], key)
+        if values.size != 1 or values.item() < 0:
+            raise InputError(f"{key} must be one number, zero or more, not {atoms.info[key]}")
+        return float(values.item())
+
+    whole = weight("config_weight", "weight")
+    energy, forces, stress = (
+        whole * weight(*(f"{prefix}{name}_weight" for name in names for prefix in ("config_", "")))
+        for names in (["energy"], ["forces", "force"], ["stress", "virials", "virial"])
+    )
+    return energy, forces, stress

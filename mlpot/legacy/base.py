@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from mlpot.errors import WrapError
 from mlpot.legacy.results import Returns
-from mlpot.legacy.units import Units
 from mlpot.legacy.user_function import FunctionSource, UserFunction
 from mlpot.potential import Potential
+from mlpot.units import Units
 
 _PREFIX = "fitted_"
 

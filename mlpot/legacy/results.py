@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlpot.errors import WrapError
-from mlpot.legacy.units import Units
+from mlpot.units import Units
 
 _SIGNS = {"energy": 0.0, "energy,forces": -1.0, "energy,gradient": 1.0}
 

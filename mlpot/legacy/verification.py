@@ -14,7 +14,7 @@ from mlpot.func.comparison import close, random_direction, slopes_agree
 from mlpot.func.differences import ROUNDING, Line, central
 from mlpot.geometry import Structure
 from mlpot.legacy.results import Outcome
-from mlpot.legacy.units import energy_ratio_hint
+from mlpot.units import energy_ratio_hint
 
 # Large first, since opaque code often has few digits.
 _OWN_FORCE_STEPS = (1e-3, 1e-4, 1e-2, 1e-5, 1e-6)
