@@ -2,10 +2,11 @@
 
 import io
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,8 @@ from mlpot.files import write_atomically
 from mlpot.potential import Potential, device_of
 
 UNITS = {"energy": "eV/atom", "forces": "eV/Å", "stress": "eV/Å³"}
+# A row of `error_rows` takes no more than these, which pins its errors down to a percent or two.
+_MOST_FRAMES, _MOST_ATOMS = 5000, 500_000
 
 
 class Comparison(NamedTuple):
@@ -25,21 +28,36 @@ class Comparison(NamedTuple):
     predictions: Values
 
 
-def compare(
-    potential: Potential, frames: Frames, samples: Iterable[Sample] | None = None
-) -> list[Comparison]:
-    """`samples` are those of `frames`, where they have been made already."""
-    comparisons = []
-    for index, sample in enumerate(samples or frames.samples(potential)):
-        atoms, placed = frames.atoms[index], sample.to(device_of(potential))
-        with torch.no_grad():
-            predictions = Values(*(value.cpu() for value in predict(potential, placed.batch, placed.known)))
-        # Further on, NaN means "no label", so a NaN prediction would vanish from the errors.
-        if not (predictions.energy.sum() + predictions.forces.sum()).isfinite():
-            raise InputError(f"{frames.places[index]}: the model's energy or forces are NaN or infinite")
-        group = atoms.info.get("config_type")
-        comparisons.append(Comparison(None if group is None else str(group), sample.labels, predictions))
-    return comparisons
+def compare(potential: Potential, frames: Frames) -> list[Comparison]:
+    return [_compare(potential, sample) for sample in frames.samples(potential)]
+
+
+def _compare(potential: Potential, sample: Sample) -> Comparison:
+    placed = sample.to(device_of(potential))
+    with torch.no_grad():
+        predictions = Values(*(value.cpu() for value in predict(potential, placed.batch, placed.known)))
+    # Further on, NaN means "no label", so a NaN prediction would vanish from the errors.
+    if not (predictions.energy.sum() + predictions.forces.sum()).isfinite():
+        raise InputError(f"{sample.places[0]}: the model's energy or forces are NaN or infinite")
+    group = sample.batch._structures[0].info.get("config_type")
+    return Comparison(None if group is None else str(group), sample.labels, predictions)
+
+
+def error_rows(
+    potential: Potential, splits: Mapping[str, Sequence[Sample]]
+) -> list[tuple[str, dict[str, Any]]]:
+    """Rows for `format_table`. A huge split is judged by evenly spread frames, and its title says so."""
+    rows = []
+    for name, samples in splits.items():
+        size = np.mean([len(samples[index].batch.numbers) for index in _spread(len(samples), 50)])
+        chosen = _spread(len(samples), max(1, min(_MOST_FRAMES, int(_MOST_ATOMS / size))))
+        title = name if len(chosen) == len(samples) else f"{name} (a sample of {len(samples):,})"
+        rows.append((title, errors([_compare(potential, samples[index]) for index in chosen])))
+    return rows
+
+
+def _spread(count: int, most: int) -> list[int]:
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
 
 
 def _pairs(comparisons: Sequence[Comparison]) -> dict[str, tuple[Tensor, Tensor]]:

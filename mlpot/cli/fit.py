@@ -157,15 +157,8 @@ def _fit(cli: FitCLI) -> None:
         return
     save(module.potential, output)
     sys.stderr.flush()
-    rows = [
-        (
-            name,
-            evaluation.errors(
-                evaluation.compare(module.potential, frames, data._samples_of(name, module.potential))
-            ),
-        )
-        for name, frames in data._frames.items()
-    ]
+    splits = {name: data._samples_of(name, module.potential) for name in data._names()}
+    rows = evaluation.error_rows(module.potential, splits)
     print(f"\n{evaluation.format_table(rows)}\n")
     for term in module.potential.terms:
         if isinstance(term, WrappedFunction) and term._trainable:

@@ -30,14 +30,26 @@ Known = Mapping[Potential, Derivatives]
 class Sample:
     """One or more labelled structures. Not a tuple, so that Lightning neither takes it apart nor casts it."""
 
-    def __init__(self, batch: Batch, labels: Values, known: Known | None = None) -> None:
+    def __init__(
+        self,
+        batch: Batch,
+        labels: Values,
+        known: Known | None = None,
+        weights: Tensor | None = None,
+        places: tuple[str, ...] = (),
+    ) -> None:
         self.batch, self.labels, self.known = batch, labels, known or {}
+        # (structures, 3) float64: each frame's weights of energy, forces and stress in the loss.
+        self.weights = labels.energy.new_ones((len(labels.energy), 3)) if weights is None else weights
+        # For each structure, the words that say where it came from.
+        self.places = places
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Sample":
         known = {
             term: Derivatives(*(part.to(device) for part in parts)) for term, parts in self.known.items()
         }
-        return Sample(self.batch.to(device), Values(*(label.to(device) for label in self.labels)), known)
+        labels = Values(*(label.to(device) for label in self.labels))
+        return Sample(self.batch.to(device), labels, known, self.weights.to(device), self.places)
 
 
 def fixed_terms(potential: Potential) -> tuple[Potential, ...]:
@@ -92,7 +104,7 @@ class Frames(NamedTuple):
             np.full((len(atoms), 3), labels.get("forces", np.nan)),
             np.full((1, 6), labels.get("stress", np.nan)),
         )
-        return Sample(batch, Values(*map(torch.from_numpy, arrays)), known)
+        return Sample(batch, Values(*map(torch.from_numpy, arrays)), known, None, (self.places[index],))
 
 
 def join_values(values: Sequence[Values]) -> Values:
@@ -104,7 +116,13 @@ def join_samples(samples: Sequence[Sample]) -> Sample:
         term: Derivatives(*map(torch.cat, zip(*(sample.known[term] for sample in samples), strict=True)))
         for term in samples[0].known
     }
-    return Sample(join_batches([s.batch for s in samples]), join_values([s.labels for s in samples]), known)
+    return Sample(
+        join_batches([sample.batch for sample in samples]),
+        join_values([sample.labels for sample in samples]),
+        known,
+        torch.cat([sample.weights for sample in samples]),
+        tuple(place for sample in samples for place in sample.places),
+    )
 
 
 def predict(potential: Potential, batch: Batch, known: Known | None = None) -> Values:

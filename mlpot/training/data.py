@@ -55,6 +55,7 @@ class StructureDataModule(pl.LightningDataModule):
         self._keys = {"energy_key": energy_key, "forces_key": forces_key, "stress_key": stress_key}
         self._validation_fraction, self._split_seed = validation_fraction, split_seed
         self._batch_size = batch_size
+        self._atoms_per_batch = _ATOMS_PER_BATCH
         self._frames: dict[str, Frames] = {}
         self._samples: dict[Hashable, list[Sample]] = {}
 
@@ -86,7 +87,26 @@ class StructureDataModule(pl.LightningDataModule):
         held_out = set(spare[: int(np.ceil(self._validation_fraction * len(order)))])
         return frames.subset(sorted(set(order) - held_out)), frames.subset(sorted(held_out))
 
-    def _samples_of(self, name: str, potential: Potential) -> list[Sample]:
+    def _names(self) -> list[str]:
+        """The splits that have frames."""
+        return list(self._frames)
+
+    def _sizes(self, name: str) -> np.ndarray:
+        """(frames,) atoms in each."""
+        return np.array([len(atoms) for atoms in self._frames[name].atoms])
+
+    def _elements(self) -> list[int]:
+        """The atomic numbers in the training frames, in order."""
+        return sorted({number for atoms in self._frames["train"].atoms for number in atoms.numbers.tolist()})
+
+    def _isolated(self) -> np.ndarray:
+        """The indices of the training frames of one atom."""
+        return np.flatnonzero(self._sizes("train") == 1)
+
+    def _input_files(self) -> list[Path]:
+        return [Path(source) for source in self._sources.values() if isinstance(source, str | Path)]
+
+    def _samples_of(self, name: str, potential: Potential) -> Sequence[Sample]:
         key = name, tuple(cutoffs_of(potential)), fixed_terms(potential)
         if key not in self._samples:
             frames = self._frames.get(name, Frames([], []))
@@ -103,7 +123,7 @@ class StructureDataModule(pl.LightningDataModule):
             raise InputError("there are no test frames: give `test` to the StructureDataModule")
         samples = self._samples_of(name, potential)
         sizes = [len(atoms) for atoms in self._frames["train"].atoms]
-        batch_size = self._batch_size or max(1, round(_ATOMS_PER_BATCH / np.mean(sizes)))
+        batch_size = self._batch_size or max(1, round(self._atoms_per_batch / np.mean(sizes)))
         return DataLoader(samples, batch_size=batch_size, shuffle=name == "train", collate_fn=join_samples)  # type: ignore[arg-type]
 
     def train_dataloader(self) -> DataLoader[Sample]:

@@ -97,7 +97,7 @@ class PotentialModule(pl.LightningModule):
         return data
 
     def _training_samples(self) -> list[Sample]:
-        return self._data()._samples_of("train", self.potential)
+        return list(self._data()._samples_of("train", self.potential))
 
     def configure_optimizers(self) -> MuonWithAdam:
         if not any(parameter.requires_grad for parameter in self.parameters()):
