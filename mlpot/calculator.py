@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Sequence
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -86,7 +85,29 @@ class MLPotCalculator(BaseCalculator):
         """Forget the last results."""
         self._state: State | None = None
         self.atoms: Atoms | None = None
-        self.results: dict[str, Any] = {}
+        self._found: Results | None = None
+        self._results: dict[str, Any] | None = None
+
+    @property
+    def results(self) -> dict[str, Any]:
+        """Filled when first read, since an integrator needs only the forces."""
+        if self._results is None:
+            self._results = {} if self._found is None else self._named(*self._found)
+        return self._results
+
+    @results.setter
+    def results(self, results: dict[str, Any]) -> None:
+        self._state, self._found, self._results = None, None, results
+
+    def _named(
+        self, energy: float, energies: np.ndarray, forces: np.ndarray, strain_gradient: np.ndarray
+    ) -> dict[str, Any]:
+        results = {"energy": energy, "free_energy": energy, "forces": forces}
+        if self._potential.has_atom_energies:
+            results["energies"] = energies
+        if self._volume[1] and self._potential.has_stress and not math.isnan(strain_gradient[0]):
+            results["stress"] = strain_gradient / self._volume[1]
+        return results
 
     def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
         return [] if state_of(atoms, self._reads_details, self._state) is self._state else list(all_changes)
@@ -96,7 +117,7 @@ class MLPotCalculator(BaseCalculator):
         state = self._state if atoms is None else state_of(atoms, self._reads_details, self._state)
         if state is None or state is not self._state:
             self._calculate(atoms, state, False)
-        return self.results["forces"].copy()
+        return self._found[2].copy()  # type: ignore[index]
 
     def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
         if name not in _PROPERTIES:
@@ -125,19 +146,15 @@ class MLPotCalculator(BaseCalculator):
         if atoms is None:
             raise InputError("the calculator has no structure yet: pass an Atoms")
         self._wants_stress |= wants_stress
-        self._state, self.results = None, {}
+        self._state = self._found = self._results = None
         state = state or state_of(atoms, self._reads_details, None)
         snapshot = Snapshot(atoms, state, self._caches, self._wants_stress)
-        terms = [runner(snapshot) for runner in self._runners]
-        energy, energies, forces, strain_gradient = reduce(_added, terms)
-        results = {"energy": energy, "free_energy": energy, "forces": forces}
-        if self._potential.has_atom_energies:
-            results["energies"] = energies
+        found = None
+        for runner in self._runners:
+            found = runner(snapshot) if found is None else _added(found, runner(snapshot))
         if self._volume[0] != state.cell:
             self._volume = state.cell, snapshot.structure.volume
-        if self._volume[1] and self._potential.has_stress and not math.isnan(strain_gradient[0]):
-            results["stress"] = strain_gradient / self._volume[1]
-        self.results, self._state, self.atoms = results, state, atoms
+        self._found, self._state, self.atoms = found, state, atoms
 
     def _why_missing(self, name: str) -> str:
         for term in self._potential.terms:
@@ -149,7 +166,7 @@ class MLPotCalculator(BaseCalculator):
 
     def __getstate__(self) -> dict[str, Any]:
         # Built kernels cannot be pickled, and a copy must share no results with its original.
-        rebuilt = ("_runners", "_caches", "_state", "atoms", "results")
+        rebuilt = ("_runners", "_caches", "_state", "atoms", "_found", "_results")
         return {name: value for name, value in vars(self).items() if name not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
