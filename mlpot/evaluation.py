@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.datasets.samples import Frames, Sample, Values, join_values, predict
+from mlpot.datasets.labelled import Frames
+from mlpot.datasets.samples import LazySamples, Sample, Values, join_samples, join_values, predict
 from mlpot.errors import InputError
 from mlpot.files import write_atomically
 from mlpot.potential import Potential, device_of
@@ -18,6 +19,7 @@ from mlpot.potential import Potential, device_of
 UNITS = {"energy": "eV/atom", "forces": "eV/Å", "stress": "eV/Å³"}
 # A row of `error_rows` takes no more than these, which pins its errors down to a percent or two.
 _MOST_FRAMES, _MOST_ATOMS = 5000, 500_000
+_ATOMS_PER_BATCH = 1000
 
 
 class Comparison(NamedTuple):
@@ -29,18 +31,35 @@ class Comparison(NamedTuple):
 
 
 def compare(potential: Potential, frames: Frames) -> list[Comparison]:
-    return [_compare(potential, sample) for sample in frames.samples(potential)]
+    return list(_comparisons(potential, LazySamples(frames, potential)))
 
 
-def _compare(potential: Potential, sample: Sample) -> Comparison:
-    placed = sample.to(device_of(potential))
-    with torch.no_grad():
-        predictions = Values(*(value.cpu() for value in predict(potential, placed.batch, placed.known)))
-    # Further on, NaN means "no label", so a NaN prediction would vanish from the errors.
-    if not (predictions.energy.sum() + predictions.forces.sum()).isfinite():
-        raise InputError(f"{sample.places[0]}: the model's energy or forces are NaN or infinite")
-    group = sample.batch._structures[0].info.get("config_type")
-    return Comparison(None if group is None else str(group), sample.labels, predictions)
+def _comparisons(potential: Potential, samples: Iterable[Sample]) -> Iterator[Comparison]:
+    for chunk in _chunks(samples):
+        placed = join_samples(chunk).to(device_of(potential))
+        with torch.no_grad():
+            energy, forces, stress = (value.cpu() for value in predict(potential, placed.batch, placed.known))
+        sizes = [len(sample.batch.numbers) for sample in chunk]
+        each = map(Values, energy.split(1), forces.split(sizes), stress.split(1))
+        for sample, predictions in zip(chunk, each, strict=True):
+            # Further on, NaN means "no label", so a NaN prediction would vanish from the errors.
+            if not (predictions.energy.sum() + predictions.forces.sum()).isfinite():
+                raise InputError(f"{sample.places[0]}: the model's energy or forces are NaN or infinite")
+            group = sample.batch._structures[0].info.get("config_type")
+            yield Comparison(None if group is None else str(group), sample.labels, predictions)
+
+
+def _chunks(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
+    chunk: list[Sample] = []
+    atoms = 0
+    for sample in samples:
+        atoms += len(sample.batch.numbers)
+        if chunk and atoms > _ATOMS_PER_BATCH:
+            yield chunk
+            chunk, atoms = [], len(sample.batch.numbers)
+        chunk.append(sample)
+    if chunk:
+        yield chunk
 
 
 def error_rows(
@@ -52,7 +71,7 @@ def error_rows(
         size = np.mean([len(samples[index].batch.numbers) for index in _spread(len(samples), 50)])
         chosen = _spread(len(samples), max(1, min(_MOST_FRAMES, int(_MOST_ATOMS / size))))
         title = name if len(chosen) == len(samples) else f"{name} (a sample of {len(samples):,})"
-        rows.append((title, errors([_compare(potential, samples[index]) for index in chosen])))
+        rows.append((title, errors(list(_comparisons(potential, (samples[index] for index in chosen))))))
     return rows
 
 

@@ -62,21 +62,27 @@ def find_neighbors(structure: Structure, cutoff: float) -> NeighborTable:
 
 
 def join_tables(tables: Sequence[NeighborTable]) -> NeighborTable:
-    """The table of several structures, their atoms numbered one after another."""
-    shapes = [table.indices.shape for table in tables]
-    joined = _empty_table(sum(shape[0] for shape in shapes), max(shape[1] for shape in shapes))
+    """The table of several structures on the CPU, their atoms numbered one after another."""
+    # In NumPy, where a small copy costs a tenth of what it does in torch.
+    parts = [[tensor.numpy() for tensor in table] for table in tables]
+    shapes = [part[0].shape for part in parts]
+    joined = _empty_arrays(sum(shape[0] for shape in shapes), max(shape[1] for shape in shapes))
     start = 0
-    for table, (atoms, slots) in zip(tables, shapes, strict=True):
-        for target, source in zip(joined, table._replace(indices=table.indices + start), strict=True):
-            target[..., start : start + atoms, :slots] = source
+    for (indices, *others), (atoms, slots) in zip(parts, shapes, strict=True):
+        block = ..., slice(start, start + atoms), slice(slots)
+        for target, source in zip(joined, (indices + start, *others), strict=True):
+            target[block] = source
         start += atoms
-    return joined
+    return NeighborTable(*map(torch.from_numpy, joined))
 
 
 def _empty_table(atoms: int, slots: int) -> NeighborTable:
+    return NeighborTable(*map(torch.from_numpy, _empty_arrays(atoms, slots)))
+
+
+def _empty_arrays(atoms: int, slots: int) -> tuple[np.ndarray, ...]:
     rows, columns = np.indices((atoms, slots), dtype=np.int64)
-    arrays = rows, columns, np.zeros((3, atoms, slots), np.float32), np.zeros((atoms, slots), bool)
-    return NeighborTable(*map(torch.from_numpy, arrays))
+    return rows, columns, np.zeros((3, atoms, slots), np.float32), np.zeros((atoms, slots), bool)
 
 
 def _estimate_neighbors(folded: Folded, pbc: np.ndarray, cutoff: float) -> float:

@@ -1,18 +1,18 @@
 """Structures and their labels as tensors."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from ase import Atoms
 from torch import Tensor
 
 from mlpot.batch import Batch, join_batches, search_batch
-from mlpot.datasets.labels import labels_of
+from mlpot.datasets.labelled import Frame, Frames
 from mlpot.derivatives import Derivatives, add_up, differentiate
 from mlpot.errors import InputError
-from mlpot.geometry import Structure
 from mlpot.potential import Potential, cutoffs_of
 
 
@@ -44,6 +44,11 @@ class Sample:
         # For each structure, the words that say where it came from.
         self.places = places
 
+    @property
+    def width(self) -> int:
+        """The slots in each row of its widest neighbor table, or 1 if it has none."""
+        return max((table.indices.shape[1] for table in self.batch._tables.values()), default=1)
+
     def to(self, device: torch.device, non_blocking: bool = False) -> "Sample":
         known = {
             term: Derivatives(*(part.to(device) for part in parts)) for term, parts in self.known.items()
@@ -57,54 +62,56 @@ def fixed_terms(potential: Potential) -> tuple[Potential, ...]:
     return tuple(term for term in potential.terms if term._wraps_function and not list(term.parameters()))
 
 
-class Frames(NamedTuple):
-    """Labelled frames, each with the words that say where it came from."""
+def searched(frame: Frame, cutoffs: Iterable[float]) -> Sample:
+    """One frame with its neighbors."""
+    with _naming([frame.place]):
+        batch = search_batch(frame.structure, cutoffs)
+    size = len(frame.structure.numbers)
+    arrays = (
+        np.full(1, frame.labels.get("energy", np.nan) / size),
+        np.full((size, 3), frame.labels.get("forces", np.nan)),
+        np.full((1, 6), frame.labels.get("stress", np.nan)),
+    )
+    weights = torch.from_numpy(np.array([frame.weights], np.float64))
+    return Sample(batch, Values(*map(torch.from_numpy, arrays)), None, weights, (frame.place,))
 
-    atoms: list[Atoms]
-    places: list[str]
 
-    @classmethod
-    def numbered(cls, atoms: Sequence[Atoms], source: str) -> "Frames":
-        """All of `atoms`, which must have something to learn from or compare with."""
-        frames = cls(list(atoms), [f"{source}, frame {index}" for index in range(len(atoms))])
-        if not any({"energy", "forces"} & set(frames.labels(index)) for index in range(len(atoms))):
-            keys = sorted({key for frame in atoms for key in (*frame.info, *frame.arrays)})
-            raise InputError(
-                f"{source} has no energies or forces. Its keys are {', '.join(keys)}; the energy_key and "
-                "forces_key options choose among them."
-            )
-        return frames
+def admitted(sample: Sample, potential: Potential) -> Sample:
+    """`sample`, checked for `potential` and with the results of its fixed terms."""
+    fixed = fixed_terms(potential)
+    with _naming(sample.places), torch.no_grad():
+        for term in potential.terms:
+            term._admit(sample.batch)
+        known = dict(zip(fixed, differentiate(fixed, sample.batch), strict=True)) if fixed else {}
+    return Sample(sample.batch, sample.labels, known, sample.weights, sample.places)
 
-    def labels(self, index: int) -> dict[str, np.ndarray]:
-        try:
-            return labels_of(self.atoms[index])
-        except InputError as error:
-            raise InputError(f"{self.places[index]}: {error}") from error
 
-    def subset(self, indices: Sequence[int]) -> "Frames":
-        return Frames([self.atoms[index] for index in indices], [self.places[index] for index in indices])
+@contextmanager
+def _naming(places: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{' or '.join(places)}: {error}") from error
 
-    def samples(self, potential: Potential) -> Iterator[Sample]:
-        return (self._sample(index, potential) for index in range(len(self.atoms)))
 
-    def _sample(self, index: int, potential: Potential) -> Sample:
-        """One frame with its neighbors and the results of the fixed terms, checked for `potential`."""
-        atoms, labels = self.atoms[index], self.labels(index)
-        try:
-            batch = search_batch(Structure.from_atoms(atoms), cutoffs_of(potential))
-            for term in potential.terms:
-                term._admit(batch)
-            fixed = fixed_terms(potential)
-            with torch.no_grad():
-                known = dict(zip(fixed, differentiate(fixed, batch), strict=True))
-        except InputError as error:
-            raise type(error)(f"{self.places[index]}: {error}") from error
-        arrays = (
-            np.full(1, labels.get("energy", np.nan) / len(atoms)),
-            np.full((len(atoms), 3), labels.get("forces", np.nan)),
-            np.full((1, 6), labels.get("stress", np.nan)),
-        )
-        return Sample(batch, Values(*map(torch.from_numpy, arrays)), known, None, (self.places[index],))
+@dataclass(frozen=True, eq=False)
+class LazySamples(Sequence[Sample]):
+    """The samples of `frames`, each made anew whenever it is asked for."""
+
+    frames: Frames
+    potential: Potential
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return LazySamples(self.frames[index], self.potential)
+        return admitted(searched(self.frames[index], cutoffs_of(self.potential)), self.potential)
+
+    def __iter__(self) -> Iterator[Sample]:
+        # The inherited one would take an IndexError in wrapped code for the end of the data.
+        return (self[index] for index in range(len(self)))
 
 
 def join_values(values: Sequence[Values]) -> Values:
@@ -112,6 +119,8 @@ def join_values(values: Sequence[Values]) -> Values:
 
 
 def join_samples(samples: Sequence[Sample]) -> Sample:
+    if len(samples) == 1:
+        return samples[0]
     known = {
         term: Derivatives(*map(torch.cat, zip(*(sample.known[term] for sample in samples), strict=True)))
         for term in samples[0].known

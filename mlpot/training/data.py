@@ -1,139 +1,217 @@
 """The Lightning data module."""
 
+import math
 import os
-from collections.abc import Hashable, Sequence
+import warnings
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
 from ase import Atoms
-from torch.utils.data import DataLoader
 
-from mlpot.datasets.extxyz import read
-from mlpot.datasets.samples import Frames, Sample, fixed_terms, join_samples
+from mlpot.datasets.cache import Findings
+from mlpot.datasets.labelled import Frames
+from mlpot.datasets.loading import load_atoms, load_files
+from mlpot.datasets.reading import ReadOptions, source_files
+from mlpot.datasets.samples import LazySamples, Sample, fixed_terms
 from mlpot.errors import InputError
 from mlpot.potential import Potential, cutoffs_of
+from mlpot.training.loaders import OrderedLoader, TrainingLoader, without_labels
+from mlpot.training.sampler import Share, ShuffledBatches, ordered_batches
 
 # Small batches learn most per second on a CPU; below about this many atoms the step's overhead dominates.
 _ATOMS_PER_BATCH = 250
+_ATOMS_PER_EVALUATION_BATCH = 1000
+# More validation frames than these would take time from training, and tell little more.
+_VALIDATION_FRACTION, _MOST_VALIDATION_FRAMES = 0.05, 2000
+
+Data = str | Path | list[str] | list[Path] | list[Atoms]
 
 
 class StructureDataModule(pl.LightningDataModule):
-    """Labelled structures for a `PotentialModule`, held in memory with their neighbors.
+    """Labelled structures for a `PotentialModule`: in memory with their neighbors, or in a cache on disk.
 
     Args:
-        train: An extended XYZ file in eV and Å; from Python, also a list of labelled `Atoms`.
+        train: A file, folder or glob that `mlpot.read` takes, or a list of them; from Python, also a list
+            of labelled `Atoms` in eV and Å.
         validation: The same, for validation. Left out, it is split from the training frames.
         test: The same, for the final error table, `Trainer.test` and `Trainer.predict`.
-        validation_fraction: The share of the training frames to split off.
-        batch_size: Frames per step. By default, as many as hold about 250 atoms.
+        validation_fraction: The share of the training frames to split off. By default 0.05, but no more
+            than 2,000 frames.
+        batch_size: Frames per step and rank. By default, batches are filled by their number of atoms.
         energy_key: The name of the energy, where a file has several candidates.
         forces_key: The name of the forces, likewise.
         stress_key: The name of the stress or virial, likewise.
+        units: The files' unit of energy, such as kcal/mol, or of energy and length, as in Hartree,Bohr.
+        stress_unit: The files' unit of stress, such as GPa.
+        elements: The elements, in the order of the atom types of a file that does not name them.
+        format: The files' format, where their names and contents do not tell.
+        cache: A folder to keep the frames in, in place of memory. Left out, only large sources are
+            cached, in the user's cache folder.
+        num_workers: Processes that read cached frames and find their neighbors while the model trains.
         split_seed: Decides which frames are split off.
+        shuffle_seed: Decides the batches of each epoch.
     """
 
     def __init__(
         self,
-        train: str | Path | list[Atoms],
-        validation: str | Path | list[Atoms] | None = None,
-        test: str | Path | list[Atoms] | None = None,
+        train: Data,
+        validation: Data | None = None,
+        test: Data | None = None,
         *,
-        validation_fraction: float = 0.05,
+        validation_fraction: float | None = None,
         batch_size: int | None = None,
         energy_key: str | None = None,
         forces_key: str | None = None,
         stress_key: str | None = None,
+        units: str | list[str | float] | None = None,
+        stress_unit: str | None = None,
+        elements: str | list[str] | None = None,
+        format: str | None = None,
+        cache: str | Path | None = None,
+        num_workers: int = 0,
         split_seed: int = 0,
+        shuffle_seed: int = 0,
     ) -> None:
         super().__init__()
-        if not 0 <= validation_fraction < 1:
+        if validation_fraction is not None and not 0 <= validation_fraction < 1:
             raise InputError(f"validation_fraction must be at least 0 and below 1, not {validation_fraction}")
         if batch_size is not None and batch_size < 1:
             raise InputError(f"batch_size must be at least 1, not {batch_size}")
-        self._sources = {"train": train, "validation": validation, "test": test}
-        self._keys = {"energy_key": energy_key, "forces_key": forces_key, "stress_key": stress_key}
+        counts = {"num_workers": num_workers, "split_seed": split_seed, "shuffle_seed": shuffle_seed}
+        for name, count in counts.items():
+            if count < 0:
+                raise InputError(f"{name} must be at least 0, not {count}")
+        given = {"train": train, "validation": validation, "test": test}
+        self._sources = given
+        self._items = {
+            name: _as_list(source, name)
+            for name, source in given.items()
+            if source is not None or name == "train"
+        }
+        self._options = ReadOptions(energy_key, forces_key, stress_key, units, stress_unit, elements, format)
+        self._cache = None if cache is None else Path(cache)
         self._validation_fraction, self._split_seed = validation_fraction, split_seed
-        self._batch_size = batch_size
+        self._batch_size, self._workers, self._shuffle_seed = batch_size, num_workers, shuffle_seed
         self._atoms_per_batch = _ATOMS_PER_BATCH
         self._frames: dict[str, Frames] = {}
+        self._unreported: dict[str, Findings] = {}
         self._samples: dict[Hashable, list[Sample]] = {}
+        # Only in `predict`, where no rank waits for another.
+        self.allow_zero_length_dataloader_with_multiple_devices = True
 
     def setup(self, stage: str | None = None) -> None:
-        if self._frames:
+        # Not in `prepare_data`: ranks would wait for a long first reading at a barrier, which times out.
+        self._splits()
+        if stage is None or not (self.trainer is None or self.trainer.is_global_zero):
             return
-        frames = {
-            name: self._read(source, name) for name, source in self._sources.items() if source is not None
-        }
+        for name, findings in self._unreported.items():
+            if stage == "fit":
+                print(f"{name.capitalize()} data\n{findings.report}\n", flush=True)
+            for warning in findings.warnings:
+                warnings.warn(f"{name} data: {warning}", stacklevel=2)
+        self._unreported = {}
+
+    def _splits(self) -> dict[str, Frames]:
+        if self._frames:
+            return self._frames
+        frames = {}
+        for name, source in self._items.items():
+            frames[name], self._unreported[name] = (
+                load_atoms(source, f"the {name} list")
+                if isinstance(source[0], Atoms)
+                else load_files(source, self._options, self._cache)
+            )
         if "validation" not in frames:
-            frames["train"], frames["validation"] = self._split(frames["train"])
-        self._frames = {name: frames[name] for name in self._sources if name in frames and frames[name].atoms}
+            count = self._validation_count(len(frames["train"]))
+            frames["train"], frames["validation"] = frames["train"].split(count, self._split_seed)
+        self._frames = {name: frames[name] for name in ("train", "validation", "test") if frames.get(name)}
+        return self._frames
 
-    def _read(self, source: str | Path | Sequence[Atoms], name: str) -> Frames:
-        if isinstance(source, str | os.PathLike):
-            return Frames.numbered(read(source, **self._keys), str(source))
-        return Frames.numbered(source, f"the {name} list")
-
-    def _split(self, frames: Frames) -> tuple[Frames, Frames]:
-        order = np.random.default_rng(self._split_seed).permutation(len(frames.atoms)).tolist()
-        # Training keeps isolated atoms and one frame of every element, or the model could not know them.
-        seen: set[int] = set()
-        spare = []
-        for index in order:
-            elements = set(frames.atoms[index].numbers.tolist())
-            if elements <= seen and len(frames.atoms[index]) > 1:
-                spare.append(index)
-            seen |= elements
-        held_out = set(spare[: int(np.ceil(self._validation_fraction * len(order)))])
-        return frames.subset(sorted(set(order) - held_out)), frames.subset(sorted(held_out))
+    def _validation_count(self, frames: int) -> int:
+        if self._validation_fraction is None:
+            return min(math.ceil(_VALIDATION_FRACTION * frames), _MOST_VALIDATION_FRAMES)
+        return math.ceil(self._validation_fraction * frames)
 
     def _names(self) -> list[str]:
         """The splits that have frames."""
-        return list(self._frames)
+        return list(self._splits())
 
     def _sizes(self, name: str) -> np.ndarray:
         """(frames,) atoms in each."""
-        return np.array([len(atoms) for atoms in self._frames[name].atoms])
+        return self._splits()[name].sizes.astype(np.int64)
 
     def _elements(self) -> list[int]:
         """The atomic numbers in the training frames, in order."""
-        return sorted({number for atoms in self._frames["train"].atoms for number in atoms.numbers.tolist()})
+        return list(self._splits()["train"].elements)
 
     def _isolated(self) -> np.ndarray:
         """The indices of the training frames of one atom."""
         return np.flatnonzero(self._sizes("train") == 1)
 
     def _input_files(self) -> list[Path]:
-        return [Path(source) for source in self._sources.values() if isinstance(source, str | Path)]
+        sources = [source for source in self._items.values() if not isinstance(source[0], Atoms)]
+        return [file for source in sources for file in source_files(source)]
 
     def _samples_of(self, name: str, potential: Potential) -> Sequence[Sample]:
+        """A list where the frames are in memory. Of cached frames, each sample is made when asked for."""
+        if name not in self._splits():
+            return []
+        samples = LazySamples(self._frames[name], potential)
+        if not samples.frames.in_memory:
+            return samples
         key = name, tuple(cutoffs_of(potential)), fixed_terms(potential)
         if key not in self._samples:
-            frames = self._frames.get(name, Frames([], []))
-            self._samples[key] = list(frames.samples(potential))
+            self._samples[key] = list(samples)
         return self._samples[key]
 
-    def _loader(self, name: str) -> DataLoader[Sample]:
+    def _prepare(self, name: str, atoms: int) -> tuple[pl.Trainer, Sequence[Sample], Share]:
         potential = getattr(self.trainer.lightning_module, "potential", None) if self.trainer else None
-        if not isinstance(potential, Potential):
+        if self.trainer is None or not isinstance(potential, Potential):
             raise InputError(
                 "neighbors depend on the model: give this data module to a Trainer with a PotentialModule"
             )
-        if name == "test" and name not in self._frames:
-            raise InputError("there are no test frames: give `test` to the StructureDataModule")
-        samples = self._samples_of(name, potential)
-        sizes = [len(atoms) for atoms in self._frames["train"].atoms]
-        batch_size = self._batch_size or max(1, round(self._atoms_per_batch / np.mean(sizes)))
-        return DataLoader(samples, batch_size=batch_size, shuffle=name == "train", collate_fn=join_samples)  # type: ignore[arg-type]
+        if name not in self._splits():
+            raise InputError(f"there are no {name} frames: give `{name}` to the StructureDataModule")
+        share = Share(atoms, self._batch_size, self.trainer.global_rank, self.trainer.world_size)
+        return self.trainer, self._samples_of(name, potential), share
 
-    def train_dataloader(self) -> DataLoader[Sample]:
-        return self._loader("train")
+    def train_dataloader(self) -> TrainingLoader:
+        trainer, samples, share = self._prepare("train", self._atoms_per_batch)
+        widths = np.array([sample.width for sample in samples]) if isinstance(samples, list) else None
+        plan = ShuffledBatches(self._frames["train"].sizes, share, self._shuffle_seed, widths)
+        return TrainingLoader(samples, plan, self._workers, lambda: trainer.fit_loop.batch_idx + 1)
 
-    def val_dataloader(self) -> DataLoader[Sample] | list[DataLoader[Sample]]:
-        return self._loader("validation") if "validation" in self._frames else []
+    def val_dataloader(self) -> Iterable[Sample]:
+        return self._scoring_loader("validation") if "validation" in self._splits() else []
 
-    def test_dataloader(self) -> DataLoader[Sample]:
-        return self._loader("test")
+    def test_dataloader(self) -> Iterable[Sample]:
+        return self._scoring_loader("test")
 
-    def predict_dataloader(self) -> DataLoader[Sample]:
-        return self._loader("test")
+    def predict_dataloader(self) -> OrderedLoader:
+        return self._ordered_loader("test")
+
+    def _ordered_loader(self, name: str) -> OrderedLoader:
+        _, samples, share = self._prepare(name, max(self._atoms_per_batch, _ATOMS_PER_EVALUATION_BATCH))
+        return OrderedLoader(samples, ordered_batches(self._frames[name].sizes, share), self._workers)
+
+    def _scoring_loader(self, name: str) -> OrderedLoader:
+        if loader := self._ordered_loader(name):
+            return loader
+        # A rank with no batch would skip the loop, and with it the exchanges that the others wait in.
+        _, samples, _ = self._prepare(name, self._atoms_per_batch)
+        return OrderedLoader([without_labels(samples[0])], [range(1)], 0)
+
+
+def _as_list(source: Any, name: str) -> list[Any]:
+    """Paths alone, or `Atoms` alone."""
+    single = isinstance(source, str | os.PathLike | Atoms) or not isinstance(source, Iterable)
+    items = [source] if single else list(source)
+    if not items:
+        raise InputError(f"the {name} list is empty")
+    if not any(all(isinstance(item, kind) for item in items) for kind in (str | os.PathLike, Atoms)):
+        kinds = " and ".join(sorted({type(item).__name__ for item in items}))
+        raise InputError(f"{name} must be paths or labelled Atoms, not {kinds}")
+    return items

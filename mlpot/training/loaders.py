@@ -1,0 +1,84 @@
+"""What Lightning iterates over.
+
+These are not torch's `DataLoader`s, into which Lightning would put a distributed sampler of its own.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from mlpot.datasets.samples import LazySamples, Sample, Values, admitted, join_samples, searched
+from mlpot.potential import cutoffs_of
+from mlpot.training.sampler import ShuffledBatches
+
+
+class TrainingLoader:
+    """`position` tells how many batches of the current epoch have been trained on."""
+
+    def __init__(
+        self, samples: Sequence[Sample], plan: ShuffledBatches, workers: int, position: Callable[[], int]
+    ) -> None:
+        self._samples, self._plan, self._workers, self._position = samples, plan, workers, position
+        self._epoch, self._resuming = 0, False
+
+    @property
+    def sampler(self) -> "TrainingLoader":
+        """Where Lightning looks for `set_epoch`."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __len__(self) -> int:
+        return len(self._plan)
+
+    def __iter__(self) -> Iterator[Sample]:
+        # This must stay a generator: Lightning asks for the iterator before it has restored the epoch.
+        start, self._resuming = self._position() if self._resuming else 0, False
+        yield from _joined(self._samples, self._plan.batches(self._epoch, start), self._workers)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Empty, because the trainer's own count is right even where a step was cut short."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._resuming = True
+
+
+class OrderedLoader:
+    def __init__(self, samples: Sequence[Sample], batches: Sequence[range], workers: int) -> None:
+        self._samples, self._batches, self._workers = samples, batches, workers
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return _joined(self._samples, self._batches, self._workers)
+
+
+def without_labels(sample: Sample) -> Sample:
+    """A batch that counts for nothing."""
+    labels = Values(*(torch.full_like(label, torch.nan) for label in sample.labels))
+    return Sample(sample.batch, labels, sample.known, torch.zeros_like(sample.weights), sample.places)
+
+
+def _joined(samples: Sequence[Sample], batches: Iterable[Sequence[int]], workers: int) -> Iterator[Sample]:
+    if not workers or not isinstance(samples, LazySamples):
+        return (join_samples([samples[index] for index in batch]) for batch in batches)
+    # Workers only read and search: wrapped code need not survive a fork, or the way back to this process.
+    loader: Any = DataLoader(
+        samples.frames,  # type: ignore[arg-type]
+        batch_sampler=batches,  # type: ignore[arg-type]
+        num_workers=workers,
+        collate_fn=partial(_search_and_join, cutoffs_of(samples.potential)),
+        # Or every epoch would draw from the global generator.
+        generator=torch.Generator(),
+    )
+    return (admitted(sample, samples.potential) for sample in loader)
+
+
+def _search_and_join(cutoffs: list[float], frames: list[Any]) -> Sample:
+    return join_samples([searched(frame, cutoffs) for frame in frames])
