@@ -1,11 +1,19 @@
-import json
+"""Extended XYZ, and the labels of any format."""
 
 import ase.io
 import numpy as np
 import pytest
 
 import mlpot
-from tests.helpers import ETHANOL_TEST, shared
+from mlpot.datasets.labels import labels_of, weights_of
+from mlpot.datasets.reading import ReadOptions, iterate
+from tests.helpers import ETHANOL_TEST
+
+# The numbers here are easy to check, not plausible.
+pytestmark = pytest.mark.filterwarnings("ignore:.*may be in")
+
+# CODATA 2018
+HARTREE, BOHR, KCAL, GPA = 27.211386246, 0.529177211, 0.0433641042, 1 / 160.2176634
 
 FRAME = """2
 Lattice="4 0 0 1 5 0 0 0 2" Properties=species:S:1:pos:R:3:forces:R:3 energy=-1.5e0 stress="1 6 5 6 2 4 5 4 3"
@@ -38,7 +46,15 @@ def test_equals_ase_on_a_clean_file():
         FRAME.upper(),
         FRAME.replace("e0", "D+00"),
         FRAME.replace("energy", "REF_energy").replace("forces", "dft_force"),
-        FRAME.replace("energy=", "energy=7 energy_sigma=0.1 free_energy="),
+        FRAME.replace("energy=", "energy_sigma=0.1 kinetic_energy=7 free_energy="),
+        FRAME.replace("\n", "\n\n"),
+        FRAME.replace("\n", "\r"),
+        FRAME.replace("=", " = "),
+        FRAME.replace("energy=", 'note="energy=3 \\" x" empty= TotEnergy='),
+        FRAME.replace('"4 0 0 1 5 0 0 0 2"', "[[4, 0, 0], [1, 5, 0], [0, 0, 2]] pbc=[T, T, T]"),
+        FRAME.replace(STRESS, 'stress="_JSON [[1, 6, 5], [6, 2, 4], [5, 4, 3]]"'),
+        FRAME.replace(STRESS, 'virial="-40 -80 -120 -160 -200 -240"'),
+        FRAME.replace("species:S", "Z:I").replace("Si ", "14 ").replace("C ", "6 "),
         FRAME.replace(STRESS, 'stress="1 2 3 4 5 6"'),
         FRAME.replace(STRESS, 'virial="-40 -240 -200 -240 -80 -160 -200 -160 -120"'),
         FRAME.replace("S:1", "S:1:move_mask:L:1").replace("Si ", "Si F ").replace("C ", "C T "),
@@ -70,6 +86,7 @@ def test_several_candidates_need_the_option(tmp_path):
         (FRAME.replace("-1.5e0", "nan"), "energy holds NaN"),
         (FRAME.replace("-1.5e0", "-1,5"), "energy"),
         (FRAME.replace("-0.5", "nan"), "forces holds NaN"),
+        (FRAME.replace("1.5 0.0", "nan 0.0"), "positions or the cell hold NaN"),
         (FRAME.replace("1.5 0.0", "1,5 0.0"), "line 8: cannot read pos"),
         (FRAME.replace("Si", "Qq"), "'Qq' is not"),
         (FRAME.replace("0 0 2", "0 0"), "nine numbers"),
@@ -81,22 +98,119 @@ def test_errors_name_file_and_frame(tmp_path, second, message):
         read(tmp_path, FRAME + second)
 
 
+def test_a_second_candidate_in_a_later_frame_is_noticed(tmp_path):
+    with pytest.raises(mlpot.MLPotError, match="frame 1 .*energy_key"):
+        read(tmp_path, FRAME + FRAME.replace("energy=", "dft_energy="))
+
+
+def test_an_unusual_key_is_pointed_out(tmp_path):
+    text = FRAME.replace("energy=", "pbe_d3_energy=")
+    with pytest.warns(UserWarning, match="no energy.*pbe_d3_energy.*energy_key"):
+        read(tmp_path, text)
+    assert read(tmp_path, text, energy_key="pbe_d3_energy")[0].get_potential_energy() == -1.5
+
+
+def test_the_free_energy_is_the_label(tmp_path):
+    text = FRAME.replace("energy=", "energy=-1.4 free_energy=")
+    (atoms,) = read(tmp_path, text)
+    assert labels_of(atoms)["energy"] == atoms.get_potential_energy(force_consistent=True) == -1.5
+    assert atoms.get_potential_energy() == -1.4
+    assert labels_of(read(tmp_path, text, energy_key="energy")[0])["energy"] == -1.4
+
+
 @pytest.mark.parametrize(
-    "name",
+    ("options", "energy", "length", "force", "stress"),
     [
-        "ase_stress_3x3.extxyz",
-        "ref_stress_voigt.xyz",
-        "ref_virial_isolated_dimer.extxyz",
-        "xtb_suffix_isolated_atoms.xyz",
-        "nep_lowercase_force_before_pos.xyz",
+        ({"units": "kcal/mol"}, KCAL, 1, KCAL, KCAL),
+        ({"units": ("Hartree", "Bohr")}, HARTREE, BOHR, HARTREE / BOHR, HARTREE / BOHR**3),
+        ({"units": "hartree, bohr", "stress_unit": "GPa"}, HARTREE, BOHR, HARTREE / BOHR, GPA),
+        ({"units": "Ha,Ang,-Ha/Bohr", "stress_unit": "eV/Å^3"}, HARTREE, 1, -HARTREE / BOHR, 1),
+        ({"stress_unit": "-kbar"}, 1, 1, 1, -GPA / 10),
     ],
 )
-def test_files_from_other_projects(name):
-    folder = shared("data/dialects")
-    expected = json.loads((folder / "expected.json").read_text())["files"][name]
-    frames = mlpot.read(folder / name)
-    assert len(frames) == expected["n_frames"]
-    assert frames[0].get_potential_energy() == pytest.approx(expected["frame0"]["energy_eV"])
-    assert frames[0].get_forces()[0] == pytest.approx(expected["frame0"]["force_atom0_eV_per_A"])
-    if stress := expected["frame0"].get("stress_voigt_eV_per_A3"):
-        assert frames[0].get_stress() == pytest.approx(stress)
+def test_units(tmp_path, options, energy, length, force, stress):
+    (atoms,) = read(tmp_path, FRAME, **options)
+    assert atoms.get_potential_energy() == pytest.approx(-1.5 * energy)
+    assert (atoms.positions[1, 1], atoms.cell[0, 0]) == pytest.approx((1.5 * length, 4 * length))
+    assert atoms.get_forces()[0, 0] == pytest.approx(0.5 * force)
+    assert atoms.get_stress() == pytest.approx(np.arange(1, 7) * stress)
+
+
+def test_a_virial_is_an_energy(tmp_path):
+    (atoms,) = read(tmp_path, FRAME.replace(STRESS, 'virial="-40 0 0 0 0 0"'), units="Hartree,Bohr")
+    assert atoms.get_stress()[0] == pytest.approx(HARTREE / BOHR**3)
+
+
+def test_a_gradient_is_minus_the_forces(tmp_path):
+    assert read(tmp_path, FRAME.replace("forces", "gradient"))[0].get_forces()[0].tolist() == [-0.5, 0, 1]
+
+
+def test_units_that_the_file_states_win(tmp_path):
+    text = FRAME.replace("energy=", "energy_unit=kcal/mol energy=")
+    with pytest.warns(UserWarning, match="its own units"):
+        assert read(tmp_path, text, units="meV")[0].get_potential_energy() == pytest.approx(-1.5 * KCAL)
+    with pytest.raises(mlpot.MLPotError, match="'au' is not .* units option"):
+        read(tmp_path, text.replace("kcal/mol", "au"))
+    assert read(tmp_path, text.replace("kcal/mol", "au"), units="eV")[0].get_potential_energy() == -1.5
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"units": "kcal"}, "not a unit of energy"),
+        ({"units": "Hartree"}, "needs the length"),
+        ({"units": ""}, "an energy and a length"),
+        ({"stress_unit": "psi"}, "not a unit of stress"),
+        ({"format": "xzy"}, "'xzy' is not a format"),
+    ],
+)
+def test_bad_options(tmp_path, options, message):
+    with pytest.raises(mlpot.MLPotError, match=message):
+        read(tmp_path, FRAME, **options)
+
+
+def test_what_was_read_can_be_written_and_read_again(tmp_path):
+    text = FRAME.replace("energy=", "energy_unit=meV REF_energy=").replace("forces", "REF_forces")
+    ase.io.write(tmp_path / "again.xyz", read(tmp_path, text))
+    assert mlpot.read(tmp_path / "again.xyz")[0].get_potential_energy() == pytest.approx(-1.5e-3)
+
+
+def test_frames_may_lack_labels(tmp_path):
+    alone = "1\nenergy=-0.8 config_type=IsolatedAtom\nSi 0 0 0\n"
+    molecule = FRAME.replace("energy", 'pbc="F F F" energy')
+    frames = read(tmp_path, alone + FRAME + FRAME.replace(STRESS, "") + molecule + "1\n\nC 0 0 0\n")
+    assert [len(labels_of(atoms)) for atoms in frames] == [1, 3, 2, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("keys", "weights"),
+    [
+        ("", (1, 1, 1)),
+        ("Weight=2", (2, 2, 2)),
+        (
+            "config_weight=2 config_energy_weight=3 config_forces_weight=0 config_virials_weight=.25",
+            (6, 0, 0.5),
+        ),
+    ],
+)
+def test_weights(tmp_path, keys, weights):
+    assert weights_of(read(tmp_path, FRAME.replace("energy=", f"{keys} energy="))[0]) == weights
+
+
+@pytest.mark.parametrize("weight", ["-1", "nan", "heavy", '"1 2"'])
+def test_bad_weights(tmp_path, weight):
+    with pytest.raises(mlpot.MLPotError, match="frame 0 .*config_weight"):
+        read(tmp_path, FRAME.replace("energy=", f"config_weight={weight} energy="))
+
+
+def test_a_bare_energy_with_force_columns_needs_units(tmp_path):
+    text = "2\n-10.0\nH 0 0 0 1 0 0\nH 0.7 0 0 -1 0 0\n"
+    with pytest.raises(mlpot.MLPotError, match="units option"):
+        read(tmp_path, text)
+    (atoms,) = read(tmp_path, text, units="kcal/mol")
+    assert (atoms.get_potential_energy(), atoms.get_forces()[0, 0]) == pytest.approx((-10 * KCAL, KCAL))
+
+
+def test_frames_come_before_the_rest_is_read(tmp_path):
+    (tmp_path / "frames.xyz").write_text(FRAME + "damaged")
+    assert next(iterate(tmp_path / "frames.xyz", ReadOptions()))[1].endswith("frames.xyz, frame 0")

@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import warnings
+from dataclasses import fields
 
 
 def run(arguments: list[str]) -> None:
@@ -9,7 +11,7 @@ def run(arguments: list[str]) -> None:
         prog="mlpot evaluate", description="MAE and RMSE of a model, overall and per config_type."
     )
     parser.add_argument("model", help="a file written by `mlpot fit` or mlpot.save")
-    parser.add_argument("data", help="labelled structures as extended XYZ, in eV and Å")
+    parser.add_argument("data", nargs="+", help="labelled structures: files, DeePMD folders or glob patterns")
     parser.add_argument("--json", action="store_true", help="print JSON, in eV and Å, in place of the table")
     parser.add_argument("--plot", metavar="FILE", help="write a parity plot: .png, .pdf or .svg")
     parser.add_argument(
@@ -20,25 +22,29 @@ def run(arguments: list[str]) -> None:
         parser.add_argument(
             f"--{label}-key", f"--{label}_key", metavar="KEY", help=f"the name of the {label} in the data"
         )
+    parser.add_argument("--units", help="of the data's energy and length, such as kcal/mol or Hartree,Bohr")
+    parser.add_argument("--stress-unit", "--stress_unit", metavar="UNIT", help="such as GPa")
+    parser.add_argument("--elements", help="for a file with type numbers, in their order, such as O,H")
+    parser.add_argument("--format", help="of the data, where it is not recognized")
     options = parser.parse_args(arguments)
 
     from mlpot import evaluation
-    from mlpot.datasets.extxyz import read
-    from mlpot.datasets.samples import Frames
+    from mlpot.datasets.labelled import Frames, labelled
+    from mlpot.datasets.reading import ReadOptions, iterate, source_files
+    from mlpot.datasets.survey import Survey
     from mlpot.files import require_output
     from mlpot.placement import placed_copy
     from mlpot.store import load
 
     if options.plot:
-        require_output(options.plot, inputs=[options.model, options.data])
+        require_output(options.plot, inputs=[options.model, *source_files(options.data)])
     potential = placed_copy(load(options.model, trust_code=options.trust_code), options.device)
-    atoms = read(
-        options.data,
-        energy_key=options.energy_key,
-        forces_key=options.forces_key,
-        stress_key=options.stress_key,
-    )
-    comparisons = evaluation.compare(potential, Frames.numbered(atoms, options.data))
+    reading = ReadOptions(**{field.name: getattr(options, field.name) for field in fields(ReadOptions)})
+    survey = Survey()
+    frames = Frames.held(labelled(iterate(options.data, reading, survey), ", ".join(options.data)))
+    for message in survey.warnings():
+        warnings.warn(message, stacklevel=1)
+    comparisons = evaluation.compare(potential, frames)
     overall, groups = evaluation.errors(comparisons), evaluation.errors_by_group(comparisons)
     if options.json:
         print(json.dumps({"units": evaluation.UNITS, "overall": overall, "config_types": groups}, indent=2))

@@ -1,0 +1,113 @@
+"""Everything else that ASE reads. None of the readers that it offers by name unpickles."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+import ase.io
+from ase import Atoms
+
+from mlpot.datasets.formats.common import (
+    Records,
+    errors_at,
+    numbers_of_types,
+    open_text,
+    place_of,
+    rows_of,
+    uncompressed,
+)
+from mlpot.datasets.options import ReadOptions
+from mlpot.errors import InputError
+
+# These hold whatever numbers a user put in. For the output of a program, ASE knows the units.
+CONTAINERS = ("traj", "bundletrajectory")
+_ASE_UNITS = {"energy_unit": "eV", "length_unit": "Å", "forces_unit": "eV/Å", "stress_unit": "eV/Å³"}
+# What a program prints when a step begins, when it is complete, and when its electrons did not converge.
+_MARKS = {
+    "vasp-out": ("- Iteration ", "FREE ENERGIE OF THE ION-ELECTRON", "EDIFF was not reached"),
+    "vasp-xml": ("<calculation>", "</calculation>", None),
+    "espresso-out": ("Self-consistent Calculation", "!    total energy", "convergence NOT achieved"),
+}
+
+
+@contextmanager
+def ase_errors(kind: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        # Each of ASE's readers fails in its own way.
+        raise InputError(
+            f"cannot be read as {kind} ({type(error).__name__}: {error}). It may be cut off or damaged; "
+            "if it is of another kind, name that with the format option."
+        ) from error
+
+
+def expose_results(atoms: Atoms) -> None:
+    """Move the calculator's labels to where a text file would have them."""
+    results = getattr(atoms.calc, "results", {})
+    atoms.info |= {key: results[key] for key in ("energy", "free_energy", "stress") if key in results}
+    if "forces" in results:
+        atoms.arrays["forces"] = results["forces"]
+    atoms.calc = None
+    atoms.set_constraint()
+
+
+def read(path: Path, kind: str) -> Records:
+    if kind in _MARKS:
+        _warn_of_bad_steps(path, *_MARKS[kind])
+    for atoms in _frames(path, kind):
+        if kind not in CONTAINERS:
+            # A program's other energy is an extrapolation, of which the forces are not the derivatives.
+            if "free_energy" in atoms.info:
+                atoms.info.pop("energy", None)
+            atoms.info |= _ASE_UNITS
+        yield atoms, None
+
+
+def read_lammps_dump(path: Path, options: ReadOptions) -> Records:
+    """ASE takes type numbers for atomic numbers, assumes metal units, and makes up an energy of zero."""
+    options.require_units("a LAMMPS dump", "kcal/mol,Angstrom")
+    header = next((words for _, words in rows_of(path) if words[:2] == ["ITEM:", "ATOMS"]), [])
+    for atoms in _frames(path, "lammps-dump-text"):
+        if not {"element", "mass"} & set(header):
+            atoms.numbers = numbers_of_types(atoms.numbers, options.elements, first=1)
+        if atoms.info.get("energy") == 0:
+            del atoms.info["energy"]
+        yield atoms, None
+
+
+def _frames(path: Path, kind: str) -> Iterator[Atoms]:
+    with uncompressed(path) as plain:
+        frames = ase.io.iread(plain, ":", kind, parallel=False, do_not_split_by_at_sign=True)
+        for index in count():
+            # Many readers parse the whole file before they give its first frame.
+            with errors_at(place_of(path, index) if index else path), ase_errors(kind):
+                atoms = next(frames, None)
+            if atoms is None:
+                return
+            expose_results(atoms)
+            yield atoms
+
+
+def _warn_of_bad_steps(path: Path, begun: str, complete: str, unconverged: str | None) -> None:
+    """ASE passes over both in silence. Neither is an error, since the other steps of the run are sound."""
+    index, is_open, failed = 0, False, []
+    with open_text(path) as stream:
+        for line in stream:
+            if begun in line:
+                is_open = True
+            elif complete in line:
+                index, is_open = index + 1, False
+            elif unconverged and unconverged in line:
+                failed.append(index)
+    if failed:
+        warnings.warn(
+            f"{path}, frame {failed[0]}: the electrons did not converge ({len(failed)} such steps in all)",
+            stacklevel=2,
+        )
+    if is_open:
+        warnings.warn(f"{path}, frame {index}: the run was cut off before this step's results", stacklevel=2)
