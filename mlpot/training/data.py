@@ -111,7 +111,7 @@ class StructureDataModule(pl.LightningDataModule):
             if stage == "fit":
                 print(f"{name.capitalize()} data\n{findings.report}\n", flush=True)
             for warning in findings.warnings:
-                warnings.warn(f"{name} data: {warning}", stacklevel=2)
+                warnings.warn(warning, stacklevel=2)
         self._unreported = {}
 
     def _splits(self) -> dict[str, Frames]:
@@ -182,7 +182,7 @@ class StructureDataModule(pl.LightningDataModule):
         trainer, samples, share = self._prepare("train", self._atoms_per_batch)
         widths = np.array([sample.width for sample in samples]) if isinstance(samples, list) else None
         plan = ShuffledBatches(self._frames["train"].sizes, share, self._shuffle_seed, widths)
-        return TrainingLoader(samples, plan, self._workers, lambda: trainer.fit_loop.batch_idx + 1)
+        return TrainingLoader(samples, plan, self._workers, trainer)
 
     def val_dataloader(self) -> Iterable[Sample]:
         return self._scoring_loader("validation") if "validation" in self._splits() else []

@@ -3,10 +3,12 @@
 These are not torch's `DataLoader`s, into which Lightning would put a distributed sampler of its own.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader
 
@@ -16,29 +18,24 @@ from mlpot.training.sampler import ShuffledBatches
 
 
 class TrainingLoader:
-    """`position` tells how many batches of the current epoch have been trained on."""
+    """Each iteration gives the batches of the epoch that `trainer` is in."""
 
     def __init__(
-        self, samples: Sequence[Sample], plan: ShuffledBatches, workers: int, position: Callable[[], int]
+        self, samples: Sequence[Sample], plan: ShuffledBatches, workers: int, trainer: pl.Trainer
     ) -> None:
-        self._samples, self._plan, self._workers, self._position = samples, plan, workers, position
-        self._epoch, self._resuming = 0, False
-
-    @property
-    def sampler(self) -> "TrainingLoader":
-        """Where Lightning looks for `set_epoch`."""
-        return self
-
-    def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
+        self._samples, self._plan, self._workers, self._trainer = samples, plan, workers, trainer
+        self._resuming = False
 
     def __len__(self) -> int:
         return len(self._plan)
 
     def __iter__(self) -> Iterator[Sample]:
-        # This must stay a generator: Lightning asks for the iterator before it has restored the epoch.
-        start, self._resuming = self._position() if self._resuming else 0, False
-        yield from _joined(self._samples, self._plan.batches(self._epoch, start), self._workers)
+        # This must stay a generator: Lightning asks for the iterator before it has restored its counts.
+        progress = self._trainer.fit_loop.epoch_loop.batch_progress
+        start, self._resuming = progress.current.completed if self._resuming else 0, False
+        # Not Lightning's own number, which skips one on resuming from an epoch's end under `max_steps`.
+        epoch = math.ceil((progress.total.completed - start) / max(1, self._trainer.num_training_batches))
+        yield from _joined(self._samples, self._plan.batches(epoch, start), self._workers)
 
     def state_dict(self) -> dict[str, Any]:
         """Empty, because the trainer's own count is right even where a step was cut short."""
