@@ -273,6 +273,7 @@ OUTCAR_STEP = """----------------------- Iteration    1(   1)  -----------------
 
 def test_vasp_gives_the_free_energy(tmp_path):
     path = written(tmp_path / "OUTCAR", OUTCAR_HEADER + OUTCAR_STEP * 2)
+    path.write_bytes(" SYSTEM = 4 Å cell\n".encode("latin-1") + path.read_bytes())
     assert_is_the_frame(mlpot.read(path)[1])
     with pytest.warns(UserWarning, match="its own units"):
         assert_is_the_frame(mlpot.read(path, units="kcal/mol", energy_key="REF_energy")[1])

@@ -19,7 +19,7 @@ _NAMES = {
 _PATTERNS = {label: re.compile(rf"([a-z0-9]+_)?({names})(_[a-z0-9]+)?") for label, names in _NAMES.items()}
 _OTHER_QUANTITY = re.compile(
     r"(^|_)(sigma|weights?|kinetic|fermi|error|std|var|mean|local|atom|atomic|min|max|has|units?|old|mag"
-    r"|magnetic|dipole)(_|$)"
+    r"|magnetic|dipole|mask|cutoff|tol|threshold)(_|$)"
 )
 # With smearing, forces are derivatives of the free energy. The other pairs say the same thing twice.
 _PREFERRED = (("free_energy", "energy"), ("stress", "virials?"), ("forces?", "gradients?"))

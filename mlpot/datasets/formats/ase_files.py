@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import count
 from pathlib import Path
 
 import ase.io
 from ase import Atoms
+from ase.io.formats import ioformats
 
 from mlpot.datasets.formats.common import (
     Records,
@@ -81,8 +82,10 @@ def read_lammps_dump(path: Path, options: ReadOptions) -> Records:
 
 
 def _frames(path: Path, kind: str) -> Iterator[Atoms]:
-    with uncompressed(path) as plain:
-        frames = ase.io.iread(plain, ":", kind, parallel=False, do_not_split_by_at_sign=True)
+    is_text = ioformats[kind].acceptsfd and not ioformats[kind].isbinary
+    # ASE would open text in the locale's encoding, and stop at an accent in a run's title.
+    with uncompressed(path) as plain, open_text(plain) if is_text else nullcontext(plain) as source:
+        frames = ase.io.iread(source, ":", kind, parallel=False, do_not_split_by_at_sign=True)
         for index in count():
             # Many readers parse the whole file before they give its first frame.
             with errors_at(place_of(path, index) if index else path), ase_errors(kind):

@@ -1,4 +1,4 @@
-"""Extended XYZ. ASE's reader is slower, misreads other letter cases, and cannot say where a file is wrong."""
+"""Extended XYZ. ASE's reader misreads other letter cases, and cannot say where a file is wrong."""
 
 import json
 import re
@@ -104,7 +104,7 @@ def _parse_comment(comment: str) -> dict[str, Any]:
         if len(text) > 1 and text[0] + text[-1] in ('""', "''", "{}"):
             text = re.sub(r"\\(.)", r"\1", text[1:-1]) if "\\" in text else text[1:-1]
         if equals:
-            info[key] = text.strip() if key == "properties" else _parse_value(text)
+            info[key] = text.strip() if key in ("properties", "config_type") else _parse_value(text)
         else:
             info.setdefault(key, True)
     return info

@@ -58,7 +58,7 @@ def _sections(block: Rows) -> tuple[dict[str, Rows], dict[str, Any]]:
             features[words[1] if words[1:] else "feature"] = " ".join(words[2:])
         elif keyword in _SECTIONS:
             current = sections[keyword] = [(line, words[1:])]
-        elif current is None or (keyword.isalpha() and keyword not in ("nan", "inf")):
+        elif current is None or (keyword[:1].isalpha() and keyword not in ("nan", "inf")):
             raise InputError(f"line {line}: {words[0]!r} is none of {', '.join(_SECTIONS)} and feature")
         else:
             current.append((line, words))
