@@ -74,7 +74,7 @@ class Batch:
         """(atoms, ...) to (structures, ...)."""
         if len(self._structures) == 1:
             return values.sum(0, keepdim=True)
-        totals = values.new_zeros((len(self._structures), *values.shape[1:]))
+        totals = values.new_zeros((self.cells.shape[0], *values.shape[1:]))
         return totals.index_add(0, self.structure_index, values)
 
     def to(self, device: torch.device | str) -> "Batch":

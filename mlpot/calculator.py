@@ -14,7 +14,7 @@ from mlpot.errors import InputError
 from mlpot.neighbors import NeighborCache
 from mlpot.placement import placed_copy
 from mlpot.potential import Potential, cutoffs_of, device_of
-from mlpot.serving import CompileMode, TermRunner
+from mlpot.serving import CompileMode, TermRunner, require_compile_mode
 from mlpot.snapshot import Results, Snapshot, State, state_of
 from mlpot.store import load
 
@@ -48,8 +48,7 @@ class MLPotCalculator(BaseCalculator):
         trust_code: bool = False,
     ) -> None:
         super().__init__()
-        if not (isinstance(compile, bool) or compile == "auto"):
-            raise InputError(f'compile must be "auto", True or False, not {compile!r}')
+        require_compile_mode(compile)
         if skin is not None and not 0 <= skin < math.inf:
             raise InputError(f"skin must be zero or a positive number of Å, not {skin!r}")
         if isinstance(potential, str | os.PathLike):

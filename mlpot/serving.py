@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mlpot.batch import Batch
 from mlpot.compiler.cache import NotCachedError
-from mlpot.compiler.kernel import Kernel, require_compiler
+from mlpot.compiler.kernel import Kernel, Tolerance, require_compiler
 from mlpot.derivatives import Derivatives, differentiate_term
 from mlpot.errors import CompileError, InputError, NotOneGraphError, TraceError
 from mlpot.geometry import refuse_coincident_atoms
@@ -33,6 +33,11 @@ _ATOMS_TO_COMPILE_AT_ONCE = 2000
 # Graphs kept for a term that needs one per composition.
 _GRAPHS_KEPT = 32
 _KERNELS_PER_GRAPH = 4
+
+
+def require_compile_mode(mode: CompileMode) -> None:
+    if not (isinstance(mode, bool) or mode == "auto"):
+        raise InputError(f'compile must be "auto", True or False, not {mode!r}')
 
 
 @dataclass
@@ -169,7 +174,7 @@ class TermRunner:
             batch.positions.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64
         )
         shaken = replace(batch, positions=batch.positions + 0.02 * noise.to(batch.positions.device))
-        tolerance = 1e-9 if term.dtype == torch.float64 else 5e-4
+        tolerance = Tolerance(1e-9 if term.dtype == torch.float64 else 5e-4)
         kernel = Kernel(evaluate, self._inputs(shaken), [()] * len(names) + batch_axes, tolerance)
         self._graph_count += 1
         return kernel

@@ -25,6 +25,7 @@ FORMAT_VERSION = 1
 # format, so the classes can move.
 _REGISTERED = {
     "local_network": "mlpot.networks.local:LocalNetwork",
+    "message_passing_network": "mlpot.networks.message_passing:MessagePassingNetwork",
     "wrapped_pair": "mlpot.legacy.pair:WrappedPair",
     "wrapped_pair_sum": "mlpot.legacy.lifting:WrappedPairSum",
     "wrapped_site": "mlpot.legacy.site:WrappedSite",

@@ -8,10 +8,10 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
 import mlpot
-from mlpot.datasets.samples import Values
+from mlpot.datasets.samples import Sample, Values
+from mlpot.derivatives import Derivatives
 from mlpot.training import PotentialModule, StructureDataModule
-from mlpot.training.loss import weighted_loss
-from mlpot.training.optimizer import orthogonalize
+from mlpot.training.loss import Objective, loss_of, targets_of
 from tests.helpers import ETHANOL_TEST, Gaussians, evaluate, morse_pair, quiet_trainer, silicon_carbide
 
 
@@ -83,20 +83,15 @@ def test_offsets_are_fitted_per_element_and_isolated_atoms_matched():
 
 
 def test_missing_labels_are_masked_and_zero_error_has_a_finite_gradient():
-    predictions = Values(*(torch.ones(shape, requires_grad=True) for shape in [(2,), (4, 3), (2, 6)]))
+    batch = mlpot.Batch.from_atoms([silicon_carbide()[:2]] * 2)
+    found = Derivatives(*(torch.ones(shape, requires_grad=True) for shape in [(4,), (4, 3), (2, 6)]))
     labels = Values(torch.tensor([3.0, torch.nan]), torch.ones(4, 3), torch.full((2, 6), torch.nan))
-    loss = weighted_loss(predictions, labels, (1.0, 1.0, 1.0))
+    objective = Objective((1.0, 1.0, 1.0), (1e-3, 1e-3, 1e-3))
+    loss = loss_of(found, batch, targets_of(Sample(batch, labels), objective, True))
     loss.backward()
-    assert loss.item() == pytest.approx(2, abs=2e-2)
-    assert predictions.energy.grad.tolist() == pytest.approx([-1, 0], abs=1e-4)
-    assert not predictions.forces.grad.any() and not predictions.stress.grad.any()
-
-
-@pytest.mark.parametrize("shape", [(3, 20, 7), (7, 20)])
-def test_orthogonalize_approximates_the_polar_factor(shape):
-    matrices = torch.randn(shape)
-    left, _, right = torch.linalg.svd(matrices, full_matrices=False)
-    assert torch.linalg.matrix_norm(orthogonalize(matrices) - left @ right, ord=2).max() < 0.35
+    assert loss.item() == pytest.approx(2, abs=2e-3)
+    assert found.energies.grad.tolist() == pytest.approx([-0.5, -0.5, 0, 0], abs=1e-4)
+    assert not found.forces.grad.any() and not found.strain_gradients.grad.any()
 
 
 def test_validate_test_and_predict_give_forces_in_inference_mode():

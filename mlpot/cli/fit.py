@@ -85,7 +85,7 @@ class FitCLI(LightningCLI):
         )
         parser.add_argument(
             "--preset",
-            type=Literal["fast", "none"],
+            type=Literal["fast", "accurate", "none"],
             default="fast",
             help="The network; none fits model.terms alone.",
         )
@@ -145,8 +145,7 @@ def run(arguments: list[str]) -> None:
 def _fit(cli: FitCLI) -> None:
     module, data, output = cli.model, cli.datamodule, Path(cli.config.output)
     checkpoint = cli.config.ckpt_path
-    inputs = [source for source in (*data._sources.values(), checkpoint) if isinstance(source, str | Path)]
-    require_output(output, inputs=inputs)
+    require_output(output, inputs=[*data._input_files(), *filter(None, [checkpoint])])
     if hasattr(module, "potential"):
         # What cannot be saved is refused now, not after the training.
         describe(module.potential, output.resolve().parent)

@@ -3,13 +3,13 @@
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mlpot.compiler.cache import NO_COMPILER
-from mlpot.compiler.tracing import AxisNames, Trace, named_sizes
+from mlpot.compiler.tracing import MAXIMUM_OPERATIONS, AxisNames, Trace, named_sizes
 from mlpot.errors import CompileError, NotOneGraphError
 
 _logger = logging.getLogger("mlpot.compiler")
@@ -18,6 +18,13 @@ _logger = logging.getLogger("mlpot.compiler")
 _ONE_AT_A_TIME = threading.Lock()
 # The first sizes that a kernel meets are compared with eager; more than one, to catch a size built in.
 _SIZES_TO_CHECK = 3
+
+
+class Tolerance(NamedTuple):
+    """The allowed difference from eager."""
+
+    relative: float  # to each output's largest entry
+    floor: float = 1.0  # which counts as no smaller than this
 
 
 def require_compiler(device: torch.device) -> None:
@@ -40,7 +47,8 @@ class Kernel:
         function: Pure, in that everything that may change is among its inputs.
         inputs: An example, which should give no output that is zero by symmetry.
         axis_names: For each input, names for the leading axes whose size may vary.
-        tolerance: The allowed difference from eager, relative to each output's largest entry or to 1.
+        tolerance: How far the graph may differ from the function.
+        most_operations: A larger graph is refused.
     """
 
     def __init__(
@@ -48,11 +56,12 @@ class Kernel:
         function: Callable[..., Sequence[Tensor]],
         inputs: Sequence[Tensor],
         axis_names: AxisNames,
-        tolerance: float,
+        tolerance: Tolerance,
+        most_operations: int = MAXIMUM_OPERATIONS,
     ) -> None:
         self._function, self._axis_names, self._tolerance = function, axis_names, tolerance
         with _ONE_AT_A_TIME:
-            self._trace = Trace(function, inputs, axis_names)
+            self._trace = Trace(function, inputs, axis_names, most_operations)
             _logger.info("compiling a graph of %d operations", len(self._trace.graph.graph.nodes))
             self._compiled = _build(self._trace)
         self._checked: set[tuple[int, ...]] = set()
@@ -76,7 +85,8 @@ class Kernel:
 
     def _compare(self, compiled: Sequence[Tensor], eager: Sequence[Tensor]) -> None:
         for index, (found, expected) in enumerate(zip(compiled, eager, strict=True)):
-            allowed = self._tolerance * max(1.0, expected.nan_to_num(0, 0, 0).abs().max().item())
+            largest = expected.nan_to_num(0, 0, 0).abs().max().item()
+            allowed = self._tolerance.relative * max(self._tolerance.floor, largest)
             if found.shape != expected.shape:
                 raise CompileError(f"output {index} of the compiled graph has the wrong shape")
             if not torch.allclose(found, expected, rtol=0, atol=allowed, equal_nan=True):

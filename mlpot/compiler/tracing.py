@@ -32,7 +32,11 @@ class Trace:
     """
 
     def __init__(
-        self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], axis_names: AxisNames
+        self,
+        function: Callable[..., Sequence[Tensor]],
+        inputs: Sequence[Tensor],
+        axis_names: AxisNames,
+        most_operations: int = MAXIMUM_OPERATIONS,
     ) -> None:
         from torch._dynamo.source import LocalSource
         from torch._subclasses.fake_tensor import FakeTensorMode
@@ -70,9 +74,9 @@ class Trace:
         _transpose_before_multiplying(self.graph.graph)
         self.graph.graph.eliminate_dead_code()
         self.graph.recompile()
-        if (operations := len(self.graph.graph.nodes)) > MAXIMUM_OPERATIONS:
+        if (operations := len(self.graph.graph.nodes)) > most_operations:
             raise NotOneGraphError(
-                f"its graph has {operations:,} operations, and the limit is {MAXIMUM_OPERATIONS:,}"
+                f"its graph has {operations:,} operations, and the limit is {most_operations:,}"
             )
         # Such a graph would need building again whenever a neighbor came or went.
         if any(guard.expr.is_Equality and guard.expr.rhs.is_number for guard in self._shapes.guards):
@@ -103,6 +107,11 @@ def _transpose_before_multiplying(graph: torch.fx.Graph) -> None:
             with graph.inserting_before(node):
                 left, right = (graph.call_function(aten.transpose.int, (side, 1, 2)) for side in product.args)
                 node.replace_all_uses_with(graph.call_function(aten.bmm.default, (right, left)))
+    # The result is laid out differently now, so what was a view of it may need a copy.
+    for view in (aten.view.default, aten._unsafe_view.default):
+        for node in graph.find_nodes(op="call_function", target=view):
+            with graph.inserting_before(node):
+                node.replace_all_uses_with(graph.call_function(aten.reshape.default, node.args))
 
 
 def _explain(error: BaseException) -> str:

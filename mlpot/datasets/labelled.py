@@ -67,10 +67,6 @@ class Frames(Sequence[Frame]):
         return cls.held(labelled(numbered(atoms, source), source))
 
     @property
-    def atoms(self) -> list[Structure]:
-        return [frame.structure for frame in self]
-
-    @property
     def in_memory(self) -> bool:
         return isinstance(self.store, list)
 

@@ -134,17 +134,21 @@ def join_samples(samples: Sequence[Sample]) -> Sample:
     )
 
 
+def sum_derivatives(terms: Sequence[Potential], batch: Batch, known: Known) -> Derivatives:
+    """The terms in `known` are not evaluated again."""
+    fresh = differentiate([term for term in terms if term not in known], batch)
+    return add_up([*fresh, *(known[term] for term in terms if term in known)])
+
+
 def predict(potential: Potential, batch: Batch, known: Known | None = None) -> Values:
-    """What `potential` gives, in the form of the labels. The terms in `known` are not evaluated again."""
-    known = known or {}
-    fresh = differentiate([term for term in potential.terms if term not in known], batch)
-    energies, forces, strain_gradients = add_up(
-        [*fresh, *(known[term] for term in potential.terms if term in known)]
-    )
+    """What `potential` gives, in the form of the labels."""
+    return as_values(sum_derivatives(potential.terms, batch, known or {}), batch, potential.has_stress)
+
+
+def as_values(found: Derivatives, batch: Batch, has_stress: bool) -> Values:
+    energies, forces, strain_gradients = found
     sizes = energies.new_tensor([len(structure.numbers) for structure in batch._structures])
-    volumes = energies.new_tensor(
-        [structure.volume * potential.has_stress for structure in batch._structures]
-    )[:, None]
+    volumes = energies.new_tensor([structure.volume * has_stress for structure in batch._structures])[:, None]
     stress = strain_gradients / torch.where(volumes > 0, volumes, 1)
     return Values(
         batch.sum_per_structure(energies) / sizes, forces, torch.where(volumes > 0, stress, torch.nan)

@@ -60,7 +60,7 @@ def sphere_grid() -> tuple[Tensor, Tensor]:
     return to_grid, (to_grid * weights[:, None]).T.contiguous()
 
 
-def _lobe(cosines: Tensor) -> Tensor:
+def lobe(cosines: Tensor) -> Tensor:
     return cosines * cosines * (1 + cosines)
 
 
@@ -71,7 +71,7 @@ def lobes(x: Tensor, y: Tensor, z: Tensor, axes: Tensor) -> Tensor:
     and compile several times faster. `lobe_basis` turns their sums into sums of harmonics.
     """
     along_x, along_y, along_z = axes[..., None]
-    return _lobe(along_x * x[:, None] + along_y * y[:, None] + along_z * z[:, None])
+    return lobe(along_x * x[:, None] + along_y * y[:, None] + along_z * z[:, None])
 
 
 def lobe_basis() -> tuple[Tensor, Tensor]:
@@ -79,7 +79,7 @@ def lobe_basis() -> tuple[Tensor, Tensor]:
     points = torch.from_numpy(lebedev_rule(23)[0])
     harmonics = torch.stack(spherical_harmonics(*points))
     axes = points[:, torch.from_numpy(qr(harmonics.numpy(), pivoting=True)[2][: len(DEGREES)]).long()]
-    return axes, harmonics @ torch.linalg.pinv(_lobe(axes.T @ points))
+    return axes, harmonics @ torch.linalg.pinv(lobe(axes.T @ points))
 
 
 def envelope(fraction: Tensor) -> Tensor:

@@ -7,13 +7,16 @@ from ase.data import covalent_radii
 from torch import Tensor
 
 from mlpot.datasets.samples import Sample, Values, join_samples, join_values, predict
-from mlpot.networks.local import LocalNetwork
+from mlpot.networks.base import Network
+from mlpot.networks.correlation import Correlation
 from mlpot.potential import Potential, device_of
 
 # Directions of the densities' covariance below this share of the largest are amplified no further. Full
 # whitening would make rapid radial wiggles as cheap as smooth trends, and the network would overfit.
-_WHITENING_FLOOR = 0.2
+_WHITENING_FLOOR = 1.0
 _DENSITY_SCALE = 2.0
+# A hotter run has somewhat shorter bonds than the data. The network extrapolates to those better than ZBL.
+_CORE_MARGIN = 0.85
 
 
 def _chunks(samples: Sequence[Sample], device: torch.device) -> Iterator[Sample]:
@@ -35,7 +38,7 @@ def residuals(potential: Potential, samples: Sequence[Sample]) -> Values:
 
 
 @torch.no_grad()
-def calibrate(network: LocalNetwork, total: Potential, samples: Sequence[Sample]) -> None:
+def calibrate(network: Network, total: Potential, samples: Sequence[Sample]) -> None:
     """Set the buffers of `network`, which is a term of `total`, so that it starts at the right scale."""
     _set_core_distances(network, samples)
     _whiten_densities(network, samples)
@@ -47,12 +50,12 @@ def calibrate(network: LocalNetwork, total: Potential, samples: Sequence[Sample]
 
 
 @torch.no_grad()
-def refit_offsets(network: LocalNetwork, total: Potential, samples: Sequence[Sample]) -> None:
+def refit_offsets(network: Network, total: Potential, samples: Sequence[Sample]) -> None:
     """Take out the mean energy error of each element, which noisy steps never quite remove."""
     _absorb_into_offsets(network, samples, residuals(total, samples).energy)
 
 
-def _absorb_into_offsets(network: LocalNetwork, samples: Sequence[Sample], missing: Tensor) -> None:
+def _absorb_into_offsets(network: Network, samples: Sequence[Sample], missing: Tensor) -> None:
     """Least squares on the energy per atom, (frames,). Isolated atoms are matched exactly instead."""
     species_of, count = network.species_of.cpu(), len(network.offsets)
     counts = torch.stack(
@@ -69,12 +72,12 @@ def _absorb_into_offsets(network: LocalNetwork, samples: Sequence[Sample], missi
     network.isolated_shifts += shifts.to(network.offsets.device)
 
 
-def _has_neighbors(network: LocalNetwork, sample: Sample) -> bool:
+def _has_neighbors(network: Network, sample: Sample) -> bool:
     return bool(sample.batch._table(network.radius).filled.any())
 
 
-def _set_core_distances(network: LocalNetwork, samples: Sequence[Sample]) -> None:
-    """The shortest distance seen for each pair of elements, but no more than a covalent bond."""
+def _set_core_distances(network: Network, samples: Sequence[Sample]) -> None:
+    """A little under the shortest distance seen for each pair of elements, or under a covalent bond."""
     radii = torch.from_numpy(covalent_radii[list(network.elements or ())])
     closest = (radii[:, None] + radii).flatten()
     for chunk in _chunks(samples, torch.device("cpu")):
@@ -82,18 +85,29 @@ def _set_core_distances(network: LocalNetwork, samples: Sequence[Sample]) -> Non
         species = network.species_of.cpu()[chunk.batch.numbers]
         kinds = species[:, None] * len(radii) + species[neighbors.indices]
         closest.scatter_reduce_(0, kinds[neighbors.mask], neighbors.distances[neighbors.mask], "amin")
-    network.core_distances.copy_(closest.view_as(network.core_distances))
+    network.core_distances.copy_(_CORE_MARGIN * closest.view_as(network.core_distances))
 
 
-def _whiten_densities(network: LocalNetwork, samples: Sequence[Sample]) -> None:
-    """Make the densities of each degree uncorrelated and of unit size, whatever the material's density."""
-    chosen = samples[:: max(1, len(samples) // 200)]
-    densities = torch.cat(
-        [network.expand(network.sites(chunk.batch))[0] for chunk in _chunks(chosen, network.offsets.device)],
-        dim=1,
+def _whiten_densities(network: Network, samples: Sequence[Sample]) -> None:
+    """Make the densities of each degree less correlated and of unit size, whatever the material's density."""
+    atoms = sum(len(sample.batch.numbers) for sample in samples)
+    chunks = list(
+        _chunks(samples[:: min(max(1, atoms // 5000), max(1, len(samples) // 20))], device_of(network))
     )
-    moments = torch.einsum("map,maq->mpq", densities.double(), densities.double()) / densities.shape[1]
-    values, vectors = torch.linalg.eigh(torch.einsum("lm,mpq->lpq", network.degree_sums.double(), moments))
-    # Perfect crystals have no density of some degrees at all, so the floor is shared by all degrees.
-    floor = _WHITENING_FLOOR * values[1:].max() + 1e-6 * values.max() + 1e-12
-    network.radial_transform.copy_(_DENSITY_SCALE * vectors * (values[:, None] + floor).rsqrt() @ vectors.mT)
+    # Layer by layer, since each one's densities depend on the whitening of those before it.
+    for layer in (module for module in network.modules() if isinstance(module, Correlation)):
+        moments = _density_moments(network, layer, chunks)
+        values, vectors = torch.linalg.eigh(torch.einsum("lm,mpq->lpq", layer.degree_sums, moments))
+        # Perfect crystals have no density of some degrees at all, so the floor is shared by all degrees.
+        floor = _WHITENING_FLOOR * values[1:].max() + 1e-6 * values.max() + 1e-12
+        layer.whitening.copy_(_DENSITY_SCALE * vectors * (values[:, None] + floor).rsqrt() @ vectors.mT)
+
+
+def _density_moments(network: Network, layer: Correlation, chunks: Sequence[Sample]) -> Tensor:
+    """The mean products of the densities that `layer` is given, (harmonics, densities, densities)."""
+    given: list[Tensor] = []
+    with layer.register_forward_pre_hook(lambda _, arguments: given.append(arguments[0].double())):
+        for chunk in chunks:
+            network(chunk.batch)
+    densities = torch.cat(given, dim=1)
+    return densities.mT @ densities / densities.shape[1]

@@ -3,6 +3,7 @@
 import math
 import os
 import warnings
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from mlpot.training.sampler import Share, ShuffledBatches, ordered_batches
 # Small batches learn most per second on a CPU; below about this many atoms the step's overhead dominates.
 _ATOMS_PER_BATCH = 250
 _ATOMS_PER_EVALUATION_BATCH = 1000
+_ATOMS_TO_REPRESENT, _FRAMES_PER_ELEMENT = 30_000, 20
 # More validation frames than these would take time from training, and tell little more.
 _VALIDATION_FRACTION, _MOST_VALIDATION_FRAMES = 0.05, 2000
 
@@ -85,7 +87,6 @@ class StructureDataModule(pl.LightningDataModule):
             if count < 0:
                 raise InputError(f"{name} must be at least 0, not {count}")
         given = {"train": train, "validation": validation, "test": test}
-        self._sources = given
         self._items = {
             name: _as_list(source, name)
             for name, source in given.items()
@@ -146,6 +147,22 @@ class StructureDataModule(pl.LightningDataModule):
     def _elements(self) -> list[int]:
         """The atomic numbers in the training frames, in order."""
         return list(self._splits()["train"].elements)
+
+    def _representatives(self) -> list[int]:
+        """Indices of training frames that stand for all: some evenly spread, and some with each element."""
+        frames, sizes = self._splits()["train"], self._sizes("train")
+        count = min(len(sizes), max(100, round(_ATOMS_TO_REPRESENT / sizes.mean())))
+        chosen = set(np.linspace(0, len(sizes) - 1, count).round().astype(int).tolist())
+        seen = Counter(number for index in chosen for number in frames[index].structure.elements)
+        rare = {number for number in frames.elements if seen[number] < _FRAMES_PER_ELEMENT}
+        for index in range(len(sizes)):
+            if not rare:
+                break
+            if index not in chosen and (found := rare.intersection(frames[index].structure.elements)):
+                chosen.add(index)
+                seen.update(found)
+                rare -= {number for number in found if seen[number] >= _FRAMES_PER_ELEMENT}
+        return sorted(chosen.union(self._isolated()[:1000].tolist()))
 
     def _isolated(self) -> np.ndarray:
         """The indices of the training frames of one atom."""

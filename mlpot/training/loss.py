@@ -1,13 +1,63 @@
 """The training loss: norms of errors, which outliers sway less than squares."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from mlpot.datasets.samples import Values
+from mlpot.batch import Batch
+from mlpot.datasets.samples import Sample, Values
+from mlpot.derivatives import Derivatives
 
-# For energy, forces and stress. Below these errors the norm turns into a square: an error of exactly zero
-# then has a gradient, and a frame that is already right stops adding noise to the step.
-_SOFTENINGS = (1e-2, 1e-3, 1e-3)
+
+class Objective(NamedTuple):
+    """Each is of energy in eV/atom, forces in eV/Å and stress in eV/Å³."""
+
+    # Of one frame's energy, one atom's force and one frame's stress. They do not depend on the batch, so
+    # the losses of several ranks add up to that of their joined batch.
+    weights: tuple[float, float, float]
+    # Below these errors a norm turns into a square: an error of exactly zero then has a gradient, and a
+    # frame that is already right stops adding noise to the step.
+    softenings: tuple[float, float, float]
+
+
+class Targets(NamedTuple):
+    """Labels in the form of `Derivatives`, with no NaN, so that the loss has no branch."""
+
+    frames: Tensor  # (structures, 11): energy, 6 strain gradients, 1 / atoms, 1 / volume, and two weights
+    atoms: Tensor  # (atoms, 4): force and weight
+    softenings: Tensor  # (3,)
+
+
+def targets_of(sample: Sample, objective: Objective, has_stress: bool) -> Targets:
+    structures, (energy, forces, stress) = sample.batch._structures, sample.labels
+    sizes, volumes = energy.new_tensor([(len(s.numbers), s.volume * has_stress) for s in structures]).T
+    weights = sample.weights * energy.new_tensor(objective.weights)
+    # A missing label has no weight, nor has the stress of a molecule or of a model without one.
+    columns = (
+        sizes.reciprocal(),
+        volumes.reciprocal().nan_to_num(posinf=0),
+        weights[:, 0] * ~energy.isnan(),
+        weights[:, 2] * ~stress[:, 0].isnan(),
+    )
+    frames = torch.column_stack([energy * sizes, stress * volumes[:, None], *columns])
+    atoms = torch.column_stack([forces, weights[sample.batch.structure_index, 1] * ~forces[:, 0].isnan()])
+    return Targets(frames.nan_to_num(), atoms.nan_to_num(), energy.new_tensor(objective.softenings))
+
+
+def loss_of(found: Derivatives, batch: Batch, targets: Targets) -> Tensor:
+    frames, atoms, softenings = targets
+    energy = (batch.sum_per_structure(found.energies) - frames[:, 0]) * frames[:, 7]
+    # Where stress means nothing, an opaque term may give NaN for it.
+    strain = torch.where(frames[:, 8:9] * frames[:, 10:] > 0, found.strain_gradients, frames[:, 1:7])
+    stress = (strain - frames[:, 1:7]) * frames[:, 8:9]
+    squares = energy.square(), (found.forces - atoms[:, :3]).square().sum(1), stress.square().sum(1)
+    weights = frames[:, 9], atoms[:, 3], frames[:, 10]
+    terms = [
+        (weight * ((square + softening**2).sqrt() - softening)).sum()
+        for weight, square, softening in zip(weights, squares, softenings.unbind(), strict=True)
+    ]
+    return terms[0] + terms[1] + terms[2]
 
 
 def masked_errors(predictions: Values, labels: Values) -> list[Tensor]:
@@ -19,13 +69,3 @@ def masked_errors(predictions: Values, labels: Values) -> list[Tensor]:
     # A NaN stress is a structure with no volume or a model with no stress. Other NaNs must show.
     present[2] = present[2] & ~predictions.stress[:, 0].isnan()
     return [error[rows] for error, rows in zip(errors, present, strict=True)]
-
-
-def weighted_loss(predictions: Values, labels: Values, weights: tuple[float, float, float]) -> Tensor:
-    terms = [
-        weight * ((error.square().sum(1) + softening**2).sqrt() - softening).sum() / max(len(error), 1)
-        for weight, softening, error in zip(
-            weights, _SOFTENINGS, masked_errors(predictions, labels), strict=True
-        )
-    ]
-    return torch.stack(terms).sum()

@@ -1,108 +1,139 @@
-"""Muon for weight matrices and Adam for the rest, in one optimizer."""
+"""Adam in the axes that suit each kind of parameter, in one optimizer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mlpot.legacy.base import WrappedFunction
-from mlpot.networks.local import LocalNetwork
+from mlpot.networks.base import Network
 from mlpot.potential import Potential
 
-_MOMENTUM, _SECOND_MOMENTUM = 0.9, 0.99
+_MOMENTUM, _SECOND_MOMENTUM = 0.95, 0.99
 # Each step for so many parameters of one function takes an eigendecomposition of that size.
 _MOST_TOGETHER = 64
-# A quintic that drives all singular values toward one (K. Jordan et al., "Muon", 2024).
-_QUINTIC = (3.4445, -4.7750, 2.0315)
+# A matrix's axes are found anew at each of the first steps, and then this rarely.
+_EARLY_STEPS, _STEPS_PER_ROTATION, _STEPS_PER_COVARIANCE = 10, 40, 2
+# A batch with a far larger gradient than those before it would otherwise throw the weights off for long.
+_LARGEST_JUMP, _NORM_MOMENTUM = 2.0, 0.95
+
+State = dict[str, Any]
 
 
-def orthogonalize(matrices: Tensor) -> Tensor:
-    """Nearly the orthogonal factor of each matrix in (..., rows, columns), by Newton-Schulz iteration."""
-    tall = matrices.shape[-2] > matrices.shape[-1]
-    x = (matrices.mT if tall else matrices).reshape(-1, *sorted(matrices.shape[-2:]))
-    x = x / (torch.linalg.matrix_norm(x, keepdim=True) + 1e-20)
-    linear, cubic, quintic = _QUINTIC
-    for _ in range(5):
-        gram = torch.bmm(x, x.mT)
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
-    return (x.mT if tall else x).reshape(matrices.shape)
+class RotatedAdam(torch.optim.Optimizer):
+    """Parameters of one kind and shape are stacked, so that a step is a few large operations.
 
-
-class MuonWithAdam(torch.optim.Optimizer):
-    """`torch.optim.Muon` takes no stacks of matrices, and iterates in bfloat16, which is slow on CPUs."""
+    - A network's matrices step in the eigenvectors of their gradients' row and column covariances (SOAP:
+      N. Vyas et al., arXiv:2409.11321).
+    - The few constants of a wrapped function step in the eigenvectors of their whole covariance. They trade
+      off against each other, as a well's depth does against its width, and such a valley follows no axis.
+    - All else takes plain Adam steps.
+    """
 
     def __init__(self, potential: Potential, learning_rate: float, weight_decay: float) -> None:
-        groups: dict[str, dict[Tensor, float]] = {}
+        groups: dict[Hashable, dict[str, Any]] = {}
+        seen: set[Tensor] = set()
         for term in potential.terms:
             for name, parameter in term.named_parameters():
-                if parameter.requires_grad and not any(parameter in group for group in groups.values()):
+                if parameter.requires_grad and parameter not in seen:
+                    seen.add(parameter)
                     rule, size = _treatment(term, name)
-                    groups.setdefault(rule, {})[parameter] = size
-        super().__init__(
-            [
-                {"params": list(group), "sizes": list(group.values()), "rule": rule}
-                for rule, group in groups.items()
-            ],
-            {"weight_decay": weight_decay, "lr": learning_rate, "peak_lr": learning_rate},
-        )
+                    decay = weight_decay * (rule == "matrix" and name.endswith("_weights"))
+                    key = rule, decay, parameter.dtype, parameter.shape[-2:] if rule == "matrix" else None
+                    empty = {"params": [], "sizes": [], "rule": rule, "weight_decay": decay}
+                    groups.setdefault(key, empty)["params"].append(parameter)
+                    groups[key]["sizes"].append(size)
+        super().__init__(list(groups.values()), {"lr": learning_rate, "peak_lr": learning_rate})
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        for group in self.param_groups:
-            present = [
-                pair for pair in zip(group["params"], group["sizes"], strict=True) if pair[0].grad is not None
-            ]
-            if group["rule"] == "together" and present:
-                self._step_together(group["params"], group["sizes"], group["lr"])
-                continue
-            for parameter, size in present:
-                self._step_alone(parameter, size * group["lr"], group)
+        gradients = [_stacked_gradient(group) for group in self.param_groups]
+        factor = self._clipping(
+            torch.stack([gradient.norm().double() for gradient in gradients]).norm().item()
+        )
+        if factor is None:
+            return loss
+        for group, gradient in zip(self.param_groups, gradients, strict=True):
+            parameters, state = group["params"], self.state[group["params"][0]]
+            gradient *= factor
+            state["steps"] = steps = state.get("steps", 0) + 1
+            direction = _DIRECTIONS[group["rule"]](state, gradient).flatten()
+            rate = group["lr"] * (1 - _SECOND_MOMENTUM**steps) ** 0.5 / (1 - _MOMENTUM**steps)
+            parts = direction.split([parameter.numel() for parameter in parameters])
+            for parameter, size, part in zip(parameters, group["sizes"], parts, strict=True):
+                if group["weight_decay"]:
+                    parameter.mul_(1 - group["lr"] * group["weight_decay"])
+                parameter.sub_(part.view_as(parameter), alpha=rate * size)
         return loss
 
-    def _averaged(self, parameter: Tensor, gradient: Tensor, square_shape: Sequence[int]) -> dict[str, Any]:
-        """The state of `parameter`, with `gradient` taken into its mean."""
-        state = self.state[parameter]
-        if not state:
-            state.update(steps=0, mean=torch.zeros_like(gradient), square=gradient.new_zeros(square_shape))
-        state["steps"] += 1
-        state["mean"].lerp_(gradient, 1 - _MOMENTUM)
-        return state
+    def _clipping(self, norm: float) -> float | None:
+        """The factor on this step's gradient, or None if it is not finite and would spoil the weights."""
+        if not norm < float("inf"):
+            return None
+        state = self.state[self.param_groups[0]["params"][0]]
+        usual = state.get("usual_norm") or norm
+        allowed = min(norm, _LARGEST_JUMP * usual)
+        state["usual_norm"] = allowed + _NORM_MOMENTUM * (usual - allowed)
+        return allowed / norm if norm else 1.0
 
-    def _step_alone(self, parameter: Any, rate: float, group: dict[str, Any]) -> None:
-        state = self._averaged(parameter, parameter.grad, parameter.shape)
-        if group["rule"] == "muon":
-            direction = orthogonalize(parameter.grad.lerp(state["mean"], _MOMENTUM))
-            parameter.mul_(1 - rate * group["weight_decay"])
-            # This factor gives the step about the root mean square of one of Adam's.
-            parameter.sub_(direction, alpha=rate * 0.2 * max(parameter.shape[-2:]) ** 0.5)
-        else:
-            state["square"].lerp_(parameter.grad.square(), 1 - _SECOND_MOMENTUM)
-            spread = (state["square"] / (1 - _SECOND_MOMENTUM ** state["steps"])).sqrt_().add_(1e-12)
-            parameter.addcdiv_(state["mean"], spread, value=-rate / (1 - _MOMENTUM ** state["steps"]))
 
-    def _step_together(self, parameters: list[Tensor], sizes: list[float], rate: float) -> None:
-        """Adam with the whole covariance of the gradients.
+def _stacked_gradient(group: dict[str, Any]) -> Tensor:
+    """A copy: (matrices, rows, columns), or flat."""
+    parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in group["params"]]
+    if group["rule"] == "matrix":
+        return torch.cat([part.reshape(-1, *part.shape[-2:]) for part in parts])
+    return torch.cat([size * part.flatten() for part, size in zip(parts, group["sizes"], strict=True)])
 
-        Physical constants trade off against each other, as a well's depth does against its width. Plain
-        Adam crawls along such a valley, because the valley follows none of its axes.
-        """
-        parts = [
-            p.new_zeros(p.shape) if p.grad is None else p.grad * size
-            for p, size in zip(parameters, sizes, strict=True)
-        ]
-        gradient = torch.cat([part.flatten() for part in parts])
-        state = self._averaged(parameters[0], gradient, (len(gradient),) * 2)
-        state["square"].lerp_(torch.outer(gradient, gradient), 1 - _SECOND_MOMENTUM)
-        variances, axes = torch.linalg.eigh(state["square"] / (1 - _SECOND_MOMENTUM ** state["steps"]))
-        spreads = (variances.abs() + 1e-12 * variances[-1]).sqrt() + 1e-12
-        direction = axes @ (state["mean"] @ axes / spreads) / (1 - _MOMENTUM ** state["steps"])
-        for parameter, size, part in zip(
-            parameters, sizes, direction.split([p.numel() for p in parameters]), strict=True
-        ):
-            parameter.sub_(part.view_as(parameter), alpha=rate * size)
+
+def _average(state: State, name: str, value: Tensor, momentum: float) -> Tensor:
+    if name not in state:
+        state[name] = torch.zeros_like(value)
+    return state[name].lerp_(value, 1 - momentum)
+
+
+def _plain(state: State, gradient: Tensor) -> Tensor:
+    spread = _average(state, "square", gradient.square(), _SECOND_MOMENTUM).sqrt().add_(1e-12)
+    return _average(state, "mean", gradient, _MOMENTUM) / spread
+
+
+def _together(state: State, gradient: Tensor) -> Tensor:
+    covariance = _average(state, "square", torch.outer(gradient, gradient), _SECOND_MOMENTUM)
+    variances, axes = torch.linalg.eigh(covariance)
+    mean = _average(state, "mean", gradient, _MOMENTUM)
+    return axes @ (mean @ axes / ((variances.abs() + 1e-12 * variances[-1]).sqrt() + 1e-12))
+
+
+def _matrix(state: State, gradient: Tensor) -> Tensor:
+    early = state["steps"] <= _EARLY_STEPS
+    if early or state["steps"] % _STEPS_PER_COVARIANCE == 0:
+        _average(state, "rows", torch.bmm(gradient, gradient.mT), _SECOND_MOMENTUM)
+        _average(state, "columns", torch.bmm(gradient.mT, gradient), _SECOND_MOMENTUM)
+    if early or state["steps"] % _STEPS_PER_ROTATION == 0:
+        left, right = _axes(state["rows"]), _axes(state["columns"])
+        if "mean" in state:
+            # Adam's averages are carried over, taking the entries along the old axes as independent.
+            from_left, from_right = left.mT @ state["left"], state["right"].mT @ right
+            state["mean"] = from_left @ state["mean"] @ from_right
+            state["square"] = from_left.square() @ state["square"] @ from_right.square()
+        state["left"], state["right"] = left, right
+    left, right = state["left"], state["right"]
+    return torch.bmm(torch.bmm(left, _plain(state, torch.bmm(torch.bmm(left.mT, gradient), right))), right.mT)
+
+
+def _axes(covariances: Tensor) -> Tensor:
+    scaled = covariances / (covariances.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] + 1e-30)
+    scaled.diagonal(dim1=1, dim2=2).add_(1e-7)
+    try:
+        return torch.linalg.eigh(scaled)[1]
+    except torch.linalg.LinAlgError:
+        # In float32 the iteration now and then fails on many equal eigenvalues.
+        return torch.linalg.svd(scaled.double())[0].to(scaled.dtype)
+
+
+_DIRECTIONS = {"plain": _plain, "together": _together, "matrix": _matrix}
 
 
 def _treatment(term: Potential, name: str) -> tuple[str, float]:
@@ -110,5 +141,5 @@ def _treatment(term: Potential, name: str) -> tuple[str, float]:
     if isinstance(term, WrappedFunction):
         few = sum(parameter.numel() for parameter in term.parameters()) <= _MOST_TOGETHER
         # Physical constants differ by orders of magnitude, so each moves in proportion to its first value.
-        return "together" if few else "adam", term._initial_size(name)
-    return "muon" if isinstance(term, LocalNetwork) and name.endswith("_weights") else "adam", 1.0
+        return "together" if few else "plain", term._initial_size(name)
+    return "matrix" if isinstance(term, Network) and term.get_parameter(name).ndim > 1 else "plain", 1.0

@@ -1,0 +1,127 @@
+"""What the networks share: elements, offsets, the repulsive core, and a linear readout."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from ase.data import chemical_symbols, covalent_radii
+from torch import Tensor, nn
+
+from mlpot.batch import Batch, Components
+from mlpot.networks.basis import envelope, lobe_basis
+from mlpot.potential import Potential
+from mlpot.terms.zbl import zbl_constants, zbl_energy
+
+# Below a pair's core distance repulsion sets in, and over this share of it the network levels off.
+_LEVELING_WIDTH = 0.4
+
+
+class Sites(NamedTuple):
+    """Atoms with their neighbors in rows, each (atoms, slots) but for `species`."""
+
+    components: Components
+    distances: Tensor
+    mask: Tensor | None  # None where there is no padding
+    species: Tensor
+    neighbor_species: Tensor  # read only if there are several
+    mirrors: Tensor | None = None  # where the same pair stands in its neighbor's row, in the flattened rows
+
+    def masked(self, values: Tensor) -> Tensor:
+        return values if self.mask is None else torch.where(self.mask, values, 0)
+
+
+class Pairs(NamedTuple):
+    """The geometry that a network may read, each (atoms, slots)."""
+
+    fractions: Tensor  # distances over the cutoff
+    weights: Tensor  # smoothly zero at the cutoff, and in padding
+    directions: Components
+
+
+def random_weights(generator: torch.Generator, *shape: int, fan_in: float) -> nn.Parameter:
+    return nn.Parameter(torch.randn(shape, generator=generator, dtype=torch.float32) / fan_in**0.5)
+
+
+class Network(Potential):
+    """An atom's energy is its element's offset, ZBL repulsion, and a linear readout of `features`.
+
+    Args:
+        elements: Atomic numbers.
+        cutoff: In Å.
+        width: How many features there are.
+        generator: For the initial weights; the global one is left alone.
+    """
+
+    # Constants rounded to float32 would spoil rotation invariance after a later cast to float64.
+    _float64_buffers = ("offsets", "isolated_shifts", "lobe_axes", "zbl_strengths", "zbl_inverse_lengths")
+    offsets: Tensor
+    isolated_shifts: Tensor
+    core_distances: Tensor
+    energy_scale: Tensor
+    species_of: Tensor
+    lobe_axes: Tensor
+    zbl_strengths: Tensor
+    zbl_inverse_lengths: Tensor
+
+    def __init__(
+        self, elements: Sequence[int], cutoff: float, width: int, generator: torch.Generator
+    ) -> None:
+        super().__init__(cutoff, elements)
+        self.radius = float(cutoff)
+        numbers = list(self.elements or ())
+        count = len(numbers)
+        self.readout = random_weights(generator, count, width, fan_in=100 * width)
+
+        # Set from the training data, and stored with the weights.
+        radii = torch.from_numpy(covalent_radii[numbers]).float()
+        self.register_buffer("offsets", torch.zeros(count, dtype=torch.float64))
+        self.register_buffer("isolated_shifts", torch.zeros(count, dtype=torch.float64))
+        self.register_buffer("core_distances", 0.8 * (radii[:, None] + radii))
+        self.register_buffer("energy_scale", torch.ones(()))
+
+        constants = {"species_of": torch.zeros(len(chemical_symbols), dtype=torch.int64)}
+        constants["species_of"][numbers] = torch.arange(count)
+        constants["lobe_axes"] = lobe_basis()[0]
+        constants["zbl_strengths"], constants["zbl_inverse_lengths"] = zbl_constants(torch.tensor(numbers))
+        for name, constant in constants.items():
+            self.register_buffer(name, constant, persistent=False)
+
+    def features(self, sites: Sites, pairs: Pairs) -> Tensor:
+        """(atoms, width), and zero for an atom with no neighbors."""
+        raise NotImplementedError
+
+    def forward(self, batch: Batch) -> Tensor:
+        sites = self.sites(batch)
+        return self.offsets[sites.species] + self._above_offsets(sites).double()
+
+    def sites(self, batch: Batch) -> Sites:
+        neighbors, species = batch.neighborhood(self.radius, self.dtype), self.species_of[batch.numbers]
+        others = species[neighbors.indices] if len(self.offsets) > 1 else neighbors.indices
+        mirrors = neighbors.indices * neighbors.indices.shape[1] + batch._table(self.radius).mirrors
+        return Sites(neighbors._components, neighbors.distances, neighbors.mask, species, others, mirrors)
+
+    def pairs(self, sites: Sites) -> Pairs:
+        # Below the shortest distances of the training data the network's input levels off, so whatever
+        # it would extrapolate there cannot dig a hole under the repulsion.
+        distances, core = sites.distances, self._of_pairs(self.core_distances, sites)
+        depth = ((core - distances) / (_LEVELING_WIDTH * core)).clamp(0, 1)
+        leveled = torch.maximum(distances, (1 - _LEVELING_WIDTH) * core)
+        fractions = (leveled + _LEVELING_WIDTH * core * depth**3 * (1 - depth / 2)) / self.radius
+        directions = tuple(component / distances for component in sites.components)
+        return Pairs(fractions, sites.masked(envelope(fractions)), directions)
+
+    def _of_pairs(self, table: Tensor, sites: Sites) -> Tensor:
+        """From (elements, elements), what broadcasts against (atoms, slots)."""
+        table = table.to(self.dtype)
+        return table[sites.species[:, None], sites.neighbor_species] if len(table) > 1 else table
+
+    def _above_offsets(self, sites: Sites) -> Tensor:
+        tables = self.core_distances, self.zbl_strengths, self.zbl_inverse_lengths
+        core, *zbl = (self._of_pairs(table, sites) for table in tables)
+        switch = envelope((sites.distances / core.clamp(max=self.radius)) ** 3)
+        repulsion = sites.masked(switch * zbl_energy(sites.distances, *zbl)).sum(1) / 2
+        pairs = self.pairs(sites)
+        learned = (self.features(sites, pairs) * self.readout[sites.species]).sum(-1)
+        # An atom with no neighbors has exactly its isolated energy; the shift is gone once it has a bond.
+        shift = self.isolated_shifts[sites.species] * torch.exp(-16 * pairs.weights.sum(1))
+        return shift + (self.energy_scale * learned + repulsion)

@@ -1,0 +1,85 @@
+"""One recipe for each network, and what it takes from the data and the time given."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mlpot.batch import search_batch
+from mlpot.datasets.labelled import Frame
+from mlpot.errors import InputError
+from mlpot.networks.base import Network
+from mlpot.networks.local import LocalNetwork
+from mlpot.networks.message_passing import MessagePassingNetwork
+
+# In Å: the cutoffs to choose among. Where bonds are long, it is a multiple of their length instead.
+_CUTOFFS, _BONDS_IN_CUTOFF, _LONGEST_CUTOFF = (5.0, 5.5, 6.0), 2.1, 8.0
+
+
+class Recipe(NamedTuple):
+    learning_rate: float = 0.01
+    # For this many atoms in the training data, or fewer. More need less of it, in proportion.
+    weight_decay: float = 0.0
+    atoms_for_decay: int = 1
+    # For a run of `seconds_for_batch` or less. A longer one takes larger batches, which waste less.
+    atoms_per_batch: int = 250
+    seconds_for_batch: float = 900.0
+    compile_seconds: float = 40.0  # about what compiling a training step takes
+
+    def decay_for(self, atoms: int) -> float:
+        return self.weight_decay * min(1.0, self.atoms_for_decay / atoms)
+
+    def batch_for(self, seconds: float | None) -> int:
+        return round(self.atoms_per_batch * np.clip((seconds or 0) / self.seconds_for_batch, 1, 16) ** 0.5)
+
+
+class Preset(NamedTuple):
+    network: type[Network]
+    # Every size is spelled out, because these go into model files, which must outlive a change of defaults.
+    sizes: dict[str, Any]
+    recipe: Recipe
+    neighbors: int  # the cutoff goes beyond the shortest one while an atom has no more than these
+
+
+PRESETS = {
+    "fast": Preset(
+        LocalNetwork,
+        {"radial": 8, "channels": 16, "hidden": 64},
+        Recipe(0.01, weight_decay=0.1, atoms_for_decay=12_000, compile_seconds=50),
+        neighbors=0,
+    ),
+    "accurate": Preset(
+        MessagePassingNetwork,
+        {"radial": 8, "width": 48, "channels": 32, "hidden": 64, "layers": 2},
+        Recipe(0.015, 0.01, 20_000, atoms_per_batch=80, seconds_for_batch=900, compile_seconds=100),
+        neighbors=24,
+    ),
+}
+
+
+def preset_named(name: str) -> Preset:
+    if name not in PRESETS:
+        raise InputError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
+    return PRESETS[name]
+
+
+def recipe_for(terms: Sequence[Any]) -> Recipe:
+    """That of the last network among `terms`, whether it is new or is being fine-tuned."""
+    recipes = [p.recipe for term in terms for p in PRESETS.values() if isinstance(term, p.network)]
+    return recipes[-1] if recipes else Recipe()
+
+
+def choose_cutoff(preset: Preset, frames: Sequence[Frame]) -> float:
+    """In Å, from the distances in some of `frames`."""
+    radius, rows = _CUTOFFS[-1], []
+    for index in np.unique(np.linspace(0, len(frames) - 1, 30).astype(int)):
+        try:
+            neighbors = search_batch(frames[index].structure, [radius]).neighborhood(radius)
+        except InputError as error:
+            raise InputError(f"{frames[index].place}: {error}") from error
+        rows += list(np.where(neighbors.mask.numpy(), neighbors.distances.numpy(), np.inf))
+    bonds = [row.min() for row in rows if row.min() < np.inf] or [0.0]
+    cheap = [c for c in _CUTOFFS if np.mean([(row < c).sum() for row in rows]) <= preset.neighbors]
+    return float(
+        min(max(_CUTOFFS[0], *cheap, round(_BONDS_IN_CUTOFF * np.median(bonds), 1)), _LONGEST_CUTOFF)
+    )

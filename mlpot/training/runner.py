@@ -1,0 +1,80 @@
+"""The loss of one training step: eagerly at first, and compiled where the run is long enough to repay it."""
+
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+
+from torch import Tensor
+
+from mlpot.datasets.samples import Sample, sum_derivatives
+from mlpot.errors import CompileError
+from mlpot.potential import Potential
+from mlpot.serving import CompileMode
+from mlpot.training.compiled import CompiledLoss, can_compile
+from mlpot.training.loss import Objective, loss_of, targets_of
+
+_STEPS_TO_TIME = 10
+# The backward pass takes about twice as long as the forward one, which alone is timed here.
+_STEP_OVER_FORWARD = 3.0
+# A compiled step takes a third of the time, so compiling breaks even at one and a half times its cost.
+_RUN_OVER_COMPILING = 2.5
+
+
+class LossRunner:
+    """Compiles the last term that can be, which is the network where there is one.
+
+    Args:
+        potential: What is trained.
+        mode: "auto", or True or False to decide.
+        compile_seconds: About what compiling takes.
+        seconds_left: Of the run, given the seconds that one step takes.
+    """
+
+    def __init__(
+        self,
+        potential: Potential,
+        mode: CompileMode,
+        compile_seconds: float,
+        seconds_left: Callable[[float], float],
+    ) -> None:
+        self._potential, self._compile_seconds, self._seconds_left = potential, compile_seconds, seconds_left
+        candidates = [term for term in potential.terms if can_compile(term)]
+        self._term = candidates[-1] if candidates and mode is not False else None
+        self._is_required = self._is_wanted = mode is True
+        self._times: list[float] = []
+        self.compiled: CompiledLoss | None = None
+        self.seconds_compiling = 0.0
+
+    def __call__(self, sample: Sample, objective: Objective) -> Tensor:
+        if self._term is not None and self._is_wanted:
+            try:
+                if (loss := self._compiled_loss(self._term, sample, objective)) is not None:
+                    return loss
+            except CompileError as error:
+                if self._is_required:
+                    raise CompileError(
+                        f"cannot compile the training of {self._term._label}: {error}"
+                    ) from error
+                warnings.warn(f"training stays in eager mode: {error}", stacklevel=2)
+                self._term = self.compiled = None
+        start = time.perf_counter()
+        found = sum_derivatives(self._potential.terms, sample.batch, sample.known)
+        loss = loss_of(found, sample.batch, targets_of(sample, objective, self._potential.has_stress))
+        if len(self._times) < _STEPS_TO_TIME:
+            self._times.append(_STEP_OVER_FORWARD * (time.perf_counter() - start))
+            if len(self._times) == _STEPS_TO_TIME:
+                left = self._seconds_left(statistics.median(self._times))
+                self._is_wanted |= left > _RUN_OVER_COMPILING * self._compile_seconds
+        return loss
+
+    def _compiled_loss(self, term: Potential, sample: Sample, objective: Objective) -> Tensor | None:
+        self.compiled = self.compiled or CompiledLoss(term)
+        rest = list(self._potential.terms)
+        rest.remove(term)
+        others = sum_derivatives(rest, sample.batch, sample.known) if rest else None
+        start, built = time.perf_counter(), len(self.compiled.kernels)
+        loss = self.compiled(sample.batch, others, targets_of(sample, objective, self._potential.has_stress))
+        if len(self.compiled.kernels) > built:
+            self.seconds_compiling += time.perf_counter() - start
+        return loss
