@@ -2,5 +2,6 @@
 
 from mlpot.training.data import StructureDataModule
 from mlpot.training.module import PotentialModule
+from mlpot.training.stopping import TrainingStopped
 
-__all__ = ["PotentialModule", "StructureDataModule"]
+__all__ = ["PotentialModule", "StructureDataModule", "TrainingStopped"]

@@ -1,9 +1,10 @@
 """What a new network takes from the training data before the first step, and after the last."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
-from ase.data import covalent_radii
+from ase.data import chemical_symbols, covalent_radii
 from torch import Tensor
 
 from mlpot.datasets.samples import Sample, Values, join_samples, join_values, predict
@@ -17,6 +18,8 @@ _WHITENING_FLOOR = 1.0
 _DENSITY_SCALE = 2.0
 # A hotter run has somewhat shorter bonds than the data. The network extrapolates to those better than ZBL.
 _CORE_MARGIN = 0.85
+# In eV. Offsets that move further than this show that new data have other zeros of energy.
+_SAME_ZERO = 0.1
 
 
 def _chunks(samples: Sequence[Sample], device: torch.device) -> Iterator[Sample]:
@@ -53,6 +56,37 @@ def calibrate(network: Network, total: Potential, samples: Sequence[Sample]) -> 
 def refit_offsets(network: Network, total: Potential, samples: Sequence[Sample]) -> None:
     """Take out the mean energy error of each element, which noisy steps never quite remove."""
     _absorb_into_offsets(network, samples, residuals(total, samples).energy)
+
+
+@torch.no_grad()
+def recalibrate(network: Network, total: Potential, samples: Sequence[Sample], new: Sequence[int]) -> None:
+    """Adapt a trained `network` to other data, with the atomic numbers `new`, keeping what it learned."""
+    cores, before = network.core_distances.clone(), network.offsets.clone()
+    _set_core_distances(network, samples)
+    network.core_distances.clamp_(max=cores)
+
+    numbers, species_of = torch.tensor(network.elements), network.species_of.cpu()
+    counts = torch.stack(
+        [species_of[s.batch.numbers].bincount(minlength=len(numbers)) for s in samples]
+    ).double()
+    missing = residuals(total, samples).energy
+    labelled, fractions = missing.isfinite(), counts / counts.sum(1, keepdim=True)
+    alone = labelled & (counts.sum(1) == 1) & torch.tensor([not _has_neighbors(network, s) for s in samples])
+    # One composition cannot tell the elements' zeros apart. An isolated atom shows its own, which belongs in
+    # the offset, since a huge isolated shift would leak into bonds. New elements take what is left.
+    change = fractions[alone].T @ missing[alone] / fractions[alone].sum(0).clamp(min=1)
+    is_new = torch.isin(numbers, numbers.new_tensor(new))
+    free, bonded = is_new & ~fractions[alone].any(0), labelled & ~alone
+    change += torch.linalg.pinv(fractions[bonded] * free, rtol=1e-8) @ (missing - fractions @ change)[bonded]
+    network.offsets += change.to(before.device)
+    _absorb_into_offsets(network, samples, missing - fractions @ change)
+
+    absent = [chemical_symbols[number] for number in numbers[~counts.any(0)].tolist()]
+    if absent and ((network.offsets - before).cpu()[~is_new].abs() > _SAME_ZERO).any():
+        warnings.warn(
+            f"the new data have other zeros of energy, but no {', '.join(absent)}, which keep their old ones",
+            stacklevel=2,
+        )
 
 
 def _absorb_into_offsets(network: Network, samples: Sequence[Sample], missing: Tensor) -> None:

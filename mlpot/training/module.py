@@ -1,27 +1,38 @@
 """The Lightning module."""
 
 import json
+import logging
+import os
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn, Self
 
 import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from mlpot.datasets.samples import Sample, Values, as_values, predict, sum_derivatives
-from mlpot.errors import InputError, MLPotError
+from mlpot.datasets.samples import Sample, predict
+from mlpot.errors import InputError
 from mlpot.networks.base import Network
 from mlpot.potential import Potential
 from mlpot.serving import CompileMode, require_compile_mode
-from mlpot.training.calibration import calibrate, refit_offsets
+from mlpot.training.averaging import WeightAveraging
+from mlpot.training.calibration import calibrate, recalibrate, refit_offsets
+from mlpot.training.checkpoints import read_checkpoint, rewind_unfinished_step, write_checkpoint
 from mlpot.training.data import StructureDataModule
-from mlpot.training.loss import Objective, loss_of, masked_errors, targets_of
+from mlpot.training.fine_tuning import covering, freeze_matching, is_calibrated, last_network
+from mlpot.training.loss import Objective
+from mlpot.training.metrics import error_sums, metrics_of, no_errors
 from mlpot.training.optimizer import RotatedAdam
 from mlpot.training.presets import choose_cutoff, preset_named, recipe_for
 from mlpot.training.runner import LossRunner
 from mlpot.training.schedule import energy_factor, rate_factor, run_progress, seconds_left, time_limit
+from mlpot.training.stopping import DIVERGED, StopSignals, TrainingStopped, describe_stop
+
+_logger = logging.getLogger("mlpot.training")
 
 CHECKPOINT_VERSION = 1
+_FINE_TUNING_RATE = 0.2  # of the recipe's
 _SOFTENINGS = (2e-3, 1e-3, 1e-3)
 # Unlike CPUs find slightly different axes for the optimizer, and the ranks' weights would drift apart.
 _STEPS_PER_BROADCAST = 50
@@ -31,12 +42,14 @@ class PotentialModule(pl.LightningModule):
     """Fits a potential to energies, forces and stresses. The result is its `potential` attribute.
 
     Args:
-        potential: What to train, in place. Its frozen parameters stay as they are.
+        potential: What to train, in place. Its frozen parameters stay as they are. A trained network in
+            it is fine-tuned, and gives way to a larger copy if the data have new elements.
         preset: "fast" or "accurate": a network to build from the data and add to `potential`, so that it
             learns what that misses. With no `potential`, the default is "fast"; with one, no network.
         cutoff: Of that network, in Å. By default it is chosen from the data.
+        freeze: Shell-style patterns for the names of parameters that are not to be trained.
         learning_rate: The peak of the schedule, which falls to zero at the trainer's limit. By default
-            the preset's.
+            the preset's, or a fifth of that for fine-tuning.
         weight_decay: On the network's matrices. By default it is chosen from the amount of data.
         energy_weight: Of the error in eV/atom, at the end of the run. It starts at a fifth of that.
         forces_weight: Of the error in eV/Å.
@@ -53,6 +66,7 @@ class PotentialModule(pl.LightningModule):
         preset: str | None = None,
         *,
         cutoff: float | None = None,
+        freeze: Sequence[str] = (),
         learning_rate: float | None = None,
         weight_decay: float | None = None,
         energy_weight: float = 20.0,
@@ -76,13 +90,13 @@ class PotentialModule(pl.LightningModule):
         ):
             raise InputError("no weight may be negative, and one loss weight must be above zero")
         self._cutoff, self._learning_rate, self._weight_decay = cutoff, learning_rate, weight_decay
-        self._compile = compile
+        self._compile, self._freeze = compile, [freeze] if isinstance(freeze, str) else list(freeze)
+        self._is_fine_tuning = self._has_started = self._has_finished = False
         # The preset's name and its network's arguments, once that is built.
         self._network_settings: dict[str, Any] | None = None
         self._runner: LossRunner | None = None
         self._progress = self._seconds_paused = 0.0
-        # Of energy, forces and stress: the count, absolute errors and squares. Then the loss.
-        self._error_sums = torch.zeros(10, dtype=torch.float64)
+        self._error_sums = no_errors()
         if potential is not None:
             self.potential = potential
 
@@ -94,11 +108,30 @@ class PotentialModule(pl.LightningModule):
             chosen = {"elements": data._elements(), "cutoff": cutoff, "seed": torch.initial_seed() % 2**31}
             network = self._add_network({"preset": self._preset} | preset.sizes | chosen)
             calibrate(network, self.potential, self._representatives())
+        elif self._preset is None and stage == "fit":
+            self._adapt_network()
+        if stage == "fit":
+            freeze_matching(self.potential, self._freeze)
+            # Built now, since Lightning's own SIGTERM handler is in charge while it asks for the loaders.
+            for name in ("train", "validation"):
+                data._samples_of(name, self.potential)
         limit = time_limit(self.trainer)
         data._atoms_per_batch = recipe_for(self.potential.terms).batch_for(limit[1] if limit else None)
         sizes = data._sizes("train")
         self._mean_size = float(sizes.mean())
         self._batch_atoms = data._batch_size * self._mean_size if data._batch_size else data._atoms_per_batch
+
+    def _adapt_network(self) -> None:
+        if (given := last_network(self.potential)) is None:
+            return
+        elements, self._is_fine_tuning = self._data()._elements(), is_calibrated(given)
+        self.potential = covering(self.potential, elements)
+        network = last_network(self.potential) or given
+        if self._is_fine_tuning:
+            new = sorted(set(elements).difference(given.elements or ()))
+            recalibrate(network, self.potential, self._representatives(), new)
+        else:
+            calibrate(network, self.potential, self._representatives())
 
     def _add_network(self, settings: dict[str, Any]) -> Network:
         arguments = {name: value for name, value in settings.items() if name != "preset"}
@@ -123,21 +156,46 @@ class PotentialModule(pl.LightningModule):
         weights = energy * energy_factor(progress) * self._mean_size, forces, stress * self._mean_size
         return Objective(weights, _SOFTENINGS)
 
+    def configure_callbacks(self) -> list[pl.Callback]:
+        if self.trainer.state.fn != "fit":
+            return []
+        self._averaging, self._signals = WeightAveraging(self), StopSignals()
+        self._has_started = self._has_finished = False
+        return [self._averaging, self._signals]
+
     def configure_optimizers(self) -> RotatedAdam:
         if not any(parameter.requires_grad for parameter in self.parameters()):
-            raise InputError("there is nothing to train: add a preset, or name parameters in `trainable`")
+            raise InputError(
+                "there is nothing to train: add a preset, name parameters in `trainable`, or freeze fewer"
+            )
         recipe = recipe_for(self.potential.terms)
         decay = recipe.decay_for(self._data()._sizes("train").sum().item())
         return RotatedAdam(
             self.potential,
-            self._learning_rate or recipe.learning_rate,
+            self._learning_rate or recipe.learning_rate * (_FINE_TUNING_RATE if self._is_fine_tuning else 1),
             decay if self._weight_decay is None else self._weight_decay,
         )
 
     def on_train_start(self) -> None:
+        self._has_started = True
+        _logger.info(self._summary())
+        # A checkpoint brings back its own rate, which may be the one that diverged.
+        for group in self.trainer.optimizers[0].param_groups if self._learning_rate else ():
+            group["peak_lr"] = self._learning_rate
         compile_seconds = recipe_for(self.potential.terms).compile_seconds
         self._runner = LossRunner(
             self.potential, self._compile, compile_seconds, partial(seconds_left, self.trainer)
+        )
+
+    def _summary(self) -> str:
+        network = last_network(self.potential)
+        subject = f"preset {self._preset}" if self._preset else (network or self.potential.terms[-1])._label
+        cutoff = (network or self.potential).cutoff
+        count = sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad)
+        return (
+            f"{'Fine-tuning' if self._is_fine_tuning else 'Training'} {subject}: "
+            + (f"cutoff {cutoff:g} Å, " if cutoff else "")
+            + f"{count:,} parameters, about {self._batch_atoms:.0f} atoms per batch"
         )
 
     def on_train_batch_start(self, batch: Sample, batch_idx: int) -> None:
@@ -151,12 +209,11 @@ class PotentialModule(pl.LightningModule):
     def training_step(self, sample: Sample, batch_idx: int) -> Tensor:
         assert self._runner is not None
         before = self._runner.seconds_compiling
-        loss = self._runner(sample, self._objective(self._progress, self._batch_atoms))
+        compute = partial(self._runner, sample, self._objective(self._progress, self._batch_atoms))
+        loss = self._signals.attempt(self.trainer, compute, self._runner.will_compile)
         self._seconds_paused += self._runner.seconds_compiling - before
-        if not loss.isfinite():
-            raise MLPotError(
-                f"the loss is {loss.item()} at step {self.global_step}: try a lower learning_rate"
-            )
+        if isinstance(loss, int):
+            self._stop(loss)
         # Logging at every step would take a tenth of a compiled one.
         every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         if not batch_idx or (every and (self.global_step + 1) % every == 0):
@@ -164,19 +221,33 @@ class PotentialModule(pl.LightningModule):
             self.log("learning_rate", self.trainer.optimizers[0].param_groups[0]["lr"], batch_size=1)
         return loss
 
-    def on_train_end(self) -> None:
-        self._runner = None
-        network = self.potential.terms[-1]
-        if self._network_settings is not None and isinstance(network, Network):
+    def _stop(self, cause: int) -> NoReturn:
+        """On all ranks at once, before the step has changed anything."""
+        safe_step = self._averaging.retreat() if cause == DIVERGED else self.global_step
+        checkpoint = write_checkpoint(self.trainer) if self.global_step else None
+        model_step = min(safe_step, self._finish())
+        raise TrainingStopped(describe_stop(cause, self.global_step), model_step, checkpoint)
+
+    def _finish(self) -> int:
+        """Returns the step that the final weights are from."""
+        self._runner, self._has_finished = None, True
+        step = self._averaging.finish(self.global_step)
+        if (network := last_network(self.potential)) is not None:
             refit_offsets(network, self.potential, self._representatives())
+        self._signals.release()
+        return step
+
+    def on_train_end(self) -> None:
+        if (step := self._finish()) < self.global_step:
+            _logger.info("Keeping the weights of step %d, which were clearly better than the last", step)
+
+    def on_fit_end(self) -> None:
+        # Lightning skips the loop and its hooks on resuming a run that has already reached its limit.
+        if not self._has_finished and self.global_step:
+            self.on_train_end()
 
     def validation_step(self, sample: Sample, batch_idx: int) -> None:
-        found = sum_derivatives(self.potential.terms, sample.batch, sample.known)
-        has_stress = self.potential.has_stress
-        errors = masked_errors(as_values(found, sample.batch, has_stress), sample.labels)
-        sums = [x for e in errors for x in (e.numel(), e.abs().sum().item(), e.square().sum().item())]
-        loss = loss_of(found, sample.batch, targets_of(sample, self._objective(1.0, 1.0), has_stress))
-        self._error_sums = self._error_sums + torch.tensor([*sums, loss.item()], dtype=torch.float64)
+        self._error_sums = self._error_sums + error_sums(self.potential, sample, self._objective(1.0, 1.0))
 
     def test_step(self, sample: Sample, batch_idx: int) -> None:
         self.validation_step(sample, batch_idx)
@@ -198,18 +269,29 @@ class PotentialModule(pl.LightningModule):
 
     def _log_errors(self, stage: str) -> None:
         sums = self.trainer.strategy.reduce(self._error_sums.to(self.device), reduce_op="sum")
-        self._error_sums = torch.zeros_like(self._error_sums)
-        self.log(f"{stage}_loss", sums[-1].item() / self._data()._sizes(stage).sum().item())
-        for name, (count, absolute, squared) in zip(
-            Values._fields, sums[:-1].view(3, 3).tolist(), strict=True
-        ):
-            if count:
-                self.log(f"{stage}_{name}_mae", absolute / count)
-                self.log(f"{stage}_{name}_rmse", (squared / count) ** 0.5, prog_bar=name != "stress")
+        self._error_sums = no_errors()
+        for name, value in metrics_of(sums, self._data()._sizes(stage).sum().item()).items():
+            self.log(f"{stage}_{name}", value, prog_bar=name in ("energy_rmse", "forces_rmse"))
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: str | os.PathLike[str], *, trust_code: bool = False, **arguments: Any
+    ) -> Self:
+        """With the checkpoint's raw weights, on the CPU. `arguments` are the constructor's, as in that run.
+
+        Lightning's own would import the classes that a checkpoint's hyperparameters name.
+        """
+        checkpoint = read_checkpoint(checkpoint_path, trust_code=trust_code)
+        module = cls(**{k: v for k, v in arguments.items() if k not in ("weights_only", "map_location")})
+        module.on_load_checkpoint(checkpoint)
+        module.load_state_dict(checkpoint["state_dict"])
+        return module
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Plain data alone. Saved hyperparameters would name code that Lightning imports unasked.
-        stored = {"network": self._network_settings, "seconds_paused": self._seconds_paused}
+        stored: dict[str, Any] = {"network": self._network_settings, "seconds_paused": self._seconds_paused}
+        stored["elements"] = (last_network(self.potential) or self.potential).elements
+        rewind_unfinished_step(checkpoint)
         checkpoint["mlpot"] = json.dumps({"version": CHECKPOINT_VERSION} | stored)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -222,5 +304,12 @@ class PotentialModule(pl.LightningModule):
             self._add_network(theirs)
         elif ours is not None and (theirs is None or ours | {"seed": 0} != theirs | {"seed": 0}):
             raise InputError(f"the checkpoint's network is {theirs}, but these data and options give {ours}")
-        if set(checkpoint["state_dict"]) != set(self.state_dict()):
+        elif not hasattr(self, "potential"):
+            raise InputError("the checkpoint's run started from a potential: give that as `potential`")
+        elif self._trainer is None:
+            self.potential = covering(self.potential, stored.get("elements") or ())
+        shapes = [
+            {k: v.shape for k, v in state.items()} for state in (checkpoint["state_dict"], self.state_dict())
+        ]
+        if shapes[0] != shapes[1]:
             raise InputError("the checkpoint has other terms than this model: use the config that wrote it")

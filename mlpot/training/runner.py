@@ -1,5 +1,6 @@
 """The loss of one training step: eagerly at first, and compiled where the run is long enough to repay it."""
 
+import logging
 import statistics
 import time
 import warnings
@@ -13,6 +14,8 @@ from mlpot.potential import Potential
 from mlpot.serving import CompileMode
 from mlpot.training.compiled import CompiledLoss, can_compile
 from mlpot.training.loss import Objective, loss_of, targets_of
+
+_logger = logging.getLogger("mlpot.training")
 
 _STEPS_TO_TIME = 10
 # The backward pass takes about twice as long as the forward one, which alone is timed here.
@@ -46,6 +49,11 @@ class LossRunner:
         self.compiled: CompiledLoss | None = None
         self.seconds_compiling = 0.0
 
+    @property
+    def will_compile(self) -> bool:
+        """Whether the next call may take a minute."""
+        return self._term is not None and self._is_wanted and not (self.compiled and self.compiled.kernels)
+
     def __call__(self, sample: Sample, objective: Objective) -> Tensor:
         if self._term is not None and self._is_wanted:
             try:
@@ -69,7 +77,9 @@ class LossRunner:
         return loss
 
     def _compiled_loss(self, term: Potential, sample: Sample, objective: Objective) -> Tensor | None:
-        self.compiled = self.compiled or CompiledLoss(term)
+        if self.compiled is None:
+            self.compiled = CompiledLoss(term)
+            _logger.info("Compiling the training step, which can take about %.0f s", self._compile_seconds)
         rest = list(self._potential.terms)
         rest.remove(term)
         others = sum_derivatives(rest, sample.batch, sample.known) if rest else None
