@@ -1,17 +1,21 @@
+import csv
 import json
 import re
 import shutil
+import signal
 import subprocess
 import sys
 
 import ase.io
 import numpy as np
 import pytest
+import torch
 import yaml
 
 import mlpot
 from mlpot.cli import main
-from tests.helpers import ETHANOL_TEST, ROOT, evaluate
+from mlpot.training import StructureDataModule
+from tests.helpers import ETHANOL_TEST, ROOT, evaluate, morse_pair, network
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +90,95 @@ def test_a_frozen_whole_structure_term_from_yaml():
     terms = json.dumps([{"function": function, "kind": "structure", "params": {"sigma": 0.8}}])
     assert fit("--model.terms", terms) == 0
     assert mlpot.load("model.mlpot", trust_code=True).terms[0].params == {"sigma": 0.8}
+
+
+def mishap(step, kind):
+    entry = {"class_path": "tests.test_stopping.Mishap", "init_args": {"step": step, "kind": kind}}
+    return "--trainer.callbacks", json.dumps([entry])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "steps"),
+    [
+        ([], [2, 4, 6, 8, 10, 11]),
+        (["--trainer.check_val_every_n_epoch", "2"], [8]),
+        (["--trainer.val_check_interval", "5"], [5, 10]),
+        (["--trainer.val_check_interval", "0.75"], [3, 7, 11]),
+    ],
+)
+def test_several_files_train_and_are_validated_by_steps_unless_told(tmp_path, capsys, arguments, steps):
+    for name, frames in (("a.xyz", ":2"), ("b.xyz", "2:5")):
+        ase.io.write(name, ase.io.read(ETHANOL_TEST, frames))
+    assert (
+        fit(
+            "--data.train",
+            "a.xyz",
+            "b.xyz",
+            "--data.batch_size",
+            "1",
+            "--trainer.max_steps",
+            "11",
+            *arguments,
+        )
+        == 0
+    )
+    assert re.search(
+        r"Training preset fast: cutoff 5 Å, [\d,]+ parameters, about 9 atoms", capsys.readouterr().out
+    )
+    rows = csv.DictReader((tmp_path / "lightning_logs/version_0/metrics.csv").read_text().splitlines())
+    assert [int(row["step"]) + 1 for row in rows if row["validation_loss"]] == steps
+
+
+@pytest.mark.parametrize("kind", ["SIGINT", "NaN"])
+def test_a_stopped_run_leaves_a_model_and_says_how_to_resume(capsys, kind):
+    assert fit(*mishap(2, kind)) == 1
+    message = capsys.readouterr().err
+    assert "at step 2" in message and "to model.mlpot" in message
+    assert mlpot.load("model.mlpot").elements == (1, 6, 8)
+    assert fit("--ckpt_path", message.partition("--ckpt_path ")[2].strip("'\n")) == 0
+
+
+@pytest.mark.parametrize("kind", ["reading", "SIGTERM", "NaN"])
+def test_an_untrained_model_replaces_nothing(tmp_path, monkeypatch, capsys, kind):
+    (tmp_path / "model.mlpot").write_text("precious")
+    handler = signal.getsignal(signal.SIGINT)
+    if kind == "reading":
+        monkeypatch.setattr(
+            StructureDataModule, "setup", lambda *_, **__: signal.raise_signal(signal.SIGTERM)
+        )
+    assert fit(*mishap(0, kind)) == 1
+    assert "model.mlpot was not written" in capsys.readouterr().err
+    assert (tmp_path / "model.mlpot").read_text() == "precious" and signal.getsignal(signal.SIGINT) is handler
+
+
+def test_a_checkpoint_that_names_code_needs_trust(capsys):
+    assert fit() == 0
+    stored = torch.load("lightning_logs/version_0/checkpoints/latest.ckpt", weights_only=True)
+    torch.save(stored | {"hyper_parameters": {"_class_path": "elsewhere.Model"}}, "edited.ckpt")
+    assert fit("--ckpt_path", "edited.ckpt") == 1
+    assert re.search("elsewhere.Model.*--trust-code", capsys.readouterr().err)
+    assert fit("--ckpt_path", "edited.ckpt", "--trust-code") == 0
+
+
+def test_fine_tuning_adds_a_network_only_where_there_is_none_and_one_is_asked_for(capsys):
+    mlpot.save(network([1, 6]), "start.mlpot")
+    assert fit("--model.start_from", "start.mlpot", "--model.freeze", "*_weights", "readout") == 0
+    tuned = mlpot.load("model.mlpot")
+    assert tuned.elements == (1, 6, 8) and torch.equal(tuned.readout[:2], network([1, 6]).readout)
+    assert fit("--config", "lightning_logs/version_0/config.yaml") == 0
+    for arguments, message in (
+        (["--output", "start.mlpot"], "also an input"),
+        (["--preset", "accurate"], "not that of --preset accurate"),
+        (["--model.cutoff", "6"], "keep its cutoff"),
+    ):
+        assert fit("--model.start_from", "start.mlpot", *arguments) == 1
+        assert message in capsys.readouterr().err
+
+    mlpot.save(morse_pair(params={"depth": 0.5}, trainable=["depth"]), "start.mlpot")
+    assert fit("--model.start_from", "start.mlpot") == 1
+    for arguments, count in (([], 1), (["--preset", "fast"], 2)):
+        assert fit("--model.start_from", "start.mlpot", "--trust-code", *arguments) == 0
+        assert len(mlpot.load("model.mlpot", trust_code=True).terms) == count
 
 
 @pytest.mark.parametrize(

@@ -73,11 +73,12 @@ def recalibrate(network: Network, total: Potential, samples: Sequence[Sample], n
     labelled, fractions = missing.isfinite(), counts / counts.sum(1, keepdim=True)
     alone = labelled & (counts.sum(1) == 1) & torch.tensor([not _has_neighbors(network, s) for s in samples])
     # One composition cannot tell the elements' zeros apart. An isolated atom shows its own, which belongs in
-    # the offset, since a huge isolated shift would leak into bonds. New elements take what is left.
+    # the offset, since a huge isolated shift would leak into bonds. The rest goes to new elements first.
     change = fractions[alone].T @ missing[alone] / fractions[alone].sum(0).clamp(min=1)
-    is_new = torch.isin(numbers, numbers.new_tensor(new))
-    free, bonded = is_new & ~fractions[alone].any(0), labelled & ~alone
-    change += torch.linalg.pinv(fractions[bonded] * free, rtol=1e-8) @ (missing - fractions @ change)[bonded]
+    is_new, is_open = torch.isin(numbers, numbers.new_tensor(new)), ~fractions[alone].any(0)
+    for free in (is_new & is_open, is_open):
+        rest = (missing - fractions @ change)[labelled & ~alone]
+        change += torch.linalg.pinv(fractions[labelled & ~alone] * free, rtol=1e-8) @ rest
     network.offsets += change.to(before.device)
     _absorb_into_offsets(network, samples, missing - fractions @ change)
 

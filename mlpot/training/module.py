@@ -234,7 +234,6 @@ class PotentialModule(pl.LightningModule):
         step = self._averaging.finish(self.global_step)
         if (network := last_network(self.potential)) is not None:
             refit_offsets(network, self.potential, self._representatives())
-        self._signals.release()
         return step
 
     def on_train_end(self) -> None:

@@ -4,7 +4,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -39,11 +39,16 @@ def describe_stop(cause: int, step: int) -> str:
     return f"stopped by {'Ctrl-C' if cause == signal.SIGINT else signal.Signals(cause).name} at step {step}"
 
 
+def _install(handler: Callable[[int, Any], None]) -> dict[signal.Signals, Any]:
+    """For Ctrl-C and SIGTERM; returns the previous handlers. Python lets only the main thread have any."""
+    if threading.current_thread() is not threading.main_thread():
+        return {}
+    return {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
+
+
 @contextmanager
 def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """Of Ctrl-C and SIGTERM. Python lets only the main thread have handlers."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, handler) for number in numbers}
+    previous = _install(handler)
     try:
         yield
     finally:
@@ -59,22 +64,16 @@ class StopSignals(pl.Callback):
     """Notes signals while training runs. Lightning's own SIGTERM handler can leave ranks out of step."""
 
     def __init__(self) -> None:
-        self._handlers = ExitStack()
         self._signal, self._signal_time = 0, 0.0
         self._may_abandon = False
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._handlers.enter_context(handling_signals(self._note))
+        # However the run ends, Lightning's teardown puts back the handlers that it found.
+        _install(self._note)
         if trainer.received_sigterm:
             self._signal = signal.SIGTERM
 
-    def on_exception(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
-    ) -> None:
-        self.release()
-
-    def release(self) -> None:
-        self._handlers.close()
+    on_sanity_check_start = on_train_start
 
     def attempt(self, trainer: pl.Trainer, compute: Callable[[], Tensor], is_slow: bool) -> Tensor | int:
         """The loss; or, on every rank if any has one, the cause to stop: a signal's number or DIVERGED.
