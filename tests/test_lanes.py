@@ -167,7 +167,7 @@ import sys, mlpot
 from ase.build import bulk
 from calculators import morse
 from mlpot.networks.local import LocalNetwork
-model = LocalNetwork([6, 14], cutoff=4.5, radial=6, channels=8, hidden=16)
+model = LocalNetwork([6, 14], cutoff=4.5, radial=6, degree=4, channels=8, hidden=16)
 model.energy_scale.fill_(30.0)
 atoms = bulk("SiC", "zincblende", a=4.6, cubic=True).repeat(2)
 atoms.calc = mlpot.MLPotCalculator(mlpot.wrap_pair(morse.smooth_pair_energy, 5.0) + model)

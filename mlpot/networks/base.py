@@ -8,7 +8,7 @@ from ase.data import chemical_symbols, covalent_radii
 from torch import Tensor, nn
 
 from mlpot.batch import Batch, Components
-from mlpot.networks.basis import envelope, lobe_basis
+from mlpot.networks.basis import envelope
 from mlpot.potential import Potential
 from mlpot.terms.zbl import zbl_constants, zbl_energy
 
@@ -52,14 +52,12 @@ class Network(Potential):
         generator: For the initial weights; the global one is left alone.
     """
 
-    # Constants rounded to float32 would spoil rotation invariance after a later cast to float64.
-    _float64_buffers = ("offsets", "isolated_shifts", "lobe_axes", "zbl_strengths", "zbl_inverse_lengths")
+    _float64_buffers = ("offsets", "isolated_shifts", "zbl_strengths", "zbl_inverse_lengths")
     offsets: Tensor
     isolated_shifts: Tensor
     core_distances: Tensor
     energy_scale: Tensor
     species_of: Tensor
-    lobe_axes: Tensor
     zbl_strengths: Tensor
     zbl_inverse_lengths: Tensor
 
@@ -81,7 +79,6 @@ class Network(Potential):
 
         constants = {"species_of": torch.zeros(len(chemical_symbols), dtype=torch.int64)}
         constants["species_of"][numbers] = torch.arange(count)
-        constants["lobe_axes"] = lobe_basis()[0]
         constants["zbl_strengths"], constants["zbl_inverse_lengths"] = zbl_constants(torch.tensor(numbers))
         for name, constant in constants.items():
             self.register_buffer(name, constant, persistent=False)

@@ -3,41 +3,33 @@
 import math
 from itertools import product
 
+import numpy as np
 import torch
 from scipy.integrate import lebedev_rule
 from scipy.linalg import qr
+from scipy.special import sph_harm_y
 from torch import Tensor
 
-MAXIMUM_DEGREE = 3
-# The degree l of each of the 16 harmonics.
-DEGREES = tuple(degree for degree in range(MAXIMUM_DEGREE + 1) for _ in range(2 * degree + 1))
+# Up to this degree, expansions are multiplied with each other. It has 16 harmonics.
+PRODUCT_DEGREE = 3
 
 
-def spherical_harmonics(x: Tensor, y: Tensor, z: Tensor) -> list[Tensor]:
-    """The 16 real harmonics up to l = 3 of a unit vector, each with a mean square of one on the sphere.
+def degrees_up_to(degree: int) -> Tensor:
+    """The degree l of each harmonic."""
+    return torch.tensor([each for each in range(degree + 1) for _ in range(2 * each + 1)])
 
-    They are polynomials, so no direction is singular.
-    """
-    xy, zz, difference = x * y, z * z, x * x - y * y
-    tilt = 5 * zz - 1
-    return [
-        torch.ones_like(x),
-        math.sqrt(3) * y,
-        math.sqrt(3) * z,
-        math.sqrt(3) * x,
-        math.sqrt(15) * xy,
-        math.sqrt(15) * y * z,
-        math.sqrt(5 / 4) * (3 * zz - 1),
-        math.sqrt(15) * x * z,
-        math.sqrt(15 / 4) * difference,
-        math.sqrt(35 / 8) * (2 * x * xy + y * difference),
-        math.sqrt(105) * xy * z,
-        math.sqrt(21 / 8) * y * tilt,
-        math.sqrt(7 / 4) * z * (tilt - 2),
-        math.sqrt(21 / 8) * x * tilt,
-        math.sqrt(105 / 4) * z * difference,
-        math.sqrt(35 / 8) * (x * difference - 2 * y * xy),
-    ]
+
+def spherical_harmonics(points: Tensor, degree: int) -> Tensor:
+    """The real harmonics of (3, points) unit vectors, each with a mean square of one. (harmonics, points)"""
+    x, y, z = points.numpy()
+    rows = []
+    for each in range(degree + 1):
+        for order in range(-each, each + 1):
+            values = sph_harm_y(each, abs(order), np.arccos(z.clip(-1, 1)), np.arctan2(y, x))
+            rows.append(
+                (values.imag if order < 0 else values.real) * math.sqrt(8 * math.pi / (1 + (not order)))
+            )
+    return torch.from_numpy(np.array(rows))
 
 
 def sphere_grid() -> tuple[Tensor, Tensor]:
@@ -56,30 +48,25 @@ def sphere_grid() -> tuple[Tensor, Tensor]:
     vertices = cycled(1, golden) + cycled(golden, 1 / golden) + list(product(signs, repeat=3))
     points = torch.tensor(vertices, dtype=torch.float64).T
     weights = torch.tensor([25 / 840] * 12 + [27 / 840] * 20, dtype=torch.float64)
-    to_grid = torch.stack(spherical_harmonics(*(points / points.norm(dim=0))), dim=1)
+    to_grid = spherical_harmonics(points / points.norm(dim=0), PRODUCT_DEGREE).T.contiguous()
     return to_grid, (to_grid * weights[:, None]).T.contiguous()
 
 
-def lobe(cosines: Tensor) -> Tensor:
-    return cosines * cosines * (1 + cosines)
+def lobe(cosines: Tensor, degree: int) -> Tensor:
+    """A function of the angle to an axis that holds every degree up to `degree`.
 
-
-def lobes(x: Tensor, y: Tensor, z: Tensor, axes: Tensor) -> Tensor:
-    """One cubic of the angle to each of 16 `axes`, for unit vectors. (atoms, slots) to (atoms, 16, slots)
-
-    These span the same functions as the harmonics, in one expression rather than sixteen, so they run
-    and compile several times faster. `lobe_basis` turns their sums into sums of harmonics.
+    With as many axes as harmonics, these span the same functions. They are one polynomial rather than many,
+    so they run and compile several times faster, and no direction is singular.
     """
-    along_x, along_y, along_z = axes[..., None]
-    return lobe(along_x * x[:, None] + along_y * y[:, None] + along_z * z[:, None])
+    return cosines ** (degree - 1) * (1 + cosines)
 
 
-def lobe_basis() -> tuple[Tensor, Tensor]:
-    """Well-spread axes for `lobes`, (3, 16), and the matrix from lobes to harmonics, (16, 16), in float64."""
+def lobe_basis(degree: int) -> tuple[Tensor, Tensor]:
+    """Well-spread axes, (3, lobes), and the matrix from lobes to harmonics, in float64."""
     points = torch.from_numpy(lebedev_rule(23)[0])
-    harmonics = torch.stack(spherical_harmonics(*points))
-    axes = points[:, torch.from_numpy(qr(harmonics.numpy(), pivoting=True)[2][: len(DEGREES)]).long()]
-    return axes, harmonics @ torch.linalg.pinv(lobe(axes.T @ points))
+    harmonics = spherical_harmonics(points, degree)
+    axes = points[:, torch.from_numpy(qr(harmonics.numpy(), pivoting=True)[2][: len(harmonics)]).long()]
+    return axes, harmonics @ torch.linalg.pinv(lobe(axes.T @ points, degree))
 
 
 def envelope(fraction: Tensor) -> Tensor:

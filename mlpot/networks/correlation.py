@@ -1,16 +1,21 @@
 """The work on one atom that both networks share: from its neighbor density to many-body features."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
+from mlpot.batch import Components
+from mlpot.errors import InputError
 from mlpot.networks.base import random_weights
-from mlpot.networks.basis import DEGREES, MAXIMUM_DEGREE, lobe_basis, sphere_grid
+from mlpot.networks.basis import PRODUCT_DEGREE, degrees_up_to, lobe, lobe_basis, sphere_grid
 
-_EXACT = ("from_lobes", "to_grid", "from_grid", "degree_sums")
+_HARMONICS = (PRODUCT_DEGREE + 1) ** 2
+# Rounded to float32, these would spoil rotation invariance after a later cast to float64.
+_EXACT = ("lobe_axes", "from_lobes", "to_grid", "from_grid", "degree_sums")
 
 
 class Correlated(NamedTuple):
@@ -23,45 +28,62 @@ class Correlated(NamedTuple):
 class Correlation(nn.Module):
     """Mixes densities into channels within each degree, and multiplies those on a spherical grid.
 
-    Rotation invariants of the result, with up to five bodies, feed a small MLP.
+    Rotation invariants of the result, with up to five bodies, feed a small MLP. With `degree` 4, that degree
+    adds three-body invariants alone, which costs little. It is the lowest that sees a cubic crystal's shape.
     """
 
     whitening: Tensor
-    degrees: Tensor
+    lobe_axes: Tensor
     from_lobes: Tensor
     to_grid: Tensor
     from_grid: Tensor
     degree_sums: Tensor
 
     def __init__(
-        self, elements: int, densities: int, channels: int, hidden: int, generator: torch.Generator
+        self,
+        elements: int,
+        densities: int,
+        degree: int,
+        channels: int,
+        hidden: int,
+        generator: torch.Generator,
     ) -> None:
         super().__init__()
-        degree_count = MAXIMUM_DEGREE + 1
-        invariants = degree_count * channels
+        if degree not in (PRODUCT_DEGREE, PRODUCT_DEGREE + 1):
+            raise InputError(f"degree must be {PRODUCT_DEGREE} or {PRODUCT_DEGREE + 1}, not {degree!r}")
+        self.degree, count = degree, PRODUCT_DEGREE + 1
+        random = partial(random_weights, generator)
         # With one element, `forward` skips them.
         self.center_gains = nn.Parameter(torch.ones(elements, 2, channels), requires_grad=elements > 1)
         self.center_biases = nn.Parameter(torch.zeros(elements, hidden))
-        self.density_weights = random_weights(
-            generator, degree_count, densities, 3 * channels, fan_in=densities
-        )
-        self.product_weights = random_weights(generator, degree_count, channels, channels, fan_in=channels)
-        self.radial_weights = random_weights(generator, hidden, densities, fan_in=4 * densities)
-        self.input_weights = random_weights(generator, 2, hidden, invariants, fan_in=2 * invariants)
-        self.hidden_weights = random_weights(generator, hidden, hidden, fan_in=hidden)
+        self.density_weights = random(count, densities, 3 * channels, fan_in=densities)
+        self.product_weights = random(count, channels, channels, fan_in=channels)
+        self.radial_weights = random(hidden, densities, fan_in=4 * densities)
+        self.input_weights = random(2, hidden, count * channels, fan_in=2 * count * channels)
+        self.hidden_weights = random(hidden, hidden, fan_in=hidden)
+        if degree > PRODUCT_DEGREE:
+            self.top_density_weights = random(densities, 2 * channels, fan_in=densities)
+            self.top_input_weights = random(channels, hidden, fan_in=8 * channels)
         # Set from the training data, and stored with the weights.
-        self.register_buffer("whitening", torch.eye(densities).repeat(degree_count, 1, 1) / 4)
+        self.register_buffer("whitening", torch.eye(densities).repeat(degree + 1, 1, 1) / 4)
 
-        degrees = torch.tensor(DEGREES)
-        members = (torch.arange(degree_count)[:, None] == degrees).double()
-        exact = lobe_basis()[1], *sphere_grid(), members / members.sum(1, keepdim=True)
-        for name, constant in [("degrees", degrees), *zip(_EXACT, exact, strict=True)]:
+        members = (torch.arange(degree + 1)[:, None] == degrees_up_to(degree)).double()
+        exact = *lobe_basis(degree), *sphere_grid(), members / members.sum(1, keepdim=True)
+        for name, constant in zip(_EXACT, exact, strict=True):
             self.register_buffer(name, constant, persistent=False)
 
+    def lobes(self, directions: Components, axis: int) -> Tensor:
+        """From (atoms, slots) unit vectors, with the lobes on a new `axis`: 1 or 2."""
+        axes = self.lobe_axes.to(directions[0].dtype)
+        pairs = zip(directions, axes[..., None] if axis == 1 else axes, strict=True)
+        x, y, z = (component.unsqueeze(axis) * along for component, along in pairs)
+        return lobe(x + y + z, self.degree)
+
     def forward(self, density: Tensor, species: Tensor) -> Correlated:
-        """From (16, atoms, densities), by spherical harmonic."""
-        weights = self.by_harmonic(self.whitening @ self.density_weights).chunk(3, dim=-1)
-        left, right, probe = (torch.bmm(density, each) for each in weights)  # (16, atoms, channels)
+        """From (harmonics, atoms, densities)."""
+        whitening, low = self.whitening[: PRODUCT_DEGREE + 1], density[:_HARMONICS]
+        weights = self.by_harmonic(whitening @ self.density_weights).chunk(3, dim=-1)
+        left, right, probe = (torch.bmm(low, each) for each in weights)  # (16, atoms, channels)
         if len(self.center_gains) > 1:
             gains = self.center_gains[species]
             left, probe = left * gains[:, 0], probe * gains[:, 1]
@@ -69,18 +91,26 @@ class Correlation(nn.Module):
         product = transform(self.from_grid / 4, on_grid)
         remixed = torch.bmm(product, self.by_harmonic(self.product_weights))
         tensors = right + remixed
-        inputs = density[0] @ (self.whitening[0] @ self.radial_weights.T)
+        inputs = density[0] @ (whitening[0] @ self.radial_weights.T)
         # Three- and four-body invariants, then four- and five-body ones.
         for squares, each in zip(
             (probe * tensors, product * (left + remixed)), self.input_weights, strict=True
         ):
-            inputs = inputs + linear(transform(self.degree_sums, squares).transpose(0, 1).flatten(1), each)
+            inputs = inputs + linear(transform(self._product_sums, squares).transpose(0, 1).flatten(1), each)
+        if self.degree > PRODUCT_DEGREE:
+            pair = (self.whitening[-1] @ self.top_density_weights).chunk(2, dim=-1)
+            first, second = (density[_HARMONICS:] @ each for each in pair)
+            inputs = inputs + (first * second).mean(0) @ self.top_input_weights
         biases = self.center_biases
         return Correlated(self._mlp(inputs + biases[species]) - self._mlp(biases)[species], tensors)
 
+    @property
+    def _product_sums(self) -> Tensor:
+        return self.degree_sums[: PRODUCT_DEGREE + 1, :_HARMONICS]
+
     def by_harmonic(self, by_degree: Tensor) -> Tensor:
         """(4, rows, columns) to (16, rows, columns). As a product, since an index's gradient is a scatter."""
-        return transform(self.degree_sums.T.sign(), by_degree)
+        return transform(self._product_sums.T.sign(), by_degree)
 
     def _mlp(self, values: Tensor) -> Tensor:
         first = silu(values)
@@ -90,7 +120,7 @@ class Correlation(nn.Module):
         exact = {name: getattr(self, name) for name in _EXACT}
         super()._apply(fn, recurse)
         for name, tensor in exact.items():
-            setattr(self, name, tensor.to(self.degrees.device))
+            setattr(self, name, tensor.to(self.whitening.device))
         return self
 
 

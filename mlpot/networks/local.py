@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mlpot.networks.base import Network, Pairs, Sites, random_weights
-from mlpot.networks.basis import lobes, radial_basis
+from mlpot.networks.basis import radial_basis
 from mlpot.networks.correlation import Correlation, transform
 
 # Up to this many elements each get their own density. More share them, so the cost stops growing.
@@ -21,6 +21,7 @@ class LocalNetwork(Network):
         elements: Atomic numbers.
         cutoff: In Å.
         radial: Radial functions per species channel.
+        degree: The highest of the spherical harmonics, 3 or 4.
         channels: Equivariant channels.
         hidden: Width of the MLP.
         seed: For the initial weights; the global generator is left alone.
@@ -33,6 +34,7 @@ class LocalNetwork(Network):
         elements: Sequence[int],
         cutoff: float,
         radial: int,
+        degree: int,
         channels: int,
         hidden: int,
         seed: int = 0,
@@ -45,7 +47,7 @@ class LocalNetwork(Network):
         own = nn.Parameter(torch.eye(count), requires_grad=count > 1)
         self.neighbor_embedding = shared if count > _SPECIES_CHANNELS else own
         densities = radial * self.neighbor_embedding.shape[1]
-        self.correlation = Correlation(count, densities, channels, hidden, generator)
+        self.correlation = Correlation(count, densities, degree, channels, hidden, generator)
         self.float()
 
     def features(self, sites: Sites, pairs: Pairs) -> Tensor:
@@ -53,8 +55,7 @@ class LocalNetwork(Network):
         if len(self.offsets) > 1:
             embedding = self.neighbor_embedding.T[:, sites.neighbor_species].transpose(0, 1)
             radial = (embedding[:, :, None] * radial[:, None]).flatten(1, 2)
-        x, y, z = pairs.directions
-        sums = torch.bmm(lobes(x, y, z, self.lobe_axes.to(self.dtype)), radial.mT).transpose(0, 1)
+        sums = torch.bmm(self.correlation.lobes(pairs.directions, axis=1), radial.mT).transpose(0, 1)
         return self.correlation(transform(self.correlation.from_lobes, sums), sites.species).scalars
 
     def _local_energy(self, first: Tensor, *others: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from mlpot.networks.base import Network, Pairs, Sites, random_weights
-from mlpot.networks.basis import MAXIMUM_DEGREE, lobe
+from mlpot.networks.basis import PRODUCT_DEGREE
 from mlpot.networks.correlation import Correlated, Correlation, transform
 
 
@@ -51,7 +51,7 @@ class MessagePassingNetwork(Network):
         self.filter_weights = random_weights(generator, layers, radial, width, fan_in=radial / 2)
         self.pair_weights = random_weights(generator, layers, width, width, fan_in=width)
         self.correlations = nn.ModuleList(
-            Correlation(count, width, channels, hidden, generator) for _ in range(layers)
+            Correlation(count, width, PRODUCT_DEGREE, channels, hidden, generator) for _ in range(layers)
         )
         self.messages = nn.ModuleList(
             _Messages(width, channels, hidden, generator) for _ in range(layers - 1)
@@ -64,9 +64,8 @@ class MessagePassingNetwork(Network):
 
     def features(self, sites: Sites, pairs: Pairs) -> Tensor:
         # Here the last axis is the features', so that compiled loops are vectorized along it.
-        along = zip(pairs.directions, self.lobe_axes.to(self.dtype), strict=True)
-        x, y, z = (component[..., None] * axes for component, axes in along)
-        lobes = lobe(x + y + z)  # (atoms, slots, 16)
+        correlation: Any = self.correlations[0]
+        lobes = correlation.lobes(pairs.directions, axis=2)  # (atoms, slots, 16)
         orders = torch.arange(len(self.radial_weights), dtype=self.dtype, device=lobes.device)
         radial = torch.cos(pairs.fractions[..., None] * (math.pi * orders))
         sent = self.neighbor_embedding[sites.species][:, None].expand(-1, radial.shape[1], -1)
@@ -75,7 +74,6 @@ class MessagePassingNetwork(Network):
         radial = radial * pairs.weights[..., None]
 
         found: list[Correlated] = []
-        correlation: Any
         for layer, correlation in enumerate(self.correlations):
             update, kept = state @ self.pair_weights[layer], 0
             if layer:
@@ -93,7 +91,7 @@ class _Messages(nn.Module):
 
     def __init__(self, width: int, channels: int, hidden: int, generator: torch.Generator) -> None:
         super().__init__()
-        degrees = MAXIMUM_DEGREE + 1
+        degrees = PRODUCT_DEGREE + 1
         self.gate_weights = random_weights(generator, hidden, channels, fan_in=4 * hidden)
         self.scalar_weights = random_weights(generator, hidden, 2 * width, fan_in=4 * hidden)
         self.tensor_weights = random_weights(generator, degrees, channels, 2 * width, fan_in=32 * channels)

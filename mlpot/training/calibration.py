@@ -11,10 +11,8 @@ from mlpot.datasets.samples import Sample, Values, join_samples, join_values, pr
 from mlpot.networks.base import Network
 from mlpot.networks.correlation import Correlation
 from mlpot.potential import Potential, device_of
+from mlpot.training.presets import recipe_for
 
-# Directions of the densities' covariance below this share of the largest are amplified no further. Full
-# whitening would make rapid radial wiggles as cheap as smooth trends, and the network would overfit.
-_WHITENING_FLOOR = 1.0
 _DENSITY_SCALE = 2.0
 # A hotter run has somewhat shorter bonds than the data. The network extrapolates to those better than ZBL.
 _CORE_MARGIN = 0.85
@@ -134,7 +132,7 @@ def _whiten_densities(network: Network, samples: Sequence[Sample]) -> None:
         moments = _density_moments(network, layer, chunks)
         values, vectors = torch.linalg.eigh(torch.einsum("lm,mpq->lpq", layer.degree_sums, moments))
         # Perfect crystals have no density of some degrees at all, so the floor is shared by all degrees.
-        floor = _WHITENING_FLOOR * values[1:].max() + 1e-6 * values.max() + 1e-12
+        floor = recipe_for([network]).whitening_floor * values[1:].max() + 1e-6 * values.max() + 1e-12
         layer.whitening.copy_(_DENSITY_SCALE * vectors * (values[:, None] + floor).rsqrt() @ vectors.mT)
 
 

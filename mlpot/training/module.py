@@ -23,7 +23,7 @@ from mlpot.training.data import StructureDataModule
 from mlpot.training.fine_tuning import covering, freeze_matching, is_calibrated, last_network
 from mlpot.training.loss import Objective
 from mlpot.training.metrics import error_sums, metrics_of, no_errors
-from mlpot.training.optimizer import RotatedAdam
+from mlpot.training.optimizer import Penalty, RotatedAdam
 from mlpot.training.presets import choose_cutoff, preset_named, recipe_for
 from mlpot.training.runner import LossRunner
 from mlpot.training.schedule import energy_factor, rate_factor, run_progress, seconds_left, time_limit
@@ -33,7 +33,7 @@ _logger = logging.getLogger("mlpot.training")
 
 CHECKPOINT_VERSION = 1
 _FINE_TUNING_RATE = 0.2  # of the recipe's
-_SOFTENINGS = (2e-3, 1e-3, 1e-3)
+_SOFTENINGS = (1e-3, 1e-3, 1e-3)
 # Unlike CPUs find slightly different axes for the optimizer, and the ranks' weights would drift apart.
 _STEPS_PER_BROADCAST = 50
 
@@ -50,7 +50,7 @@ class PotentialModule(pl.LightningModule):
         freeze: Shell-style patterns for the names of parameters that are not to be trained.
         learning_rate: The peak of the schedule, which falls to zero at the trainer's limit. By default
             the preset's, or a fifth of that for fine-tuning.
-        weight_decay: On the network's matrices. By default it is chosen from the amount of data.
+        regularization: A factor on the preset's penalty for large weights; in fine-tuning, for changed ones.
         energy_weight: Of the error in eV/atom, at the end of the run. It starts at a fifth of that.
         forces_weight: Of the error in eV/Å.
         stress_weight: Of the error in eV/Å³.
@@ -68,7 +68,7 @@ class PotentialModule(pl.LightningModule):
         cutoff: float | None = None,
         freeze: Sequence[str] = (),
         learning_rate: float | None = None,
-        weight_decay: float | None = None,
+        regularization: float = 1.0,
         energy_weight: float = 20.0,
         forces_weight: float = 1.0,
         stress_weight: float = 0.3,
@@ -85,11 +85,12 @@ class PotentialModule(pl.LightningModule):
         if not (learning_rate is None or learning_rate > 0):
             raise InputError(f"learning_rate must be positive, not {learning_rate}")
         if not (
-            all(weight >= 0 for weight in (weight_decay or 0, *self._loss_weights))
-            and any(self._loss_weights)
+            all(weight >= 0 for weight in (regularization, *self._loss_weights)) and any(self._loss_weights)
         ):
-            raise InputError("no weight may be negative, and one loss weight must be above zero")
-        self._cutoff, self._learning_rate, self._weight_decay = cutoff, learning_rate, weight_decay
+            raise InputError(
+                "neither regularization nor a weight may be negative, and one loss weight must be above zero"
+            )
+        self._cutoff, self._learning_rate, self._regularization = cutoff, learning_rate, regularization
         self._compile, self._freeze = compile, [freeze] if isinstance(freeze, str) else list(freeze)
         self._is_fine_tuning = self._has_started = self._has_finished = False
         # The preset's name and its network's arguments, once that is built.
@@ -169,11 +170,11 @@ class PotentialModule(pl.LightningModule):
                 "there is nothing to train: add a preset, name parameters in `trainable`, or freeze fewer"
             )
         recipe = recipe_for(self.potential.terms)
-        decay = recipe.decay_for(self._data()._sizes("train").sum().item())
+        strength = self._regularization * recipe.penalty_for(self._data()._sizes("train").sum().item())
         return RotatedAdam(
             self.potential,
             self._learning_rate or recipe.learning_rate * (_FINE_TUNING_RATE if self._is_fine_tuning else 1),
-            decay if self._weight_decay is None else self._weight_decay,
+            Penalty(strength, from_start=self._is_fine_tuning),
         )
 
     def on_train_start(self) -> None:

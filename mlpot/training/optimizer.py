@@ -1,7 +1,7 @@
 """Adam in the axes that suit each kind of parameter, in one optimizer."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,22 @@ _EARLY_STEPS, _STEPS_PER_ROTATION, _STEPS_PER_COVARIANCE = 10, 40, 2
 # A batch with a far larger gradient than those before it would otherwise throw the weights off for long.
 _LARGEST_JUMP, _NORM_MOMENTUM = 2.0, 0.95
 
+# Variances below this share of a matrix's mean are taken for that much. Without it, directions that the data
+# hardly constrain would get steps as large as any, and fill with noise.
+_DAMPING = 1e-3
+
 State = dict[str, Any]
+
+
+class Penalty(NamedTuple):
+    """On the squares of a network's weights, in proportion to the loss.
+
+    That makes it a prior against a noise level taken from the data: noisy labels are smoothed, and precise
+    ones are followed. Unlike a decay beside the step, it has an optimum that a longer run does not pass.
+    """
+
+    strength: float = 0.0
+    from_start: bool = False  # measure the weights from where they start, not from zero
 
 
 class RotatedAdam(torch.optim.Optimizer):
@@ -31,7 +46,7 @@ class RotatedAdam(torch.optim.Optimizer):
     - All else takes plain Adam steps.
     """
 
-    def __init__(self, potential: Potential, learning_rate: float, weight_decay: float) -> None:
+    def __init__(self, potential: Potential, learning_rate: float, penalty: Penalty) -> None:
         groups: dict[Hashable, dict[str, Any]] = {}
         seen: set[Tensor] = set()
         for term in potential.terms:
@@ -39,18 +54,20 @@ class RotatedAdam(torch.optim.Optimizer):
                 if parameter.requires_grad and parameter not in seen:
                     seen.add(parameter)
                     rule, size = _treatment(term, name)
-                    decay = weight_decay * (rule == "matrix" and name.endswith("_weights"))
-                    key = rule, decay, parameter.dtype, parameter.shape[-2:] if rule == "matrix" else None
-                    empty = {"params": [], "sizes": [], "rule": rule, "weight_decay": decay}
+                    key = rule, parameter.dtype, parameter.shape[-2:] if rule == "matrix" else None
+                    empty = {"params": [], "sizes": [], "rule": rule}
                     groups.setdefault(key, empty)["params"].append(parameter)
                     groups[key]["sizes"].append(size)
         super().__init__(list(groups.values()), {"lr": learning_rate, "peak_lr": learning_rate})
+        self._penalty = penalty
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         gradients = [_stacked_gradient(group) for group in self.param_groups]
+        if self._penalty.strength and loss is not None:
+            self._penalize(gradients, loss)
         factor = self._clipping(
             torch.stack([gradient.norm().double() for gradient in gradients]).norm().item()
         )
@@ -64,10 +81,23 @@ class RotatedAdam(torch.optim.Optimizer):
             rate = group["lr"] * (1 - _SECOND_MOMENTUM**steps) ** 0.5 / (1 - _MOMENTUM**steps)
             parts = direction.split([parameter.numel() for parameter in parameters])
             for parameter, size, part in zip(parameters, group["sizes"], parts, strict=True):
-                if group["weight_decay"]:
-                    parameter.mul_(1 - group["lr"] * group["weight_decay"])
                 parameter.sub_(part.view_as(parameter), alpha=rate * size)
         return loss
+
+    def _penalize(self, gradients: list[Tensor], loss: Tensor) -> None:
+        level = loss.detach().clone()
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            torch.distributed.all_reduce(level)
+            level /= torch.distributed.get_world_size()
+        state = self.state[self.param_groups[0]["params"][0]]
+        # A batch's own loss would tie the penalty to which frames it holds.
+        state["loss"] = level.item() + _SECOND_MOMENTUM * (state.get("loss", level.item()) - level.item())
+        for group, gradient in zip(self.param_groups, gradients, strict=True):
+            if group["rule"] == "matrix":
+                weights = _stacked(group["params"])
+                if self._penalty.from_start:
+                    weights = weights - self.state[group["params"][0]].setdefault("start", weights)
+                gradient.add_(weights, alpha=2 * self._penalty.strength * state["loss"])
 
     def _clipping(self, norm: float) -> float | None:
         """The factor on this step's gradient, or None if it is not finite and would spoil the weights."""
@@ -80,11 +110,15 @@ class RotatedAdam(torch.optim.Optimizer):
         return allowed / norm if norm else 1.0
 
 
+def _stacked(matrices: list[Tensor]) -> Tensor:
+    return torch.cat([matrix.reshape(-1, *matrix.shape[-2:]) for matrix in matrices])
+
+
 def _stacked_gradient(group: dict[str, Any]) -> Tensor:
     """A copy: (matrices, rows, columns), or flat."""
     parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in group["params"]]
     if group["rule"] == "matrix":
-        return torch.cat([part.reshape(-1, *part.shape[-2:]) for part in parts])
+        return _stacked(parts)
     return torch.cat([size * part.flatten() for part, size in zip(parts, group["sizes"], strict=True)])
 
 
@@ -95,8 +129,10 @@ def _average(state: State, name: str, value: Tensor, momentum: float) -> Tensor:
 
 
 def _plain(state: State, gradient: Tensor) -> Tensor:
-    spread = _average(state, "square", gradient.square(), _SECOND_MOMENTUM).sqrt().add_(1e-12)
-    return _average(state, "mean", gradient, _MOMENTUM) / spread
+    variances = _average(state, "square", gradient.square(), _SECOND_MOMENTUM)
+    if gradient.ndim > 1:
+        variances = variances + _DAMPING * variances.mean((1, 2), keepdim=True)
+    return _average(state, "mean", gradient, _MOMENTUM) / variances.sqrt().add_(1e-12)
 
 
 def _together(state: State, gradient: Tensor) -> Tensor:

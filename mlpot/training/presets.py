@@ -14,20 +14,24 @@ from mlpot.networks.message_passing import MessagePassingNetwork
 
 # In Å: the cutoffs to choose among. Where bonds are long, it is a multiple of their length instead.
 _CUTOFFS, _BONDS_IN_CUTOFF, _LONGEST_CUTOFF = (5.0, 5.5, 6.0), 2.1, 8.0
+# With less data than this, a still stronger penalty would leave a network that predicts nothing.
+_FEWEST_ATOMS = 8000
 
 
 class Recipe(NamedTuple):
     learning_rate: float = 0.01
-    # For this many atoms in the training data, or fewer. More need less of it, in proportion.
-    weight_decay: float = 0.0
-    atoms_for_decay: int = 1
+    penalty: float = 0.0  # on a squared weight, in units of one training atom's loss
+    # Directions of the densities' covariance below this share of the largest are amplified no further. Full
+    # whitening would make rapid radial wiggles as cheap as smooth trends, and the network would overfit.
+    whitening_floor: float = 1.0
     # For a run of `seconds_for_batch` or less. A longer one takes larger batches, which waste less.
     atoms_per_batch: int = 250
     seconds_for_batch: float = 900.0
     compile_seconds: float = 40.0  # about what compiling a training step takes
 
-    def decay_for(self, atoms: int) -> float:
-        return self.weight_decay * min(1.0, self.atoms_for_decay / atoms)
+    def penalty_for(self, atoms: int) -> float:
+        """In units of the mean loss, for so many training atoms."""
+        return self.penalty / max(atoms, _FEWEST_ATOMS)
 
     def batch_for(self, seconds: float | None) -> int:
         return round(self.atoms_per_batch * np.clip((seconds or 0) / self.seconds_for_batch, 1, 16) ** 0.5)
@@ -44,14 +48,14 @@ class Preset(NamedTuple):
 PRESETS = {
     "fast": Preset(
         LocalNetwork,
-        {"radial": 8, "channels": 16, "hidden": 64},
-        Recipe(0.01, weight_decay=0.1, atoms_for_decay=12_000, compile_seconds=50),
+        {"radial": 8, "degree": 4, "channels": 16, "hidden": 64},
+        Recipe(0.01, penalty=8, whitening_floor=0.4, compile_seconds=50),
         neighbors=0,
     ),
     "accurate": Preset(
         MessagePassingNetwork,
         {"radial": 8, "width": 48, "channels": 32, "hidden": 64, "layers": 2},
-        Recipe(0.015, 0.01, 20_000, atoms_per_batch=80, seconds_for_batch=900, compile_seconds=100),
+        Recipe(0.015, penalty=1, atoms_per_batch=80, compile_seconds=100),
         neighbors=24,
     ),
 }
