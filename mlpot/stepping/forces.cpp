@@ -34,6 +34,7 @@ struct alignas(64) Worker {
     // For each count of neighbors that has no kernel, an atom that needs one; else -1.
     std::vector<int> missing;
     Point virial[3];
+    double energy;
     bool fault, coincide;
 };
 
@@ -43,10 +44,7 @@ struct Stepper {
     std::vector<Loaded> kernels;
     // For each atom; null where the kernels do not read them.
     const double *numbers = nullptr, *charges = nullptr, *offsets = nullptr;
-    // One for each share, so that no sum depends on which thread came first.
     std::vector<Worker> workers;
-    std::vector<Point> totals;
-    std::vector<double> thread_energies;
 
     // The neighbors of one center that are inside the cutoff, and their squared distances.
     __attribute__((always_inline)) int inside(const Share &share, long k, Worker &worker, int *near, R *squares) const {
@@ -166,25 +164,14 @@ struct Stepper {
         group.filled = 0;
     }
 
-    void add_up_shares() {
-        totals.resize(list.points.size());
-        list.over(totals.size(), [&](int, long from, long to) {
-            std::memset(totals.data() + from, 0, (to - from) * sizeof(Point));
-            for (size_t k = 0; k < workers.size(); k++) {
-                const long low = list.shares[k].low, end = std::min<long>(to, list.shares[k].high);
-                for (long image = std::max(from, low); image < end; image++) totals[image] += workers[k].sums[image - low];
-            }
-        });
-    }
-
     // `results` takes the energy, six strain gradients, (atoms, 3) forces and (atoms,) energies.
     Status step(const double *positions, int threads, double *results) {
         if (Status status = list.update(positions, threads)) return status;
         if (list.half && kernels.empty()) return NEEDS_KERNELS;
-        workers.resize(list.shares.size());
-        in_turns(threads, workers.size(), [&](int k) {
-            const Share &share = list.shares[k];
-            Worker &worker = workers[k];
+        workers.resize(threads);
+        on_threads(threads, [&](int thread) {
+            const Share &share = list.shares[thread];
+            Worker &worker = workers[thread];
             worker.sums.resize(share.high - share.low);
             std::memset(worker.sums.data(), 0, worker.sums.size() * sizeof(Point));
             worker.squares.resize(share.longest + SPARE);
@@ -196,33 +183,32 @@ struct Stepper {
                 virial[0] += (*point)[0] * *sum, virial[1] += (*point)[1] * *sum, virial[2] += (*point)[2] * *sum;
             std::copy(virial, virial + 3, worker.virial);
         });
-        const bool alone = workers.size() == 1;
-        if (!alone) add_up_shares();
-        const std::vector<Point> &sums = alone ? workers[0].sums : totals;
-        const unsigned low = alone ? list.shares[0].low : 0, size = sums.size();
         double *forces = results + 7, *energies = forces + 3 * list.count;
-        thread_energies.resize(threads);
-        list.over(list.count, [&](int thread, long from, long to) {
+        on_threads(threads, [&](int thread) {
             // Extra wide, since a million large offsets would otherwise round away the small changes.
             long double energy = 0;
-            for (long atom = from; atom < to; atom++) {
+            for (long atom = list.count * thread / threads; atom < list.count * (thread + 1) / threads; atom++) {
                 Point sum = {0, 0, 0, offsets ? offsets[atom] : 0};
-                for (int k = list.starts[atom]; k < list.starts[atom + 1]; k++)
-                    if (list.members[k] - low < size) sum += sums[list.members[k] - low];
+                const int *first = &list.members[list.starts[atom]], *end = list.members.data() + list.starts[atom + 1];
+                for (int other = 0; other < threads; other++) {
+                    const Point *sums = workers[other].sums.data();
+                    const unsigned low = list.shares[other].low, size = workers[other].sums.size();
+                    for (const int *member = first; member < end; member++)
+                        if (*member - low < size) sum += sums[*member - low];
+                }
                 for (int axis = 0; axis < 3; axis++) forces[3 * atom + axis] = -sum[axis];
                 energy += energies[atom] = sum[3];
             }
-            thread_energies[thread] = energy;
+            workers[thread].energy = energy;
         });
         Point virial[3] = {};
         bool fault = false;
         results[0] = 0;
-        for (double energy : thread_energies) results[0] += energy;
         for (const Worker &worker : workers) {
             if (worker.coincide) return BAD_STRUCTURE;
             for (int atom : worker.missing)
                 if (atom >= 0) return NEEDS_KERNELS;
-            fault |= worker.fault;
+            results[0] += worker.energy, fault |= worker.fault;
             for (int axis = 0; axis < 3; axis++) virial[axis] += worker.virial[axis];
         }
         const int rows[] = {0, 1, 2, 1, 0, 0}, columns[] = {0, 1, 2, 2, 2, 1};

@@ -11,7 +11,7 @@ enum Status { DONE, NEEDS_KERNELS, NOT_FINITE, BAD_STRUCTURE };
 
 struct Image { int atom, shift[3]; };
 
-// A run of atoms that one thread takes at a time.
+// One thread's atoms.
 struct alignas(64) Share {
     std::vector<int> centers, neighbors;
     std::vector<long> ends;
@@ -23,13 +23,6 @@ template <class Work> static void on_threads(int threads, Work work) {
     if (threads == 1) return work(0);
 #pragma omp parallel for num_threads(threads) schedule(static, 1)
     for (int thread = 0; thread < threads; thread++) work(thread);
-}
-
-// Whichever thread is free takes the next task, so a core that is slowed holds up no other.
-template <class Work> static void in_turns(int threads, int tasks, Work work) {
-    if (tasks == 1) return work(0);
-#pragma omp parallel for num_threads(threads) schedule(dynamic, 1)
-    for (int task = 0; task < tasks; task++) work(task);
 }
 
 static void invert(const double *m, double *inverse) {
@@ -60,10 +53,6 @@ struct NeighborList {
 
     bool is_original(int image) const { return members[starts[images[image].atom]] == image; }
 
-    template <class Work> void over(long size, Work work) const {
-        on_threads(threads, [&](int thread) { work(thread, size * thread / threads, size * (thread + 1) / threads); });
-    }
-
     // Brings `points` up to date, and the list too if a pair could be missing from it.
     Status update(const double *positions, int wanted_threads) {
         if (threads != wanted_threads || !still_covers(positions)) {
@@ -83,6 +72,10 @@ struct NeighborList {
     std::vector<Image> found;
     std::vector<double> columns;
     std::vector<int> ranks, centers;
+
+    template <class Work> void over(long size, Work work) const {
+        on_threads(threads, [&](int thread) { work(thread, size * thread / threads, size * (thread + 1) / threads); });
+    }
 
     Point row(int axis) const { return Point{basis[3 * axis], basis[3 * axis + 1], basis[3 * axis + 2], 0}; }
 
@@ -231,15 +224,11 @@ struct NeighborList {
         });
         for (long k = 0; k < total; k++)
             if (ranks[k] == k) centers.push_back(k);
-        // The shares shrink toward the end, so that the threads finish together.
-        std::vector<long> bounds = {0};
-        for (long left = count; left; bounds.push_back(count - left))
-            left -= threads == 1 ? left : std::min(left, std::max(left / (2 * threads), std::min(1000L, count / threads + 1)));
-        shares.resize(bounds.size() - 1);
-        std::vector<char> crowded(shares.size());
-        in_turns(threads, shares.size(), [&](int k) {
-            shares[k].centers.assign(centers.begin() + bounds[k], centers.begin() + bounds[k + 1]);
-            crowded[k] = !search(grid, all, shares[k]);
+        shares.resize(threads);
+        std::vector<char> crowded(threads);
+        over(count, [&](int thread, long from, long to) {
+            shares[thread].centers.assign(centers.begin() + from, centers.begin() + to);
+            crowded[thread] = !search(grid, all, shares[thread]);
         });
         return std::count(crowded.begin(), crowded.end(), 1) ? BAD_STRUCTURE : DONE;
     }
