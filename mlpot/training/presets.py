@@ -54,7 +54,7 @@ PRESETS = {
     ),
     "accurate": Preset(
         MessagePassingNetwork,
-        {"radial": 8, "width": 48, "channels": 32, "hidden": 64, "layers": 2},
+        {"radial": 8, "width": 64, "channels": 48, "hidden": 64, "layers": 2},
         Recipe(0.015, penalty=1, atoms_per_batch=80, compile_seconds=100),
         neighbors=24,
     ),
