@@ -69,7 +69,7 @@ def run_task(name: str, options: argparse.Namespace) -> list[str]:
             run(options.mace, script, train, options.data / task.tests[0], seconds).splitlines()[-1]
         )
         return [row(f"{task.tests[0]}, MACE", errors)]
-    limit = f"00:00:{seconds // 60}:{seconds % 60}"
+    limit = f"00:{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
     units = [task.units] if task.units else []
     arguments = ["--data.train", train, "--preset", task.preset, "--trainer.max_time", limit]
     run(*mlpot, "fit", *arguments, *(f"--data.units={unit}" for unit in units), "--output", f"{name}.mlpot")

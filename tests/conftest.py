@@ -27,7 +27,7 @@ def seeded_torch():
 @pytest.fixture
 def without_inductor(monkeypatch):
     """Runs the traced graph as it is, for tests of everything around the slow C++ build."""
-    monkeypatch.setattr(kernel, "_build", lambda trace: trace.graph)
+    monkeypatch.setattr(kernel, "_build", lambda trace, **_: trace.graph)
 
 
 @pytest.fixture(scope="session")

@@ -71,7 +71,7 @@ def fit(ranks, *callbacks, compile=False, rate=None, **options):
 
 
 def run_rank(folder):
-    kernel._build = lambda trace: trace.graph
+    kernel._build = lambda trace, **_: trace.graph
     results = {"eager": fit(2, **TWO_STEPS), "compiled": fit(2, compile=True, **TWO_STEPS)}
     rank = torch.distributed.get_rank()
     for kind, victim in MISHAPS:

@@ -3,6 +3,8 @@
 import logging
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -63,9 +65,12 @@ class Kernel:
         with _ONE_AT_A_TIME:
             self._trace = Trace(function, inputs, axis_names, most_operations)
             _logger.info("compiling a graph of %d operations", len(self._trace.graph.graph.nodes))
-            self._compiled = _build(self._trace)
+            self._compiled = self._build()
         self._checked: set[tuple[int, ...]] = set()
         self(inputs)
+
+    def _build(self) -> Callable[..., Any]:
+        return _build(self._trace)
 
     def accepts(self, inputs: Sequence[Tensor]) -> bool:
         """Whether the graph holds at these sizes."""
@@ -78,10 +83,13 @@ class Kernel:
         except (RuntimeError, IndexError) as error:
             # An index out of range, say. The code itself may catch that, or has a better message for it.
             raise NotOneGraphError("its graph failed: " + str(error).strip().partition("\n")[0]) from error
-        if len(self._checked) < _SIZES_TO_CHECK and sizes not in self._checked:
+        if self._will_compare(sizes):
             self._compare(outputs, self._function(*inputs))
             self._checked.add(sizes)
         return outputs
+
+    def _will_compare(self, sizes: tuple[int, ...]) -> bool:
+        return len(self._checked) < _SIZES_TO_CHECK and sizes not in self._checked
 
     def _compare(self, compiled: Sequence[Tensor], eager: Sequence[Tensor]) -> None:
         for index, (found, expected) in enumerate(zip(compiled, eager, strict=True)):
@@ -96,16 +104,44 @@ class Kernel:
                 )
 
 
-def _build(trace: Trace) -> Callable[..., Any]:
+class ConcurrentKernel(Kernel):
+    """For a CPU. Each call runs on one thread and frees Python's lock, so several can run side by side.
+
+    On small tensors that scales with the cores, where threads inside each operation gain nothing.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.threads = torch.get_num_threads()
+        self._pool = ThreadPoolExecutor(self.threads, initializer=torch.set_num_threads, initargs=(1,))
+
+    def _build(self) -> Callable[..., Any]:
+        return _build(self._trace, concurrent=True)
+
+    def map(self, calls: Sequence[Sequence[Tensor]]) -> list[Sequence[Tensor]]:
+        # The eager function, with which a new size is compared, need not be safe for threads.
+        unchecked = any(self._will_compare(tuple(named_sizes(x, self._axis_names).values())) for x in calls)
+        if unchecked or len(calls) == 1:
+            return [self(inputs) for inputs in calls]
+        try:
+            return list(self._pool.map(self, calls))
+        finally:
+            # A worker's setting is its own, but torch also keeps the latest for threads yet to start.
+            torch.set_num_threads(torch.get_num_threads())
+
+
+def _build(trace: Trace, concurrent: bool = False) -> Callable[..., Any]:
     from torch._guards import TracingContext, tracing
-    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     # With no worker pool there are no processes left behind, and none that import the user's script again.
     # Inputs are made contiguous and their sizes checked before every call, so Inductor need not repeat it.
-    options = {"compile_threads": 1, "size_asserts": False}
+    options = {"compile_threads": 1, "size_asserts": False} | ({"cpp.threads": 1} if concurrent else {})
+    # The whole graph as one C++ function. Asked for in the options, it would lose the sizes among its inputs.
+    inner = partial(compile_fx_inner, cpp_wrapper=True) if concurrent else compile_fx_inner
     try:
         with torch.no_grad(), tracing(TracingContext(trace.fake_mode)):
-            compiled: Any = compile_fx(trace.graph, trace.inputs, config_patches=options)
+            compiled: Any = compile_fx(trace.graph, trace.inputs, inner, config_patches=options)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise CompileError(f"Inductor failed with {type(error).__name__}: {reason}") from error

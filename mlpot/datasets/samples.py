@@ -43,6 +43,8 @@ class Sample:
         self.weights = labels.energy.new_ones((len(labels.energy), 3)) if weights is None else weights
         # For each structure, the words that say where it came from.
         self.places = places
+        # What it was joined from, if anything, and while that is on the same device.
+        self.parts: Sequence[Sample] = ()
 
     @property
     def width(self) -> int:
@@ -50,6 +52,8 @@ class Sample:
         return max((table.indices.shape[1] for table in self.batch._tables.values()), default=1)
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Sample":
+        if torch.device(device) == self.weights.device:
+            return self
         known = {
             term: Derivatives(*(part.to(device) for part in parts)) for term, parts in self.known.items()
         }
@@ -125,12 +129,29 @@ def join_samples(samples: Sequence[Sample]) -> Sample:
         term: Derivatives(*map(torch.cat, zip(*(sample.known[term] for sample in samples), strict=True)))
         for term in samples[0].known
     }
-    return Sample(
+    joined = Sample(
         join_batches([sample.batch for sample in samples]),
         join_values([sample.labels for sample in samples]),
         known,
         torch.cat([sample.weights for sample in samples]),
         tuple(place for sample in samples for place in sample.places),
+    )
+    joined.parts = samples
+    return joined
+
+
+def split_sample(sample: Sample, count: int) -> list[Sample]:
+    """Into at most `count` samples of about equal cost, none of them a lone atom."""
+    groups: list[list[Sample]] = [[] for _ in range(min(count, len(sample.parts)))]
+    if len(groups) < 2:
+        return [sample]
+    loads = [0] * len(groups)
+    for part in sorted(sample.parts, key=lambda part: -len(part.batch.numbers)):
+        lightest = loads.index(min(loads))
+        groups[lightest].append(part)
+        loads[lightest] += len(part.batch.numbers)
+    return (
+        [join_samples(group) for group in groups] if min(loads) > 1 else split_sample(sample, len(groups) - 1)
     )
 
 

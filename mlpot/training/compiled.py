@@ -3,21 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mlpot.batch import Batch
-from mlpot.compiler.kernel import Kernel, Tolerance, require_compiler
+from mlpot.compiler.kernel import ConcurrentKernel, Kernel, Tolerance, require_compiler
 from mlpot.derivatives import Derivatives, add_up, differentiate_term
 from mlpot.potential import Potential
 from mlpot.training.loss import Targets, loss_of
 
 # Force training makes about six operations of each one in the energy.
 _MOST_OPERATIONS = 15_000
-# Inductor picks some loops by size, so one graph may not serve every batch.
-_MOST_KERNELS = 2
+# Inductor picks some loops by size, so one graph may not serve every batch. Rare ones run eagerly.
+_MOST_KERNELS, _MISSES_PER_KERNEL = 2, 500
 # A gradient is small, so it is compared relative to itself. Near the optimum it is a sum that nearly cancels.
 _TOLERANCES = {torch.float32: Tolerance(1e-2, floor=1e-3), torch.float64: Tolerance(1e-7, floor=1e-3)}
 
@@ -25,6 +26,14 @@ _TOLERANCES = {torch.float32: Tolerance(1e-2, floor=1e-3), torch.float64: Tolera
 def can_compile(term: Potential) -> bool:
     """Wrapped functions have few parameters, and their own ways to be checked."""
     return not term._wraps_function and any(parameter.requires_grad for parameter in term.parameters())
+
+
+class Part(NamedTuple):
+    """Some of a step's structures. The loss is a sum over parts."""
+
+    batch: Batch
+    others: Derivatives | None  # the sum of the other terms
+    targets: Targets
 
 
 class CompiledLoss:
@@ -39,27 +48,35 @@ class CompiledLoss:
         self.kernels: list[Kernel] = []
         self._misses = 0
 
-    def __call__(self, batch: Batch, others: Derivatives | None, targets: Targets) -> Tensor | None:
-        """With `others`, the sum of the other terms, added. None for a batch that no graph fits."""
+    def __call__(self, parts: Sequence[Part]) -> Tensor | None:
+        """None for parts that no graph fits. On a CPU, each runs on a thread of its own."""
+        batches, added, calls = zip(*map(self._inputs, parts), strict=True)
+        kernel = next((kernel for kernel in self.kernels if all(map(kernel.accepts, calls))), None)
+        if kernel is None:
+            if any(len(batch.numbers) == 1 for batch in batches) or len(self.kernels) == _MOST_KERNELS:
+                return None
+            self._misses += 1
+            if self.kernels and self._misses < _MISSES_PER_KERNEL:
+                return None
+            kernel = self._compile(batches[0], calls[0], len(self._trained) + len(added[0]))
+            self.kernels.append(kernel)
+            if not all(map(kernel.accepts, calls)):
+                return None
+        outputs = kernel.map(calls) if isinstance(kernel, ConcurrentKernel) else map(kernel, calls)
+        columns, shared = list(zip(*outputs, strict=True)), 1 + len(self._trained)
+        loss, *gradients = (sum(rest, first) for first, *rest in columns[:shared])
+        gradients += [gradient for row in zip(*columns[shared:], strict=True) for gradient in row]
+        return _KnownGradient.apply(loss, gradients, *self._trained.values(), *chain(*added))
+
+    def _inputs(self, part: Part) -> tuple[Batch, list[Tensor], list[Tensor]]:
+        """The batch as the graph sees it, what the other terms add, and all of the graph's inputs."""
+        batch, others, (frames, *targets) = part
         self.term._admit(batch)
         # Graphs treat a size of one as special, so there is always one more structure, with no atoms.
-        frames, atoms = _padded(targets.frames), len(batch.numbers)
         batch = replace(batch._narrowed(self.term.cutoff), cells=_padded(batch.cells))
         added = [] if others is None else [others.energies, others.forces, _padded(others.strain_gradients)]
-        varied = [*self._trained.values(), *added]
-        inputs = [
-            x.detach() for x in (*varied, *self._fixed.values(), *batch._tensors(), frames, *targets[1:])
-        ]
-        kernel = next((kernel for kernel in self.kernels if kernel.accepts(inputs)), None)
-        if kernel is None:
-            self._misses += atoms > 1
-            # A rare batch is not worth a graph of its own.
-            if atoms == 1 or len(self.kernels) == _MOST_KERNELS or self._misses <= 500 * len(self.kernels):
-                return None
-            kernel = self._compile(batch, inputs, len(varied))
-            self.kernels.append(kernel)
-        loss, *gradients = kernel(inputs)
-        return _KnownGradient.apply(loss, gradients, *varied)
+        varied = [tensor.detach() for tensor in (*self._trained.values(), *added)]
+        return batch, added, [*varied, *self._fixed.values(), *batch._tensors(), _padded(frames), *targets]
 
     def _compile(self, batch: Batch, inputs: Sequence[Tensor], varied: int) -> Kernel:
         names, trained, fixed = [*self._trained, *self._fixed], len(self._trained), len(self._fixed)
@@ -82,7 +99,8 @@ class CompiledLoss:
         batch_axes = [axes or structures for axes in batch._axis_names()]
         added = [atoms, atoms, structures][: varied - trained]
         axes = [*[()] * trained, *added, *[()] * fixed, *batch_axes, structures, atoms, ()]
-        return Kernel(evaluate, inputs, axes, _TOLERANCES[self.term.dtype], _MOST_OPERATIONS)
+        kind = ConcurrentKernel if batch.positions.device.type == "cpu" else Kernel
+        return kind(evaluate, inputs, axes, _TOLERANCES[self.term.dtype], _MOST_OPERATIONS)
 
 
 def _padded(rows: Tensor) -> Tensor:

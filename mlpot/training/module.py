@@ -116,10 +116,12 @@ class PotentialModule(pl.LightningModule):
             # Built now, since Lightning's own SIGTERM handler is in charge while it asks for the loaders.
             for name in ("train", "validation"):
                 data._samples_of(name, self.potential)
-        limit = time_limit(self.trainer)
-        data._atoms_per_batch = recipe_for(self.potential.terms).batch_for(limit[1] if limit else None)
-        sizes = data._sizes("train")
-        self._mean_size = float(sizes.mean())
+        limit, self._mean_size = time_limit(self.trainer), float(data._sizes("train").mean())
+        atoms = recipe_for(self.potential.terms).batch_for(
+            limit[1] if limit else 0, torch.get_num_threads(), self._mean_size
+        )
+        # Machines may differ in their threads, but every rank must cut an epoch alike.
+        data._atoms_per_batch = self.trainer.strategy.broadcast(atoms)
         self._batch_atoms = data._batch_size * self._mean_size if data._batch_size else data._atoms_per_batch
 
     def _adapt_network(self) -> None:

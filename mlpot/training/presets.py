@@ -16,6 +16,9 @@ from mlpot.networks.message_passing import MessagePassingNetwork
 _CUTOFFS, _BONDS_IN_CUTOFF, _LONGEST_CUTOFF = (5.0, 5.5, 6.0), 2.1, 8.0
 # With less data than this, a still stronger penalty would leave a network that predicts nothing.
 _FEWEST_ATOMS = 8000
+# A compiled step takes a third of the time or less, so it breaks even at one and a half times the compiling.
+RUN_OVER_COMPILING = 2.0
+_MOST_THREADS = 8
 
 
 class Recipe(NamedTuple):
@@ -33,8 +36,14 @@ class Recipe(NamedTuple):
         """In units of the mean loss, for so many training atoms."""
         return self.penalty / max(atoms, _FEWEST_ATOMS)
 
-    def batch_for(self, seconds: float | None) -> int:
-        return round(self.atoms_per_batch * np.clip((seconds or 0) / self.seconds_for_batch, 1, 16) ** 0.5)
+    def batch_for(self, seconds: float, threads: int, frame_size: float) -> int:
+        """In atoms, for a run of so many `seconds`, or 0 if the clock does not limit it."""
+        atoms = self.atoms_per_batch * np.clip(seconds / self.seconds_for_batch, 1, 16) ** 0.5
+        if seconds < RUN_OVER_COMPILING * self.compile_seconds:
+            return round(atoms)
+        # A compiled step gives each thread frames of its own.
+        threads = min(threads, _MOST_THREADS)
+        return round(max(atoms * threads**0.5, threads * frame_size))
 
 
 class Preset(NamedTuple):
@@ -49,13 +58,13 @@ PRESETS = {
     "fast": Preset(
         LocalNetwork,
         {"radial": 8, "degree": 4, "channels": 16, "hidden": 64},
-        Recipe(0.01, penalty=8, whitening_floor=0.4, compile_seconds=50),
+        Recipe(0.01, penalty=8, whitening_floor=0.4, compile_seconds=70),
         neighbors=0,
     ),
     "accurate": Preset(
         MessagePassingNetwork,
         {"radial": 8, "width": 64, "channels": 48, "hidden": 64, "layers": 2},
-        Recipe(0.015, penalty=1, atoms_per_batch=80, compile_seconds=100),
+        Recipe(0.015, penalty=1, atoms_per_batch=80, compile_seconds=130),
         neighbors=24,
     ),
 }

@@ -6,22 +6,23 @@ import time
 import warnings
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
-from mlpot.datasets.samples import Sample, sum_derivatives
+from mlpot.datasets.samples import Sample, split_sample, sum_derivatives
 from mlpot.errors import CompileError
 from mlpot.potential import Potential
 from mlpot.serving import CompileMode
-from mlpot.training.compiled import CompiledLoss, can_compile
+from mlpot.training.compiled import CompiledLoss, Part, can_compile
 from mlpot.training.loss import Objective, loss_of, targets_of
+from mlpot.training.presets import RUN_OVER_COMPILING
 
 _logger = logging.getLogger("mlpot.training")
 
 _STEPS_TO_TIME = 10
+_FEWEST_ATOMS_PER_THREAD = 30
 # The backward pass takes about twice as long as the forward one, which alone is timed here.
 _STEP_OVER_FORWARD = 3.0
-# A compiled step takes a third of the time, so compiling breaks even at one and a half times its cost.
-_RUN_OVER_COMPILING = 2.5
 
 
 class LossRunner:
@@ -73,7 +74,7 @@ class LossRunner:
             self._times.append(_STEP_OVER_FORWARD * (time.perf_counter() - start))
             if len(self._times) == _STEPS_TO_TIME:
                 left = self._seconds_left(statistics.median(self._times))
-                self._is_wanted |= left > _RUN_OVER_COMPILING * self._compile_seconds
+                self._is_wanted |= left > RUN_OVER_COMPILING * self._compile_seconds
         return loss
 
     def _compiled_loss(self, term: Potential, sample: Sample, objective: Objective) -> Tensor | None:
@@ -82,9 +83,19 @@ class LossRunner:
             _logger.info("Compiling the training step, which can take about %.0f s", self._compile_seconds)
         rest = list(self._potential.terms)
         rest.remove(term)
-        others = sum_derivatives(rest, sample.batch, sample.known) if rest else None
+        threads = torch.get_num_threads() if sample.batch.positions.device.type == "cpu" else 1
+        parts = [
+            Part(
+                part.batch,
+                sum_derivatives(rest, part.batch, part.known) if rest else None,
+                targets_of(part, objective, self._potential.has_stress),
+            )
+            for part in split_sample(
+                sample, min(threads, len(sample.batch.numbers) // _FEWEST_ATOMS_PER_THREAD)
+            )
+        ]
         start, built = time.perf_counter(), len(self.compiled.kernels)
-        loss = self.compiled(sample.batch, others, targets_of(sample, objective, self._potential.has_stress))
+        loss = self.compiled(parts)
         if len(self.compiled.kernels) > built:
             self.seconds_compiling += time.perf_counter() - start
         return loss
