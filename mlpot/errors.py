@@ -25,6 +25,10 @@ class TraceError(WrapError):
     """The code may be sound, but its derivatives cannot be followed through it."""
 
 
+class SlopeError(TraceError):
+    """A traced gradient differs from finite differences, as it may by chance beside a kink."""
+
+
 class TooManyOperationsError(TraceError):
     """The code is too long to follow, as Python loops over large arrays are."""
 

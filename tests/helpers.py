@@ -11,6 +11,7 @@ from ase.build import bulk
 import mlpot
 from calculators import lennard_jones, morse
 from mlpot.networks.local import LocalNetwork
+from mlpot.networks.message_passing import MessagePassingNetwork
 
 ROOT = Path(__file__).resolve().parent.parent
 ETHANOL_TRAIN, ETHANOL_TEST = ROOT / "data/ethanol_train.xyz", ROOT / "data/ethanol_test.xyz"
@@ -37,6 +38,13 @@ def network(elements=(6, 14)):
     model = LocalNetwork(list(elements), cutoff=4.5, radial=6, degree=4, channels=8, hidden=16)
     model.energy_scale.fill_(30.0)
     model.offsets.copy_(torch.linspace(-1030.123456789, -7870.987654321, len(elements), dtype=torch.float64))
+    return model
+
+
+def message_passing():
+    model = MessagePassingNetwork([6, 14], cutoff=4.5, radial=6, width=8, channels=4, hidden=16, layers=2)
+    model.energy_scale.fill_(3.0)
+    model.offsets.copy_(network().offsets)
     return model
 
 

@@ -10,7 +10,14 @@ from tests.helpers import ROOT, morse_pair
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/wrapping.md", "docs/derivatives.md", "docs/training.md", "docs/model-format.md"],
+    [
+        "README.md",
+        "docs/wrapping.md",
+        "docs/derivatives.md",
+        "docs/training.md",
+        "docs/data.md",
+        "docs/model-format.md",
+    ],
 )
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     for folder in ("calculators", "data"):

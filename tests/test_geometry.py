@@ -10,9 +10,14 @@ from ase.calculators.calculator import PropertyNotImplementedError
 import mlpot
 from calculators import lennard_jones
 from mlpot.batch import Batch
-from tests.helpers import assert_same, evaluate, morse_pair, network, silicon_carbide
+from tests.helpers import assert_same, evaluate, message_passing, morse_pair, network, silicon_carbide
 
-LOCAL = {"pair": morse_pair, "network": network, "sum": lambda: morse_pair() + network()}
+LOCAL = {
+    "pair": morse_pair,
+    "network": network,
+    "messages": message_passing,
+    "sum": lambda: morse_pair() + network(),
+}
 EVERY = LOCAL | {"structure": lambda: mlpot.wrap(lennard_jones.cluster_energy)}
 
 
@@ -34,7 +39,12 @@ def cluster():
 def test_isolated_atoms_have_their_offsets_and_no_force():
     model = network()
     carbon, silicon = model.offsets.tolist()
-    for potential, scale in ((model, 1), (morse_pair(), 0), (model + morse_pair(), 1)):
+    for potential, scale in (
+        (model, 1),
+        (message_passing(), 1),
+        (morse_pair(), 0),
+        (model + morse_pair(), 1),
+    ):
         alone = evaluate(potential, Atoms("C"))
         apart = evaluate(potential, Atoms("CSi", [[0, 0, 0], [0, 0, 5.2]]))
         assert alone["energy"] == pytest.approx(scale * carbon, abs=1e-6)
@@ -111,8 +121,9 @@ def test_atoms_in_a_line_have_finite_forces_and_hessian(potential, axis):
         np.testing.assert_allclose(hessian[1, direction], (sides[1] - sides[0]) / 2e-5, atol=1e-5)
 
 
-def test_pair_crossing_the_cutoff_is_continuous():
-    model = network().double()
+@pytest.mark.parametrize("build", [network, message_passing])
+def test_pair_crossing_the_cutoff_is_continuous(build):
+    model = build().double()
 
     def at(distance):
         return evaluate(model, Atoms("CSiC", [[0, 0, 0], [-1.7, 0.3, 0], [distance, 0, 0]]))

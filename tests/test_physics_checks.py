@@ -8,12 +8,12 @@ import mlpot
 from calculators import lennard_jones
 from mlpot import testing
 from mlpot.compiler import kernel
-from tests.helpers import Gaussians, morse_pair, network, silicon_carbide
+from tests.helpers import Gaussians, message_passing, morse_pair, network, silicon_carbide
 
 
 @pytest.mark.parametrize("periodic", [True, False])
 @pytest.mark.parametrize(
-    "build", [morse_pair, network, lambda: network() + morse_pair(), lambda: Gaussians(4.0)]
+    "build", [morse_pair, network, message_passing, lambda: network() + morse_pair(), lambda: Gaussians(4.0)]
 )
 def test_local_potentials_pass(build, periodic):
     atoms = silicon_carbide()

@@ -112,8 +112,9 @@ class ConcurrentKernel(Kernel):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.threads = torch.get_num_threads()
-        self._pool = ThreadPoolExecutor(self.threads, initializer=torch.set_num_threads, initargs=(1,))
+        self._pool = ThreadPoolExecutor(
+            torch.get_num_threads(), initializer=torch.set_num_threads, initargs=(1,)
+        )
 
     def _build(self) -> Callable[..., Any]:
         return _build(self._trace, concurrent=True)

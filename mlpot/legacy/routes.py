@@ -12,7 +12,7 @@ from torch import Tensor
 from mlpot.batch import Batch
 from mlpot.compiler.values import is_recording, is_symbolic
 from mlpot.derivatives import Derivatives, differentiate_term
-from mlpot.errors import NotOneGraphError, TooManyOperationsError, TraceError
+from mlpot.errors import NotOneGraphError, SlopeError, TooManyOperationsError, TraceError
 from mlpot.geometry import Structure
 from mlpot.legacy.base import WrappedFunction
 from mlpot.legacy.user_function import Rows
@@ -140,7 +140,7 @@ class RoutedFunction(WrappedFunction):
         except TooManyOperationsError:
             raise
         except TraceError as error:
-            if other_probe is not None and "finite differences" in str(error):
+            if other_probe is not None and isinstance(error, SlopeError):
                 return self._verify(other_probe())
             self._opaque_reason = str(error)
         if self._opaque_reason is not None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.errors import TraceError, WrapError
+from mlpot.errors import SlopeError, TraceError, WrapError
 from mlpot.func.comparison import close, random_direction, slopes_agree
 from mlpot.func.differences import ROUNDING, Line, central
 from mlpot.geometry import Structure
@@ -68,7 +68,7 @@ def verify_trace(probe: Probe, expected: Outcome) -> None:
     for position, (name, start) in enumerate(probe.start.items()):
         scale = 1.0 if position == 0 or name == "cell" else float(np.abs(start).mean()) or 1.0
         if not slopes_agree(partial(probe.energies, name), start, gradients[position], scale):
-            raise TraceError(f"its traced gradient by {name} disagrees with finite differences")
+            raise SlopeError(f"its traced gradient by {name} disagrees with finite differences")
 
 
 def _gradients(values: Tensor, leaves: list[Tensor]) -> list[np.ndarray]:

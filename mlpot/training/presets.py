@@ -51,7 +51,7 @@ class Preset(NamedTuple):
     # Every size is spelled out, because these go into model files, which must outlive a change of defaults.
     sizes: dict[str, Any]
     recipe: Recipe
-    neighbors: int  # the cutoff goes beyond the shortest one while an atom has no more than these
+    neighbors: int  # the cutoff goes beyond the shortest one while an atom has fewer than these
 
 
 PRESETS = {
@@ -92,7 +92,7 @@ def choose_cutoff(preset: Preset, frames: Sequence[Frame]) -> float:
             raise InputError(f"{frames[index].place}: {error}") from error
         rows += list(np.where(neighbors.mask.numpy(), neighbors.distances.numpy(), np.inf))
     bonds = [row.min() for row in rows if row.min() < np.inf] or [0.0]
-    cheap = [c for c in _CUTOFFS if np.mean([(row < c).sum() for row in rows]) <= preset.neighbors]
+    cheap = [c for c in _CUTOFFS if np.mean([(row < c).sum() for row in rows]) < preset.neighbors]
     return float(
         min(max(_CUTOFFS[0], *cheap, round(_BONDS_IN_CUTOFF * np.median(bonds), 1)), _LONGEST_CUTOFF)
     )

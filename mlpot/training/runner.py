@@ -56,6 +56,11 @@ class LossRunner:
         return self._term is not None and self._is_wanted and not (self.compiled and self.compiled.kernels)
 
     def __call__(self, sample: Sample, objective: Objective) -> Tensor:
+        # Wrapped code is not called for atoms without neighbors, but DDP waits for every gradient.
+        wrapped = [p for term in self._potential.terms if term._wraps_function for p in term.parameters()]
+        return sum((0 * parameter.sum() for parameter in wrapped), self._loss(sample, objective))
+
+    def _loss(self, sample: Sample, objective: Objective) -> Tensor:
         if self._term is not None and self._is_wanted:
             try:
                 if (loss := self._compiled_loss(self._term, sample, objective)) is not None:
