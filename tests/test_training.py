@@ -82,6 +82,21 @@ def test_offsets_are_fitted_per_element_and_isolated_atoms_matched():
     )
 
 
+def test_one_composition_with_isolated_atoms_leaves_no_pit_as_an_atom_departs():
+    alone, frames = {6: -1030.0, 14: -7870.0}, labelled(morse_pair(), 4)
+    for atoms in frames:
+        atoms.calc.results["energy"] = sum(alone[number] - 6 for number in atoms.numbers)
+        del atoms.calc.results["free_energy"]
+    for number, energy in alone.items():
+        frames.append(Atoms([number]))
+        frames[-1].calc = SinglePointCalculator(frames[-1], energy=energy)
+    module = PotentialModule(learning_rate=1e-9)
+    fit(module, frames, max_steps=1)
+    for distance in np.linspace(2, 5, 13):
+        energy = evaluate(module.potential, Atoms("CC", [[0, 0, 0], [distance, 0, 0]]))["energy"]
+        assert -15 < energy - 2 * alone[6] < 1
+
+
 def test_missing_labels_are_masked_and_zero_error_has_a_finite_gradient():
     batch = mlpot.Batch.from_atoms([silicon_carbide()[:2]] * 2)
     found = Derivatives(*(torch.ones(shape, requires_grad=True) for shape in [(4,), (4, 3), (2, 6)]))

@@ -63,46 +63,38 @@ def recalibrate(network: Network, total: Potential, samples: Sequence[Sample], n
     _set_core_distances(network, samples)
     network.core_distances.clamp_(max=cores)
 
-    numbers, species_of = torch.tensor(network.elements), network.species_of.cpu()
-    counts = torch.stack(
-        [species_of[s.batch.numbers].bincount(minlength=len(numbers)) for s in samples]
-    ).double()
-    missing = residuals(total, samples).energy
-    labelled, fractions = missing.isfinite(), counts / counts.sum(1, keepdim=True)
-    alone = labelled & (counts.sum(1) == 1) & torch.tensor([not _has_neighbors(network, s) for s in samples])
-    # One composition cannot tell the elements' zeros apart. An isolated atom shows its own, which belongs in
-    # the offset, since a huge isolated shift would leak into bonds. The rest goes to new elements first.
-    change = fractions[alone].T @ missing[alone] / fractions[alone].sum(0).clamp(min=1)
-    is_new, is_open = torch.isin(numbers, numbers.new_tensor(new)), ~fractions[alone].any(0)
-    for free in (is_new & is_open, is_open):
-        rest = (missing - fractions @ change)[labelled & ~alone]
-        change += torch.linalg.pinv(fractions[labelled & ~alone] * free, rtol=1e-8) @ rest
-    network.offsets += change.to(before.device)
-    _absorb_into_offsets(network, samples, missing - fractions @ change)
-
-    absent = [chemical_symbols[number] for number in numbers[~counts.any(0)].tolist()]
-    if absent and ((network.offsets - before).cpu()[~is_new].abs() > _SAME_ZERO).any():
+    _absorb_into_offsets(network, samples, residuals(total, samples).energy, new)
+    elements = network.elements or ()
+    present = {number for sample in samples for number in sample.batch.numbers.tolist()}
+    absent = [chemical_symbols[number] for number in elements if number not in present]
+    moves = zip(elements, (network.offsets - before).tolist(), strict=True)
+    if absent and any(abs(move) > _SAME_ZERO for number, move in moves if number not in new):
         warnings.warn(
             f"the new data have other zeros of energy, but no {', '.join(absent)}, which keep their old ones",
             stacklevel=2,
         )
 
 
-def _absorb_into_offsets(network: Network, samples: Sequence[Sample], missing: Tensor) -> None:
+def _absorb_into_offsets(
+    network: Network, samples: Sequence[Sample], missing: Tensor, new: Sequence[int] = ()
+) -> None:
     """Least squares on the energy per atom, (frames,). Isolated atoms are matched exactly instead."""
     species_of, count = network.species_of.cpu(), len(network.offsets)
     counts = torch.stack(
         [species_of[sample.batch.numbers].bincount(minlength=count) for sample in samples]
     ).double()
     alone = torch.tensor([not _has_neighbors(network, sample) for sample in samples]) & (counts.sum(1) == 1)
-    labelled = ~missing.isnan()
-    fractions = counts / counts.sum(1, keepdim=True)
-    # The pseudoinverse shares the energy out evenly where the composition never varies.
-    change = torch.linalg.pinv(fractions[labelled & ~alone], rtol=1e-8) @ missing[labelled & ~alone]
-    singles = fractions[labelled & alone]
-    shifts = (singles.T @ missing[labelled & alone]) / singles.sum(0).clamp(min=1) - change * singles.any(0)
+    singles, bonded = missing.isfinite() & alone, missing.isfinite() & ~alone
+    fractions = counts[bonded] / counts[bonded].sum(1, keepdim=True)
+    isolated = counts[singles].T @ missing[singles] / counts[singles].sum(0).clamp(min=1)
+    # One composition cannot tell the elements' zeros apart, so they start from the isolated atoms': a huge
+    # isolated shift would be a pit or a wall as an atom leaves. The rest goes to the least known elements.
+    change, is_open = isolated.clone(), ~counts[singles].any(0)
+    is_new = torch.tensor([number in new for number in network.elements or ()])
+    for free in (is_new & is_open, is_open, torch.ones(count)):
+        change += torch.linalg.pinv(fractions * free, rtol=1e-8) @ (missing[bonded] - fractions @ change)
     network.offsets += change.to(network.offsets.device)
-    network.isolated_shifts += shifts.to(network.offsets.device)
+    network.isolated_shifts += ((isolated - change) * ~is_open).to(network.offsets.device)
 
 
 def _has_neighbors(network: Network, sample: Sample) -> bool:
