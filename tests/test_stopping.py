@@ -108,7 +108,7 @@ def test_nan_leaves_the_best_weights_and_resumes_at_a_lower_rate(tmp_path):
 
 @pytest.mark.parametrize("place", ["tracing", "building"])
 def test_a_signal_cuts_compiling_short(tmp_path, monkeypatch, place):
-    def interrupted(*arguments):
+    def interrupted(*arguments, **options):
         signal.raise_signal(signal.SIGTERM)
         pytest.fail("compiling went on")
 
