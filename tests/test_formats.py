@@ -309,7 +309,7 @@ def test_one_file_of_several_may_lack_a_key_but_not_rename_it(tmp_path):
     [
         ("a.xyz", b"", "no frames"),
         ("a.xyz", "1\n\nH 0 0 0\n".encode("utf-16"), "UTF-16"),
-        ("a.xyz.gz", gzip.compress(b"1\n\nH 0 0 0\n" * 2000)[:-20], "ended before"),
+        ("a.xyz.gz", gzip.compress(b"1\n\nH 0 0 0\n" * 2000, mtime=0)[:-20], "ended before"),
         ("a.xyz.xz", b"not packed", "not supported|ended before"),
         ("a.npz", b"PK\x03\x04 cut", "damaged"),
         ("a.traj", b"PickleTrajectory\x80\x02}.", "cannot be read as traj"),
