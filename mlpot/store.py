@@ -24,6 +24,8 @@ FORMAT_VERSION = 1
 # The only classes that a file can ask for without `trust_code`. The names on the left are part of the
 # format, so the classes can move.
 _REGISTERED = {
+    "coulomb": "mlpot.terms.coulomb:Coulomb",
+    "dispersion": "mlpot.terms.dispersion:Dispersion",
     "local_network": "mlpot.networks.local:LocalNetwork",
     "message_passing_network": "mlpot.networks.message_passing:MessagePassingNetwork",
     "wrapped_pair": "mlpot.legacy.pair:WrappedPair",

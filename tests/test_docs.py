@@ -8,21 +8,16 @@ import pytest
 from tests.helpers import ROOT, morse_pair
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/wrapping.md",
-        "docs/derivatives.md",
-        "docs/training.md",
-        "docs/data.md",
-        "docs/model-format.md",
-    ],
-)
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)])
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     for folder in ("calculators", "data"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {"potential": morse_pair()})
+    exec("\n".join(python_blocks(page)), {"potential": morse_pair()})

@@ -13,6 +13,11 @@ _COMMANDS = {
     "check": "say how a NumPy function or a model runs, and whether its forces are right",
     "fit": "train a potential on labelled structures",
     "evaluate": "report a saved model's errors on labelled structures",
+    "predict": "label structures with a model's energies, forces and stresses",
+    "select": "pick the frames of a trajectory that are most worth labelling",
+    "md": "run molecular dynamics",
+    "relax": "relax one structure or thousands",
+    "lammps": "write what LAMMPS needs to run a model, and print its input lines",
 }
 
 

@@ -26,6 +26,7 @@ from mlpot.legacy.pair import wrap_pair
 from mlpot.legacy.site import wrap_site
 from mlpot.legacy.wrap import wrap
 from mlpot.potential import Potential, Sum
+from mlpot.references import find_code
 from mlpot.store import describe, load, save
 from mlpot.training import PotentialModule, StructureDataModule, TrainingStopped
 from mlpot.training.cadence import LatestCheckpoint, StepCadence
@@ -40,12 +41,14 @@ _LIST_OPTIONS = ("--data.train", "--data.validation", "--data.test", "--model.fr
 
 @dataclass
 class Term:
-    """A NumPy function as a term of the model.
+    """A NumPy function, or a ready potential, as a term of the model.
 
     Args:
         function: "file.py:name", relative to the working directory, or "package.module:name". It may
             name an ASE calculator or its class.
         kind: "pair" for mlpot.wrap_pair, "site" for mlpot.wrap_site, or "structure" for mlpot.wrap.
+            Or "potential", for a subclass of mlpot.Potential or a function that returns one, which is
+            called with `params`.
         cutoff: In Å. A structure function takes one only if it is a sum over pairs.
         shift: Shift a pair energy to zero at the cutoff.
         params: Values for the function's keyword arguments.
@@ -56,7 +59,7 @@ class Term:
     """
 
     function: str
-    kind: Literal["pair", "site", "structure"]
+    kind: Literal["pair", "site", "structure", "potential"]
     cutoff: float | None = None
     shift: bool = False
     params: dict[str, Any] = field(default_factory=dict)
@@ -66,6 +69,23 @@ class Term:
     bind: dict[str, str] = field(default_factory=dict)
 
     def build(self) -> Potential:
+        return self._constructed() if self.kind == "potential" else self._wrapped()
+
+    def _constructed(self) -> Potential:
+        plain = Term(self.function, self.kind, params=self.params)
+        for name in (name for name, value in vars(self).items() if value != getattr(plain, name)):
+            raise InputError(f"term {self.function}: {name} does not apply to `kind: potential`; use params")
+        constructor = find_code(self.function)[0]
+        try:
+            inspect.signature(constructor).bind(**self.params)
+        except TypeError as error:
+            raise InputError(f"term {self.function} cannot be called with its params: {error}") from error
+        potential = constructor(**self.params)
+        if not isinstance(potential, Potential):
+            raise InputError(f"term {self.function} gives a {type(potential).__name__}, not a Potential")
+        return potential
+
+    def _wrapped(self) -> Potential:
         wrapper: Any = {"pair": wrap_pair, "site": wrap_site, "structure": wrap}[self.kind]
         options = {
             name: value for name, value in vars(self).items() if value and name not in ("function", "kind")

@@ -1,0 +1,1 @@
+"""mlpot inside other programs, and their models inside mlpot."""
