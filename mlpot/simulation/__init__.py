@@ -1,0 +1,1 @@
+"""What the simulation commands do, on ASE's integrators and optimizers."""
