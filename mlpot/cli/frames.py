@@ -1,0 +1,38 @@
+"""The options by which `relax` and `predict` are given structures. Adding them imports nothing heavy."""
+
+import argparse
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from mlpot.cli.potentials import potential_files
+from mlpot.errors import InputError
+from mlpot.files import require_output
+
+if TYPE_CHECKING:
+    from mlpot.simulation.unlabelled import Frame
+
+
+def add_frame_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("structures", nargs="+", help="files, DeePMD folders or glob patterns; every frame")
+    group = parser.add_argument_group("reading the structures")
+    group.add_argument("--data-units", metavar="UNITS", help="where a file needs them, as in Hartree,Bohr")
+    group.add_argument("--elements", help="for a file with type numbers, in their order, such as O,H")
+    group.add_argument("--format", help="where it is not recognized")
+
+
+def frames_from(options: argparse.Namespace) -> Iterator["Frame"]:
+    from mlpot.datasets.options import ReadOptions
+    from mlpot.simulation.unlabelled import read_unlabelled
+
+    reading = ReadOptions(units=options.data_units, elements=options.elements, format=options.format)
+    try:
+        yield from read_unlabelled(options.structures, reading)
+    except InputError as error:
+        # --units is a wrapped function's.
+        raise InputError(str(error).replace("the units option", "--data-units")) from error
+
+
+def require_frame_output(options: argparse.Namespace) -> None:
+    from mlpot.datasets.sources import source_files
+
+    require_output(options.output, inputs=[*potential_files(options), *source_files(options.structures)])

@@ -1,0 +1,54 @@
+"""`mlpot relax`"""
+
+import argparse
+import math
+
+from mlpot.cli.frames import add_frame_arguments, frames_from, require_frame_output
+from mlpot.cli.potentials import add_potential_arguments, potential_from
+from mlpot.errors import InputError, MLPotError
+
+
+def run(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="mlpot relax",
+        description="Relax every frame, with batched force calls. Exits with 1 unless all converge.",
+    )
+    add_potential_arguments(parser)
+    add_frame_arguments(parser)
+    parser.add_argument(
+        "--output",
+        default="relaxed.xyz",
+        metavar="FILE",
+        help=".xyz or .traj, or for one structure any format that ASE writes; relaxed.xyz by default",
+    )
+    parser.add_argument(
+        "--fmax", type=float, default=0.01, metavar="eV/Å", help="stop below this force; 0.01 by default"
+    )
+    parser.add_argument("--steps", type=int, default=1000, help="at most, for each frame; 1000 by default")
+    parser.add_argument("--cell", action="store_true", help="also relax the cell, where it is periodic")
+    parser.add_argument("--pressure", type=float, metavar="GPa", help="relax the cell under this pressure")
+    options = parser.parse_args(arguments)
+    if not 0 < options.fmax < math.inf or options.steps < 0 or not math.isfinite(options.pressure or 0):
+        raise InputError("--fmax must be positive, --steps zero or more, and --pressure a finite number")
+
+    from ase.units import GPa
+
+    from mlpot.simulation import frame_writer
+    from mlpot.simulation.batching import BatchPredictor
+    from mlpot.simulation.relaxation import Goal
+    from mlpot.simulation.relaxing_files import relax_to_file
+
+    require_frame_output(options)
+    moves_cell = options.cell or options.pressure is not None
+    goal = Goal(options.fmax, options.steps, (options.pressure or 0) * GPa if moves_cell else None)
+    predictor = BatchPredictor(potential_from(options), options.compile, wants_stress=moves_cell)
+    # Read once before any work, so that a file that is cut off near its end wastes none.
+    count = sum(1 for _ in frames_from(options))
+    if not frame_writer.holds_labels(options.output):
+        if count > 1:
+            raise InputError(f"cannot write {count:,} structures to {options.output}: use .xyz or .traj")
+        frame_writer.require_format_for(options.output, next(frames_from(options)).atoms)
+    outcome = relax_to_file(frames_from(options), count, predictor, goal, options.output)
+    print(f"{outcome.summary()}: wrote {options.output}")
+    if outcome.problem():
+        raise MLPotError(outcome.problem())

@@ -1,0 +1,140 @@
+"""Relaxing many structures in lockstep, so that they share their force calls."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+from ase.filters import Filter, FrechetCellFilter
+from ase.optimize import LBFGS
+from ase.stress import full_3x3_to_voigt_6_stress, voigt_6_to_full_3x3_stress
+
+from mlpot.errors import InputError, MLPotError
+from mlpot.simulation.batching import BatchPredictor, Prediction, as_error, labelled
+from mlpot.simulation.bfgs import InverseBFGS, longest_row
+
+# How many atoms are relaxed together. Their optimizers then take 100 MB at most.
+ATOMS_IN_LOCKSTEP = 4000
+# BFGS keeps a matrix of (3 atoms)², so larger structures get ASE's limited-memory form.
+_LARGEST_FOR_BFGS = 300
+
+
+@dataclass(frozen=True)
+class Goal:
+    fmax: float = 0.01  # eV/Å
+    steps: int = 1000
+    pressure: float | None = None  # eV/Å³; None keeps the cell fixed
+
+
+class _Found:
+    """Stands in for a calculator, so that ASE's constraints, filters and optimizers see a batch's results."""
+
+    forces: np.ndarray
+    stress: np.ndarray
+
+    def get_forces(self, atoms: Atoms) -> np.ndarray:
+        return self.forces.copy()
+
+    def get_stress(self, atoms: Atoms) -> np.ndarray:
+        return self.stress.copy()
+
+
+class Relaxation:
+    """One structure on its way down. `result` is right whenever it is called, even after a Ctrl-C."""
+
+    def __init__(self, start: Atoms, goal: Goal) -> None:
+        self._start, self._goal = start, goal
+        self.atoms = start.copy()
+        self.atoms.calc = self._found = _Found()
+        self._moves_cell = goal.pressure is not None and bool(start.pbc.any())
+        self._target: Atoms | Filter = self.atoms
+        self._optimizer: Any = None
+        self.status, self.error = "interrupted", ""
+        # The last geometry whose forces are known: steps, largest force, positions, cell and prediction.
+        self._reached: tuple[int, float, np.ndarray, np.ndarray, Prediction] | None = None
+
+    @property
+    def largest_force(self) -> float:
+        """In eV/Å, within the constraints, and with the cell's forces as ASE's filter scales them."""
+        return math.nan if self._reached is None else self._reached[1]
+
+    def advance(self, found: Prediction | MLPotError) -> bool:
+        """Take a step, given what was found for `atoms`. False once there is no step left to take."""
+        try:
+            if isinstance(found, MLPotError):
+                raise found
+            return self._advance(found)
+        except Exception as error:
+            # Each of ASE's constraints fails in its own way.
+            self.status, self.error = "failed", str(as_error(error))
+            return False
+
+    def _advance(self, found: Prediction) -> bool:
+        self._found.forces = found.forces
+        if self._moves_cell:
+            self._found.stress = self._excess_stress(found.stress)
+        if self._reached is None:
+            self._prepare()
+        steps = 0 if self._reached is None else self._reached[0] + 1
+        forces = self._target.get_forces()
+        largest = longest_row(forces)
+        self._reached = steps, largest, self.atoms.positions.copy(), self.atoms.cell.array.copy(), found
+        if largest < self._goal.fmax or steps >= self._goal.steps:
+            self.status = "converged" if largest < self._goal.fmax else "unconverged"
+            return False
+        if isinstance(self._optimizer, InverseBFGS):
+            self._optimizer.step(forces)
+        else:
+            self._optimizer.step()
+        return True
+
+    def _prepare(self) -> None:
+        if self._goal.pressure and not self.atoms.pbc.all():
+            raise InputError("a pressure needs a cell that is periodic in all three directions")
+        if self._moves_cell:
+            self._target = FrechetCellFilter(self.atoms)
+        small = len(self.atoms) <= _LARGEST_FOR_BFGS
+        self._optimizer = InverseBFGS(self._target) if small else LBFGS(self._target, logfile=None)
+
+    def _excess_stress(self, stress: np.ndarray | None) -> np.ndarray:
+        """What drives the cell: the stress beyond the pressure, in the periodic directions alone."""
+        if stress is None:
+            flat = self.atoms.cell.rank < 3
+            cause = "a cell of three vectors" if flat else "a potential that has stress"
+            raise InputError(f"relaxing the cell needs {cause}")
+        if self.atoms.pbc.all():
+            return stress + np.repeat([self._goal.pressure, 0], 3)
+        periodic = self.atoms.cell.array[self.atoms.pbc]
+        projection = np.linalg.pinv(periodic) @ periodic
+        return full_3x3_to_voigt_6_stress(projection @ voigt_6_to_full_3x3_stress(stress) @ projection)
+
+    def result(self) -> Atoms:
+        """With its labels and marks. One that failed, or never began, is as it was given, with no labels."""
+        atoms = self._start.copy()
+        atoms.info = {key: value for key, value in atoms.info.items() if key not in _MARKS}
+        atoms.info["relax_status"] = self.status
+        if self.error:
+            atoms.info["relax_error"] = self.error
+        if self.error or self._reached is None:
+            return atoms
+        steps, largest, atoms.positions, atoms.cell, found = self._reached
+        atoms.info |= {"relax_steps": steps, "relax_max_force": largest}
+        return labelled(atoms, found)
+
+
+_MARKS = ("relax_status", "relax_error", "relax_steps", "relax_max_force")
+
+
+def relax_together(
+    relaxations: Sequence[Relaxation],
+    predictor: BatchPredictor,
+    after_step: Callable[[Sequence[Relaxation]], None] = lambda moving: None,
+) -> None:
+    """Until none is left moving. `after_step` is given those that still are."""
+    moving = relaxations
+    while moving:
+        found = predictor([each.atoms for each in moving])
+        moving = [each for each, prediction in zip(moving, found, strict=True) if each.advance(prediction)]
+        after_step(moving)

@@ -1,0 +1,129 @@
+"""Every frame of any file as a structure to compute on: with its constraints, and without its old results."""
+
+import re
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import repeat
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ase.io
+import numpy as np
+from ase import Atoms
+from ase.calculators.calculator import all_properties
+from ase.constraints import FixAtoms, FixCartesian
+from ase.io.formats import ioformats
+
+from mlpot.datasets.conversion import given_units
+from mlpot.datasets.formats import extxyz
+from mlpot.datasets.formats.ase_files import ase_errors
+from mlpot.datasets.formats.common import errors_at, open_text, place_of, plain_name, uncompressed
+from mlpot.datasets.formats.detection import format_of, records_of
+from mlpot.datasets.labels import candidates_for
+from mlpot.datasets.options import ReadOptions
+from mlpot.datasets.sources import Source, paths_of
+from mlpot.errors import InputError
+from mlpot.units import unit_size
+
+_RESULT = re.compile(r"energ|enthalp|force|gradient|stress|virial|dipole|hessian|uncertaint", re.IGNORECASE)
+_SETTING = re.compile(r"weight|sigma|cutoff", re.IGNORECASE)
+_WITHOUT_CONSTRAINTS = ("deepmd", "mtp", "n2p2", "npz", "lammps-dump-text")
+
+
+class Frame(NamedTuple):
+    atoms: Atoms
+    place: str
+
+
+def read_unlabelled(source: Source, options: ReadOptions) -> Iterator[Frame]:
+    """In Å. Frames of several files get the name of theirs as `source_file`."""
+    given = given_units(options)
+    length = given["length"].size if "length" in given else 1.0
+    paths = paths_of(source)
+    for path in paths:
+        index = -1
+        with errors_at(path):
+            kind = format_of(path, options.format)
+            # Only its labels could be in other units, and they are not used.
+            own = replace(options, units="eV") if kind == "extxyz" else options
+            constraints = _constraints_in(path, kind)
+            for index, (atoms, line) in enumerate(records_of(path, own, kind)):
+                with errors_at(place_of(path, index, line)):
+                    _make_plain(atoms, length)
+                    atoms.set_constraint(next(constraints))
+                if len(paths) > 1:
+                    atoms.info.setdefault("source_file", str(path))
+                yield Frame(atoms, place_of(path, index))
+            if index < 0:
+                raise InputError(f"read as {kind}, it holds no frames")
+
+
+def _make_plain(atoms: Atoms, length: float) -> None:
+    if not len(atoms) or atoms.numbers.min() < 0 or atoms.numbers.max() > 118:
+        raise InputError("the frame has no atoms, or atoms that are not elements")
+    for key in [key for key in atoms.info if key.lower().endswith(("_unit", "_units"))]:
+        if key.lower().startswith("length_unit"):
+            length = unit_size(str(atoms.info.pop(key)), "length")
+        elif _RESULT.search(key):
+            del atoms.info[key]
+    atoms.positions *= length
+    atoms.cell.array *= length
+    for name in ("charges", "charge"):
+        if name in atoms.arrays:
+            atoms.arrays.setdefault("initial_charges", atoms.arrays.pop(name).astype(float))
+    for table in (atoms.info, atoms.arrays):
+        for key in [key for key, value in table.items() if _is_result(key, value)]:
+            del table[key]
+    # Whatever its value, a key that reads as a label would make the new one ambiguous.
+    for label, table in (("energy", atoms.info), ("stress", atoms.info), ("forces", atoms.arrays)):
+        for key in candidates_for(label, table):
+            del table[key]
+
+
+def _is_result(key: str, value: Any) -> bool:
+    # A comment that is one real number is an energy, in the plain XYZ files of many programs.
+    if key in all_properties or (key == "comment" and isinstance(value, float)):
+        return True
+    is_numeric = isinstance(value, int | float | list | np.number | np.ndarray) and not isinstance(
+        value, bool
+    )
+    return is_numeric and bool(_RESULT.search(key)) and not _SETTING.search(key)
+
+
+def _constraints_in(path: Path, kind: str) -> Iterator[list]:
+    """Each frame's, in a pass of their own, since the readers of labels drop them."""
+    if kind in _WITHOUT_CONSTRAINTS:
+        return repeat([])
+    return _move_masks(path) if kind == "extxyz" else _from_ase(path, kind)
+
+
+def _move_masks(path: Path) -> Iterator[list]:
+    with open_text(path) as stream:
+        for count in filter(str.strip, stream):
+            comment, rows = extxyz._take_frame(stream, int(count))
+            free = None
+            if "move_mask" in comment.lower():
+                properties = extxyz._parse_comment(comment).get("properties")
+                free = extxyz._read_columns(properties, rows, 0).get("move_mask") if properties else None
+            yield [] if free is None else _fixing(~free.astype(bool))
+
+
+def _fixing(fixed: np.ndarray) -> list:
+    if fixed.ndim == 1:
+        return [FixAtoms(mask=fixed)] if fixed.any() else []
+    patterns = [pattern for pattern in np.unique(fixed, axis=0) if pattern.any()]
+    return [FixCartesian(np.flatnonzero((fixed == each).all(axis=1)), each) for each in patterns]
+
+
+def _from_ase(path: Path, kind: str) -> Iterator[list]:
+    is_text = ioformats[kind].acceptsfd and not ioformats[kind].isbinary
+    if kind == "db":
+        kind = {".json": "json", ".aselmdb": "aselmdb"}.get(plain_name(path).suffix.lower(), "db")
+    with (
+        uncompressed(path) as plain,
+        open_text(plain) if is_text else nullcontext(plain) as source,
+        ase_errors(kind),
+    ):
+        for atoms in ase.io.iread(source, ":", kind, parallel=False, do_not_split_by_at_sign=True):
+            yield atoms.constraints
