@@ -9,6 +9,7 @@ from ase import Atoms
 from ase.build import bulk
 from ase.calculators.lj import LennardJones
 from ase.md.verlet import VelocityVerlet
+from ase.neighborlist import neighbor_list
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -159,3 +160,28 @@ def test_a_changed_value_never_outlives_its_kernel(monkeypatch):
     hidden[0], atoms.positions = 3, atoms.positions + 1
     with pytest.warns(UserWarning, match="stopped agreeing"):
         assert calculator.get_potential_energy(atoms) == pytest.approx(6 * first)
+
+
+class Counted(mlpot.Potential):
+    """Half of 1/r for each neighbor, beside the sum of the squared distances."""
+
+    _local_form = "sites"
+
+    def _local_energy(self, first, *others):
+        squares = (first * first).sum(1)
+        return (0.5 / squares.sqrt()).sum(), squares.sum()
+
+    def _reference_energy(self, atom):
+        return (0.5 / np.linalg.norm(atom.vectors, axis=1)).sum()
+
+
+def test_a_site_may_give_a_second_number_that_is_not_differentiated():
+    calculator = mlpot.MLPotCalculator(Counted(3.0).double(), compile=True)
+    plain = mlpot.MLPotCalculator(mlpot.wrap_site(half_of_each_pair, CUTOFF), compile=True)
+    for atoms in (silicon_carbide(), silicon_carbide(2, seed=1)[::3], Atoms("C")):
+        assert_same(served(calculator, atoms), evaluate(mlpot.wrap_pair(lambda r: 1 / r, 3.0), atoms))
+        first, distances = neighbor_list("id", atoms, 3.0)
+        expected = np.bincount(first, distances**2, len(atoms))
+        assert calculator._runners[0].local.companions == pytest.approx(expected, abs=1e-10)
+    plain.get_forces(atoms)
+    assert plain._runners[0].local.companions is None

@@ -44,6 +44,8 @@ struct Stepper {
     std::vector<Loaded> kernels;
     // For each atom; null where the kernels do not read them.
     const double *numbers = nullptr, *charges = nullptr, *offsets = nullptr;
+    // Takes the second number that a site's kernel gives; null where it gives none.
+    double *companions = nullptr;
     std::vector<Worker> workers;
 
     // The neighbors of one center that are inside the cutoff, and their squared distances.
@@ -147,7 +149,8 @@ struct Stepper {
             group.number[lane] = group.number[0];
         }
         if ((long)worker.work.size() < kernel.work) worker.work.resize(kernel.work);
-        V *energy = worker.values.data(), *io[] = {group.vectors.data(), &group.number, group.numbers.data(), energy, energy + 1};
+        V *energy = worker.values.data(), *companion = energy + 1 + 3 * count;
+        V *io[] = {group.vectors.data(), &group.number, group.numbers.data(), energy, energy + 1, companion};
         worker.fault |= kernel.run(1, kernel.numbers, kernel.tables, worker.work.data(), io);
         Point *sums = worker.sums.data() - share.low;
         for (int lane = 0; lane < group.filled; lane++) {
@@ -160,6 +163,7 @@ struct Stepper {
                 sums[other] += term, own -= term;
             });
             sums[group.centers[lane]] += own;
+            if (companions) companions[list.images[group.centers[lane]].atom] = (*companion)[lane];
         }
         group.filled = 0;
     }
@@ -235,6 +239,8 @@ void set_atoms(Stepper *stepper, long count, const double *numbers, const double
     stepper->list.count = count;
     stepper->numbers = numbers, stepper->charges = charges, stepper->offsets = offsets;
 }
+
+void set_companions(Stepper *stepper, double *companions) { stepper->companions = companions; }
 
 // `basis` has the periodic vectors, and any others that complete them.
 void set_cell(Stepper *stepper, const double *basis, const bool *periodic) {

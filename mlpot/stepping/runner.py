@@ -30,7 +30,12 @@ _FAILURES_TO_MENTION = 10
 
 
 class LocalRunner:
-    """Gives None for a structure that the kernels cannot do, which the caller must then do eagerly."""
+    """Gives None for a structure that the kernels cannot do, which the caller must then do eagerly.
+
+    Attributes:
+        companions: Of the last call, (atoms,) float64, where a site's `_local_energy` returns a tuple of its
+            energy and one more number. None for other terms, and after a call that gave None.
+    """
 
     def __init__(self, term: Potential, skin: float | None, may_build: bool) -> None:
         assert term.cutoff is not None and term._local_form is not None
@@ -43,6 +48,7 @@ class LocalRunner:
         self.stepper = Stepper(term.cutoff, skin, self._pairs, self._real, may_build)
         self.may_build = may_build
         self.codes: set[str] = set()
+        self.companions: np.ndarray | None = None
         self._described: Any = None
         self._built_for: Any = None
         self._guarded, self._until_recheck, self._rechecks = False, 0.0, 0
@@ -51,6 +57,7 @@ class LocalRunner:
 
     def __call__(self, snapshot: Snapshot) -> Results | None:
         start, state, term = time.perf_counter(), snapshot.state, self._term
+        self.companions = None
         if term._is_outdated() or (state.cell, state.numbers, state.others) != self._described:
             self._describe(snapshot)
         count = len(state.positions) // 24
@@ -73,6 +80,8 @@ class LocalRunner:
         self._until_recheck -= time.perf_counter() - start
         if self._until_recheck < 0 and not self._agrees(energies):
             return None
+        if self.stepper.companions is not None:
+            self.companions = self.stepper.companions.copy()
         return row.item(0), energies, row[7:-count].reshape(count, 3), row[1:7]
 
     def _describe(self, snapshot: Snapshot) -> None:

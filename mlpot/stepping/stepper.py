@@ -16,6 +16,7 @@ _SIGNATURES = {
     "create": (c_void_p, c_double, c_double, c_int, c_int),
     "destroy": (None, c_void_p),
     "set_atoms": (None, c_void_p, c_long, c_void_p, c_void_p, c_void_p),
+    "set_companions": (None, c_void_p, c_void_p),
     "set_cell": (None, c_void_p, c_char_p, c_char_p),
     "set_kernel": (None, c_void_p, c_int, c_void_p, c_void_p, c_void_p, c_long),
     "drop_kernels": (None, c_void_p),
@@ -48,15 +49,25 @@ class Stepper:
             function.restype, function.argtypes = result, arguments
         self._handle = self._library.create(cutoff, skin, pairs, MAXIMUM_NEIGHBORS)
         weakref.finalize(self, self._library.destroy, self._handle)
-        self._step, self._size = self._library.step, 0
+        self._step, self._size, self._count = self._library.step, 0, 0
+        # (atoms,), overwritten by each step; None unless the kernels give them.
+        self.companions: np.ndarray | None = None
         self.kernels: dict[int, LaneKernel] = {}
 
     def set_atoms(self, count: int, *per_atom: np.ndarray | None) -> None:
         """The numbers, charges and energy offsets, each None if the kernels do not need it."""
         self._per_atom = [None if values is None else np.array(values, float) for values in per_atom]
-        self._size = 7 + 4 * count
+        self._size, self._count = 7 + 4 * count, count
         self._library.set_atoms(
             self._handle, count, *(None if x is None else x.ctypes.data for x in self._per_atom)
+        )
+        self._place_companions()
+
+    def _place_companions(self) -> None:
+        given = any(kernel.has_companion for kernel in self.kernels.values())
+        self.companions = np.zeros(self._count) if given else None
+        self._library.set_companions(
+            self._handle, None if self.companions is None else self.companions.ctypes.data
         )
 
     def set_cell(self, basis: np.ndarray, pbc: np.ndarray) -> None:
@@ -66,6 +77,7 @@ class Stepper:
         self.kernels[count] = kernel
         addresses = kernel.address, kernel.numbers.ctypes.data, kernel.tables.ctypes.data
         self._library.set_kernel(self._handle, count, *addresses, kernel.work)
+        self._place_companions()
 
     def drop_kernels(self) -> None:
         self._library.drop_kernels(self._handle)

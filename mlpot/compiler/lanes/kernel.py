@@ -29,17 +29,23 @@ def header(real: type) -> str:
 class Recording(NamedTuple):
     source: Source
     inputs: list[np.ndarray]
-    outputs: list[np.ndarray]  # the value, and its gradient by the first input
+    outputs: list[np.ndarray]  # the value, its gradient by the first input, and the companion if there is one
 
 
-def record(function: Callable[..., Tensor], inputs: Sequence[Tensor], wants_guards: bool) -> Recording:
-    """`function(*inputs)` gives one number. All inputs are floats of one dtype."""
+def record(
+    function: Callable[..., Tensor | tuple[Tensor, Tensor]], inputs: Sequence[Tensor], wants_guards: bool
+) -> Recording:
+    """`function(*inputs)` gives one number, or that and a companion: a second, which is not differentiated.
+
+    All inputs are floats of one dtype.
+    """
     with torch.inference_mode(False), torch.enable_grad():
         first, *others = leaves = [tensor.clone() for tensor in inputs]
         first.requires_grad_()
         try:
             with Recorder(leaves, wants_guards) as recorder:
-                value = function(first, *others).sum()
+                result = function(first, *others)
+                value, *companion = (x.sum() for x in (result if isinstance(result, tuple) else [result]))
                 gradient = (
                     torch.autograd.grad(value, first, materialize_grads=True)[0]
                     if value.requires_grad
@@ -49,7 +55,7 @@ def record(function: Callable[..., Tensor], inputs: Sequence[Tensor], wants_guar
             raise
         except (MLPotError, RuntimeError, IndexError) as error:
             raise NotOneGraphError(str(error).partition("\n")[0]) from error
-        outputs = [value.detach(), gradient.detach()]
+        outputs = [output.detach() for output in (value, gradient, *companion)]
         source = write_source(recorder.finish(outputs))
     return Recording(source, [x.numpy() for x in inputs], [x.numpy() for x in outputs])
 
@@ -73,6 +79,7 @@ class LaneKernel:
         self.tables = np.array([*(table.ctypes.data for table in self._tables), 0], np.uintp)
         self.address = ctypes.cast(self._library.kernel, ctypes.c_void_p).value
         self._real, self._shapes = real, [output.shape for output in recording.outputs]
+        self.has_companion = len(recording.outputs) > 2
         self.require_same([x[None] for x in recording.inputs], [x[None] for x in recording.outputs])
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
