@@ -1,5 +1,6 @@
 """Writing files so that a kill or a full disk never leaves half of one."""
 
+import glob
 import os
 import uuid
 from collections.abc import Iterable
@@ -35,4 +36,11 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
             os.fsync(stream.fileno())
         temporary.replace(target)
     finally:
+        temporary.unlink(missing_ok=True)
+
+
+def remove_leftovers(path: str | os.PathLike[str]) -> None:
+    """What a kill in `write_atomically` has left beside `path`. No other process may be writing it."""
+    target = Path(path).resolve()
+    for temporary in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 32}.tmp"):
         temporary.unlink(missing_ok=True)

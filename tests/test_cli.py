@@ -3,8 +3,6 @@ import json
 import re
 import shutil
 import signal
-import subprocess
-import sys
 
 import ase.io
 import numpy as np
@@ -39,15 +37,8 @@ def test_the_example_trains_evaluates_and_runs_md(tmp_path, capsys):
 
     assert main(["evaluate", "output/ethanol.mlpot", "data/ethanol_test.xyz"]) == 1
     assert "--trust-code" in capsys.readouterr().err
-    script = [
-        "examples/run_md.py",
-        "output/ethanol.mlpot",
-        "data/ethanol_test.xyz",
-        "--trust-code",
-        "--steps",
-        "20",
-    ]
-    subprocess.run([sys.executable, *script], check=True)
+    inputs = ["output/ethanol.mlpot", "data/ethanol_test.xyz", "--trust-code"]
+    assert main(["md", *inputs, "--ensemble", "nve", "--steps", "20", "--output", "output/md.traj"]) == 0
     assert (tmp_path / "output/md.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -1,6 +1,7 @@
 """The options by which a command is given a potential. Adding them to a parser does not import torch."""
 
 import argparse
+import hashlib
 import inspect
 import json
 from pathlib import Path
@@ -99,13 +100,22 @@ def potential_files(options: argparse.Namespace) -> list[str]:
     return [name if _is_model(name) else name.rpartition(":")[0] for name in options.potential]
 
 
+def potential_identity(options: argparse.Namespace) -> list[str]:
+    """The same for the same models, or functions and settings, wherever their files are."""
+    settings = json.dumps([options.kind or "structure", _wrapping_settings(options)], sort_keys=True)
+    return [
+        hashlib.sha256(Path(name).read_bytes()).hexdigest()
+        if _is_model(name)
+        else f"{name.rpartition(':')[2]} {settings}"
+        for name in options.potential
+    ]
+
+
 def _is_model(name: str) -> bool:
     return ":" not in name or Path(name).is_file()
 
 
-def _potential(name: str, options: argparse.Namespace) -> "Potential":
-    import mlpot
-
+def _wrapping_settings(options: argparse.Namespace) -> dict[str, Any]:
     given = {
         "params": dict(options.param),
         "units": options.units,
@@ -114,7 +124,13 @@ def _potential(name: str, options: argparse.Namespace) -> "Potential":
         "cutoff": options.cutoff,
         "shift": options.shift,
     }
-    settings = {setting: value for setting, value in given.items() if value}
+    return {setting: value for setting, value in given.items() if value}
+
+
+def _potential(name: str, options: argparse.Namespace) -> "Potential":
+    import mlpot
+
+    settings = _wrapping_settings(options)
     if Path(name).suffix == ".py":
         raise InputError(f"name the function too, as in {name}:energy")
     if _is_model(name):

@@ -1,0 +1,173 @@
+"""The files of a run. The log and the trajectory only grow, so a restart can cut them back to a mark."""
+
+import hashlib
+import io
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+from ase import Atoms
+from ase.io.trajectory import Trajectory
+
+from mlpot.errors import InputError
+from mlpot.files import remove_leftovers, require_output, write_atomically
+from mlpot.simulation.frame_writer import _extended_xyz
+
+_FORMATS = (".traj", ".xyz", ".extxyz")
+# A .traj file starts with its count of frames and the place of their index, which every new frame rewrites.
+_TRAJ_HEADER, _TRAJ_COUNT = 48, slice(32, 40)
+_TAIL = 256
+
+
+class RunFiles:
+    """All are named after the trajectory."""
+
+    def __init__(self, output: str) -> None:
+        path = Path(output)
+        if path.is_dir() or output.endswith(("/", os.sep)):
+            path /= "md"
+        if path.suffix[1:].isalpha() and path.suffix not in _FORMATS:
+            raise InputError(f"cannot write a trajectory as {path}: use {', '.join(_FORMATS)}")
+        stem, suffix = (path.stem, path.suffix) if path.suffix in _FORMATS else (path.name, _FORMATS[0])
+        self.trajectory, self.last, self.uncertain, self.log, self.plot, self.restart = (
+            path.with_name(stem + ending)
+            for ending in (suffix, f".last{suffix}", f".uncertain{suffix}", ".csv", ".png", ".restart")
+        )
+        self._all = [self.restart, self.trajectory, self.log, self.plot, self.last, self.uncertain]
+        self._lock = path.with_name(f".{stem}.lock")
+
+    def existing(self) -> list[Path]:
+        return [path for path in self._all if path.exists()]
+
+    @contextmanager
+    def claimed(self, inputs: Sequence[str]) -> Iterator[None]:
+        """Check that they can be written, and keep out a second process, such as a requeued job."""
+        for path in self._all:
+            require_output(path, inputs)
+        lock = filelock.FileLock(self._lock, timeout=0)
+        try:
+            # Some cluster file systems have no locks.
+            with suppress(NotImplementedError):
+                lock.acquire()
+        except filelock.Timeout as error:
+            raise InputError(f"another process is writing {self.trajectory}") from error
+        try:
+            for path in self._all:
+                remove_leftovers(path)
+            yield
+        finally:
+            with suppress(OSError):
+                self._lock.unlink()
+            lock.release()
+
+
+@dataclass(frozen=True)
+class Mark:
+    """How a file ended at a checkpoint."""
+
+    size: int = 0
+    header: str = ""  # hexadecimal; the first bytes of a .traj file
+    ending: str = ""  # a hash, by which the file is known again
+
+
+def checked_mark(path: Path, mark: Mark) -> Mark:
+    """Raise if cutting `path` back to `mark` would not give what the run had written."""
+    if mark.size == 0:
+        return mark
+    if not path.exists():
+        warnings.warn(f"{path} is gone, so a new one starts at the checkpoint", stacklevel=2)
+        return Mark()
+    # Each of the ways in which ASE fails on a damaged file means the same here.
+    with suppress(Exception):
+        if path.stat().st_size >= mark.size and _ending(path, mark.size, mark.header) == mark.ending:
+            return mark
+    raise InputError(
+        f"{path} has changed since the checkpoint. Put it back, or move it away to go on in a new file."
+    )
+
+
+def _mark_of(path: Path) -> Mark:
+    with path.open("r+b") as stream:
+        # On the disk before the checkpoint that counts on it.
+        os.fsync(stream.fileno())
+        header = stream.read(_TRAJ_HEADER if path.suffix == ".traj" else 0).hex()
+        size = stream.seek(0, os.SEEK_END)
+    if size == 0 or (header and not _frame_count(header)):
+        return Mark()
+    return Mark(size, header, _ending(path, size, header))
+
+
+def _frame_count(header: str) -> int:
+    return int.from_bytes(bytes.fromhex(header)[_TRAJ_COUNT], "little")
+
+
+def _ending(path: Path, size: int, header: str) -> str:
+    if header:
+        with Trajectory(path) as frames:
+            return hashlib.sha256(frames[_frame_count(header) - 1].positions.tobytes()).hexdigest()
+    with path.open("rb") as stream:
+        stream.seek(max(0, size - _TAIL))
+        return hashlib.sha256(stream.read(min(size, _TAIL))).hexdigest()
+
+
+def _cut_back(path: Path, mark: Mark) -> None:
+    path.touch()
+    with path.open("r+b") as stream:
+        # The header first, so that the file is whole at every moment.
+        stream.write(bytes.fromhex(mark.header))
+        stream.flush()
+        stream.truncate(mark.size)
+
+
+class Records:
+    """The open log and trajectory, continued from their marks."""
+
+    def __init__(self, files: RunFiles, marks: dict[str, Mark], columns: Iterable[str]) -> None:
+        self._files = files
+        _cut_back(files.log, marks["log"])
+        _cut_back(files.trajectory, marks["trajectory"])
+        self._log = files.log.open("a", encoding="ascii", newline="")
+        self._binary = files.trajectory.suffix == ".traj"
+        self._frames = Trajectory(files.trajectory, "a") if self._binary else files.trajectory.open("ab")
+        if marks["log"].size == 0:
+            self._log.write(",".join(columns) + "\n")
+
+    def add_row(self, values: Iterable[float]) -> None:
+        self._log.write(",".join([f"{value:.14g}" for value in values]) + "\n")
+
+    def add_frame(self, frame: Atoms) -> None:
+        if self._binary:
+            self._frames.write(frame)
+        else:
+            self._frames.write(_as_text([frame]))
+            self._frames.flush()
+
+    def flush(self) -> None:
+        self._log.flush()
+
+    def marks(self) -> dict[str, Mark]:
+        self.flush()
+        return {"log": _mark_of(self._files.log), "trajectory": _mark_of(self._files.trajectory)}
+
+    def close(self) -> None:
+        self._log.close()
+        self._frames.close()
+
+
+def write_frames(path: Path, frames: Sequence[Atoms]) -> None:
+    """A whole file, atomically."""
+    if path.suffix != ".traj":
+        return write_atomically(path, _as_text(frames))
+    content = io.BytesIO()
+    writer = Trajectory(content, "w")
+    for frame in frames:
+        writer.write(frame)
+    write_atomically(path, content.getvalue())
+
+
+def _as_text(frames: Sequence[Atoms]) -> bytes:
+    return "".join(map(_extended_xyz, frames)).encode(errors="replace")
