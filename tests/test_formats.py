@@ -5,9 +5,11 @@ import gzip
 import json
 import lzma
 import re
+import shlex
 import sqlite3
 from contextlib import closing
 
+import ase.cli.main
 import ase.db
 import ase.io
 import numpy as np
@@ -279,9 +281,32 @@ def test_vasp_gives_the_free_energy(tmp_path):
         assert_is_the_frame(mlpot.read(path, units="kcal/mol", energy_key="REF_energy")[1])
 
 
-def test_vasp_runs_that_were_cut_off_or_did_not_converge(tmp_path):
-    with pytest.warns(UserWarning, match="OUTCAR, frame 2: .*cut off"):
-        assert len(mlpot.read(written(tmp_path / "OUTCAR", OUTCAR_HEADER + (OUTCAR_STEP * 3)[:-300]))) == 2
+@pytest.mark.parametrize("lost", [100, 300])
+def test_a_cut_off_vasp_run_is_an_error_that_says_how_to_take_the_rest(tmp_path, monkeypatch, lost):
+    monkeypatch.chdir(tmp_path)
+    path = written(tmp_path / "my OUTCAR", OUTCAR_HEADER + (OUTCAR_STEP * 3)[:-lost])
+    with pytest.raises(mlpot.MLPotError, match=r"^[^:]*OUTCAR, frame 2: .*cut off") as caught:
+        mlpot.read(path)
+    ase.cli.main.main(args=shlex.split(str(caught.value).partition(": ase ")[2]))
+    _, last = mlpot.read("complete.extxyz")
+    assert last.get_potential_energy(force_consistent=True) == -1.5
+    assert last.get_forces() == pytest.approx(FORCES)
+
+
+def test_a_finished_vasp_run_may_end_on_iterations_that_are_no_step(tmp_path):
+    ending = OUTCAR_STEP.partition("\n")[0] + "\n General timing and accounting informations for this job:\n"
+    assert len(mlpot.read(written(tmp_path / "OUTCAR", OUTCAR_HEADER + OUTCAR_STEP + ending))) == 1
+
+
+@pytest.mark.parametrize("lines", [1, 2, 3])
+def test_a_cut_off_espresso_run_is_an_error(tmp_path, lines):
+    step = ["Self-consistent Calculation", "!    total energy = -1 Ry", "Total force = 0.1", "total   stress"]
+    path = written(tmp_path / "relax.pwo", "\n".join([*step, *step[:lines]]))
+    with pytest.raises(mlpot.MLPotError, match="relax.pwo, frame 1: .*cut off"):
+        mlpot.read(path, format="espresso-out")
+
+
+def test_vasp_steps_that_did_not_converge_give_a_warning(tmp_path):
     failed = OUTCAR_STEP.replace("  in kB", " aborting loop EDIFF was not reached (unconverged)\n  in kB")
     with pytest.warns(UserWarning, match="OUTCAR, frame 1: .*did not converge"):
         mlpot.read(written(tmp_path / "OUTCAR", OUTCAR_HEADER + OUTCAR_STEP + failed))

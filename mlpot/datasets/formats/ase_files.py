@@ -1,10 +1,12 @@
 """Everything else that ASE reads. None of the readers that it offers by name unpickles."""
 
+import shlex
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import ase.io
 from ase import Atoms
@@ -25,11 +27,34 @@ from mlpot.errors import InputError
 # These hold whatever numbers a user put in. For the output of a program, ASE knows the units.
 CONTAINERS = ("traj", "bundletrajectory")
 _ASE_UNITS = {"energy_unit": "eV", "length_unit": "Å", "forces_unit": "eV/Å", "stress_unit": "eV/Å³"}
-# What a program prints when a step begins, when it is complete, and when its electrons did not converge.
+
+
+class _Marks(NamedTuple):
+    """What a program prints."""
+
+    begun: str  # a step
+    energy: str  # with which the step counts as a frame
+    afterward: tuple[str, ...]  # results that follow, in runs that have them
+    finished: str  # the run, which may well end on work that is no step, such as a response calculation
+    unconverged: str | None
+
+
 _MARKS = {
-    "vasp-out": ("- Iteration ", "FREE ENERGIE OF THE ION-ELECTRON", "EDIFF was not reached"),
-    "vasp-xml": ("<calculation>", "</calculation>", None),
-    "espresso-out": ("Self-consistent Calculation", "!    total energy", "convergence NOT achieved"),
+    "vasp-out": _Marks(
+        "- Iteration ",
+        "FREE ENERGIE OF THE ION-ELECTRON",
+        ("energy  without entropy",),
+        "General timing and accounting",
+        "EDIFF was not reached",
+    ),
+    "vasp-xml": _Marks("<calculation>", "</calculation>", (), "</modeling>", None),
+    "espresso-out": _Marks(
+        "Self-consistent Calculation",
+        "!    total energy",
+        ("Total force =", "total   stress"),
+        "JOB DONE",
+        "convergence NOT achieved",
+    ),
 }
 
 
@@ -59,7 +84,7 @@ def expose_results(atoms: Atoms) -> None:
 
 def read(path: Path, kind: str) -> Records:
     if kind in _MARKS:
-        _warn_of_bad_steps(path, *_MARKS[kind])
+        _check_steps(path, kind)
     for atoms in _frames(path, kind):
         if kind not in CONTAINERS:
             # A program's other energy is an extrapolation, of which the forces are not the derivatives.
@@ -96,21 +121,35 @@ def _frames(path: Path, kind: str) -> Iterator[Atoms]:
             yield atoms
 
 
-def _warn_of_bad_steps(path: Path, begun: str, complete: str, unconverged: str | None) -> None:
-    """ASE passes over both in silence. Neither is an error, since the other steps of the run are sound."""
-    index, is_open, failed = 0, False, []
+def _check_steps(path: Path, kind: str) -> None:
+    """ASE passes in silence over a last step that is cut off, and over steps that did not converge."""
+    marks, frames, is_open, failed = _MARKS[kind], 0, False, []
+    usual: set[str] = set()
+    awaited: set[str] = set()
     with open_text(path) as stream:
         for line in stream:
-            if begun in line:
-                is_open = True
-            elif complete in line:
-                index, is_open = index + 1, False
-            elif unconverged and unconverged in line:
-                failed.append(index)
+            if marks.begun in line:
+                is_open, awaited = True, set()
+            elif marks.energy in line:
+                frames, is_open, awaited = frames + 1, False, set(usual)
+            elif marks.finished in line:
+                is_open, awaited = False, set()
+            elif marks.unconverged and marks.unconverged in line:
+                failed.append(frames)
+            for mark in marks.afterward:
+                if mark in line:
+                    usual.add(mark)
+                    awaited.discard(mark)
+    if is_open or awaited:
+        complete = frames - bool(awaited)
+        command = f"ase convert -i {kind} -n :{complete} {shlex.quote(str(path))} complete.extxyz"
+        with errors_at(place_of(path, complete)):
+            raise InputError(
+                "the run is cut off before the end of this step's results"
+                + f". To take the steps before it: {command}" * bool(complete)
+            )
     if failed:
         warnings.warn(
             f"{path}, frame {failed[0]}: the electrons did not converge ({len(failed)} such steps in all)",
             stacklevel=2,
         )
-    if is_open:
-        warnings.warn(f"{path}, frame {index}: the run was cut off before this step's results", stacklevel=2)
