@@ -158,6 +158,8 @@ class _Examination:
         seconds = self._seconds_per_call()
         results = self._results(self._shaken, *["stress"] * (self._shaken.volume > 0))
         route, reason = self._route()
+        if hasattr(type(self._term), "_explain_route"):
+            reason = self._term._explain_route(route, reason)
         energy, faults = self._energy(self._shaken), []
         if abs(results["energy"] - energy) > 1e-9 * abs(energy) + 1e-8:
             faults.append(f"its energy is off by {results['energy'] - energy:.3g} eV")
@@ -277,7 +279,13 @@ class _Examination:
         steps = []
         for pair in combinations_with_replacement(set(self._given.numbers), 2):
             dimers = (Atoms(pair, [[0, 0, 0], [0, 0, cutoff + offset]]) for offset in (-1e-9, 1e-9))
-            inside, outside = (self._energy(Structure.from_atoms(dimer)) for dimer in dimers)
+            try:
+                inside, outside = (self._energy(Structure.from_atoms(dimer)) for dimer in dimers)
+            except WrapError:
+                if isinstance(self._term, RoutedFunction):
+                    raise
+                # Some graph layers refuse an atom that has no neighbors.
+                return None
             steps.append(abs(inside - outside))
         return max(steps)
 
