@@ -113,12 +113,15 @@ class Batch:
         return self._with_tensors([function(tensor) for tensor in self._tensors()])
 
 
-def pair_vectors(batch: Batch, table: NeighborTable) -> Components:
-    """From each atom to each of its neighbors, in Å and float64."""
-    cells = batch.cells[batch.structure_index].permute(2, 1, 0)[..., None]
+def pair_vectors(batch: Batch, table: NeighborTable, centers: Tensor | None = None) -> Components:
+    """From each atom, or from `centers` if only those have rows, to each neighbor, in Å and float64."""
+    owners = batch.structure_index if centers is None else batch.structure_index[centers]
+    cells = batch.cells[owners].permute(2, 1, 0)[..., None]
     a, b, c = table.shifts.double()
     return tuple(
-        coordinate[table.indices] - coordinate[:, None] + (a * cell[0] + b * cell[1] + c * cell[2])
+        coordinate[table.indices]
+        - (coordinate if centers is None else coordinate[centers])[:, None]
+        + (a * cell[0] + b * cell[1] + c * cell[2])
         for coordinate, cell in zip(batch.positions.T, cells, strict=True)
     )
 

@@ -55,6 +55,14 @@ class Structure:
         atoms.arrays.update({name: array.copy() for name, array in self.arrays.items()})
         return atoms
 
+    def part(self, members: np.ndarray) -> "Structure":
+        """The atoms with these indices alone, in the same cell."""
+        charges = None if self.charges is None else self.charges[members]
+        arrays = {name: array[members] for name, array in self.arrays.items()}
+        return Structure(
+            self.positions[members], self.numbers[members], self.cell, self.pbc, charges, arrays, self.info
+        )
+
     def details(self) -> tuple[Any, ...]:
         """`arrays` and `info`, in a form that can be compared and hashed."""
         return _fingerprint(self.arrays, self.info)

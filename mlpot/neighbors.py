@@ -6,12 +6,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import vesin
+from scipy.spatial import KDTree
 from torch import Tensor
 
 from mlpot.errors import InputError
 from mlpot.geometry import COINCIDENT_DISTANCE, Folded, Structure, coincidence_error, full_basis
 
 MAXIMUM_NEIGHBORS = 5000
+
+# A `NeighborTable` in NumPy, which can be made inside a `torch.func` transform, and outlive it.
+TableArrays = tuple[np.ndarray, ...]
 
 
 class NeighborTable(NamedTuple):
@@ -32,6 +36,10 @@ class NeighborTable(NamedTuple):
 
 def find_neighbors(structure: Structure, cutoff: float) -> NeighborTable:
     """All pairs within `cutoff` Å, periodic images included."""
+    return NeighborTable(*map(torch.from_numpy, neighbor_arrays(structure, cutoff)))
+
+
+def neighbor_arrays(structure: Structure, cutoff: float) -> TableArrays:
     folded = Folded.of(structure)
     _refuse_crowding(_estimate_neighbors(folded, structure.pbc, cutoff), cutoff)
     lengths = np.where(structure.pbc, 1.0, folded.fractions.max(axis=0) + cutoff)
@@ -45,42 +53,74 @@ def find_neighbors(structure: Structure, cutoff: float) -> NeighborTable:
     shifts = (shifts + folded.wraps[first] - folded.wraps[second]) @ folded.reduction
 
     centers = np.concatenate([first, second])
-    counts = np.bincount(centers, minlength=len(structure.numbers))
+    slots, (indices, mirrors, all_shifts, filled) = _rows_for(centers, len(structure.numbers), cutoff)
+    entries = centers * indices.shape[1] + slots
+    indices.reshape(-1)[entries] = np.concatenate([second, first])
+    mirrors.reshape(-1)[entries] = np.roll(slots, len(first))
+    all_shifts.reshape(3, -1)[:, entries] = np.concatenate([shifts, -shifts]).T
+    filled.reshape(-1)[entries] = True
+    return indices, mirrors, all_shifts, filled
+
+
+def arrays_around(
+    structure: Structure, centers: np.ndarray, sources: np.ndarray, cutoff: float
+) -> TableArrays:
+    """One row for each of the atoms `centers`, of the `sources` and their images within `cutoff` Å.
+
+    Pairs of two sources are never looked for. Each pair stands in one row, so the mirrors mean nothing.
+    """
+    folded = Folded.of(structure)
+    _refuse_crowding(_estimate_neighbors(folded, structure.pbc, cutoff), cutoff)
+    margins, own = cutoff * np.linalg.norm(np.linalg.inv(folded.basis), axis=0), folded.fractions[centers]
+    images = np.zeros((len(sources), 3))
+    for axis, (low, high) in enumerate(zip(own.min(0) - margins, own.max(0) + margins, strict=True)):
+        steps = np.arange(np.floor(low), np.floor(high) + 1) if structure.pbc[axis] else np.zeros(1)
+        moved = folded.fractions[sources, axis, None] + steps
+        kept, step = np.nonzero((moved >= low) & (moved <= high))
+        sources, images = sources[kept], images[kept]
+        images[:, axis] = steps[step]
+    candidates = KDTree((folded.fractions[sources] + images) @ folded.basis)
+    pairs = KDTree(own @ folded.basis).sparse_distance_matrix(candidates, cutoff, output_type="ndarray")
+    rows, found = pairs["i"].astype(np.int64), sources[pairs["j"]]
+    slots, (indices, mirrors, shifts, filled) = _rows_for(rows, len(centers), cutoff)
+    whole = (images[pairs["j"]] + folded.wraps[centers[rows]] - folded.wraps[found]) @ folded.reduction
+    indices[rows, slots], shifts[:, rows, slots], filled[rows, slots] = found, whole.T, True
+    return indices, mirrors, shifts, filled
+
+
+def _rows_for(centers: np.ndarray, atoms: int, cutoff: float) -> tuple[np.ndarray, TableArrays]:
+    """The slot of each pair in its center's row, and an empty table that is wide enough."""
+    counts = np.bincount(centers, minlength=atoms)
     _refuse_crowding(counts.max(), cutoff)
     slots = np.empty_like(centers)
     slots[np.argsort(centers, kind="stable")] = np.arange(len(centers)) - np.repeat(
         counts.cumsum() - counts, counts
     )
     # At least two slots, because compiled graphs treat sizes 0 and 1 as special.
-    table = _empty_table(len(counts), max(2, counts.max()))
-    entries = centers * table.indices.shape[1] + slots
-    table.indices.numpy().reshape(-1)[entries] = np.concatenate([second, first])
-    table.mirrors.numpy().reshape(-1)[entries] = np.roll(slots, len(first))
-    table.shifts.numpy().reshape(3, -1)[:, entries] = np.concatenate([shifts, -shifts]).T
-    table.filled.numpy().reshape(-1)[entries] = True
-    return table
+    return slots, _empty_arrays(atoms, max(2, counts.max()))
 
 
 def join_tables(tables: Sequence[NeighborTable]) -> NeighborTable:
     """The table of several structures on the CPU, their atoms numbered one after another."""
     # In NumPy, where a small copy costs a tenth of what it does in torch.
-    parts = [[tensor.numpy() for tensor in table] for table in tables]
+    parts = [tuple(tensor.numpy() for tensor in table) for table in tables]
+    return NeighborTable(*map(torch.from_numpy, join_arrays(parts, [len(part[0]) for part in parts])))
+
+
+def join_arrays(parts: Sequence[TableArrays], sizes: Sequence[int]) -> TableArrays:
+    """As `join_tables`. The indices of each part count among so many atoms as `sizes` gives."""
     shapes = [part[0].shape for part in parts]
     joined = _empty_arrays(sum(shape[0] for shape in shapes), max(shape[1] for shape in shapes))
-    start = 0
-    for (indices, *others), (atoms, slots) in zip(parts, shapes, strict=True):
-        block = ..., slice(start, start + atoms), slice(slots)
-        for target, source in zip(joined, (indices + start, *others), strict=True):
+    start = first_atom = 0
+    for (indices, *others), (rows, slots), size in zip(parts, shapes, sizes, strict=True):
+        block = ..., slice(start, start + rows), slice(slots)
+        for target, source in zip(joined, (indices + first_atom, *others), strict=True):
             target[block] = source
-        start += atoms
-    return NeighborTable(*map(torch.from_numpy, joined))
+        start, first_atom = start + rows, first_atom + size
+    return joined
 
 
-def _empty_table(atoms: int, slots: int) -> NeighborTable:
-    return NeighborTable(*map(torch.from_numpy, _empty_arrays(atoms, slots)))
-
-
-def _empty_arrays(atoms: int, slots: int) -> tuple[np.ndarray, ...]:
+def _empty_arrays(atoms: int, slots: int) -> TableArrays:
     rows, columns = np.indices((atoms, slots), dtype=np.int64)
     return rows, columns, np.zeros((3, atoms, slots), np.float32), np.zeros((atoms, slots), bool)
 
@@ -113,18 +153,20 @@ class NeighborCache:
         self._built: tuple[Structure, NeighborTable] | None = None
 
     def table_for(self, structure: Structure) -> NeighborTable:
-        if self._built is None or not self._covers(self._built[0], structure):
+        if self._built is None or not still_covers(self._built[0], structure, self.cutoff, self.skin):
             self._built = structure, find_neighbors(structure, self.cutoff + self.skin).to(self.device)
         return self._built[1]
 
-    def _covers(self, old: Structure, new: Structure) -> bool:
-        if len(old.numbers) != len(new.numbers) or not np.array_equal(old.pbc, new.pbc):
-            return False
-        carried, stretch = old.positions, 1.0
-        if not np.array_equal(old.cell, new.cell):
-            # A change of cell shortens no pair by more than its smallest singular value does.
-            deformation = np.linalg.solve(full_basis(old.cell, old.pbc), full_basis(new.cell, new.pbc))
-            carried, stretch = carried @ deformation, np.linalg.svd(deformation, compute_uv=False)[-1]
-        moves = new.positions - carried
-        farthest = np.sqrt(np.einsum("ij,ij->i", moves, moves).max())
-        return bool(stretch * (self.cutoff + self.skin) - 2 * farthest >= self.cutoff)
+
+def still_covers(old: Structure, new: Structure, cutoff: float, skin: float) -> bool:
+    """Whether the pairs of `old` within `cutoff + skin` include all those of `new` within `cutoff`."""
+    if len(old.numbers) != len(new.numbers) or not np.array_equal(old.pbc, new.pbc):
+        return False
+    carried, stretch = old.positions, 1.0
+    if not np.array_equal(old.cell, new.cell):
+        # A change of cell shortens no pair by more than its smallest singular value does.
+        deformation = np.linalg.solve(full_basis(old.cell, old.pbc), full_basis(new.cell, new.pbc))
+        carried, stretch = carried @ deformation, np.linalg.svd(deformation, compute_uv=False)[-1]
+    moves = new.positions - carried
+    farthest = np.sqrt(np.einsum("ij,ij->i", moves, moves).max())
+    return bool(stretch * (cutoff + skin) - 2 * farthest >= cutoff)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -25,9 +26,14 @@ FORMAT_VERSION = 1
 # format, so the classes can move.
 _REGISTERED = {
     "coulomb": "mlpot.terms.coulomb:Coulomb",
+    "dgl": "mlpot.adapters.dgl.potential:DGLPotential",
     "dispersion": "mlpot.terms.dispersion:Dispersion",
+    "embedded_local_network": "mlpot.networks.embedded:EmbeddedLocalNetwork",
+    "embedded_message_passing_network": "mlpot.networks.embedded:EmbeddedMessagePassingNetwork",
     "local_network": "mlpot.networks.local:LocalNetwork",
     "message_passing_network": "mlpot.networks.message_passing:MessagePassingNetwork",
+    "offsets": "mlpot.terms.offsets:Offsets",
+    "subset": "mlpot.terms.subset:Subset",
     "wrapped_pair": "mlpot.legacy.pair:WrappedPair",
     "wrapped_pair_sum": "mlpot.legacy.lifting:WrappedPairSum",
     "wrapped_site": "mlpot.legacy.site:WrappedSite",
@@ -63,7 +69,7 @@ def load(path: str | os.PathLike[str], *, trust_code: bool = False) -> Potential
         tensors = safetensors.torch.load(file.read_bytes())
         with safetensors.safe_open(file, framework="pt") as stored:
             description = json.loads((stored.metadata() or {})["mlpot"])
-    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+    except (safetensors.SafetensorError, KeyError, ValueError, RecursionError) as error:
         raise InputError(f"{file} is not an mlpot model, or is damaged ({error})") from error
     try:
         with torch.inference_mode(False):
@@ -77,7 +83,7 @@ def load(path: str | os.PathLike[str], *, trust_code: bool = False) -> Potential
                 )
     except MLPotError as error:
         raise InputError(f"{file}: {error}") from error
-    except (LookupError, TypeError, ValueError, RuntimeError) as error:
+    except (LookupError, TypeError, ValueError, RuntimeError, AttributeError) as error:
         reason = " ".join(str(error).split())
         raise InputError(
             f"{file} is damaged, or does not fit its code ({type(error).__name__}: {reason})"
@@ -101,16 +107,31 @@ def rebuild(description: dict[str, Any], folder: Path, *, trust_code: bool) -> P
             f"{FORMAT_VERSION}: upgrade mlpot"
         )
     entries = description["terms"]
-    references = [entry["code"] and CodeReference.from_json(entry["code"], folder) for entry in entries]
-    if not trust_code and any(references):
+    named = [entry["code"] for entry in _with_nested(entries) if entry["code"]]
+    if named and not trust_code:
+        references = dict.fromkeys(str(CodeReference.from_json(code, folder)) for code in named)
         raise InputError(
-            f"loading it would import and run {', '.join(str(code) for code in references if code)}. "
+            f"loading it would import and run {', '.join(references)}. "
             "If you trust that code, pass trust_code=True, or --trust-code to a command."
         )
     # A constructor may draw initial weights, and loading should not move the caller's random stream.
     with torch.random.fork_rng(devices=[]):
-        terms = [_rebuild_term(entry, code) for entry, code in zip(entries, references, strict=True)]
-    return terms[0] if len(entries) < 2 else Sum(terms)
+        return _rebuild_sum(entries, folder)
+
+
+def _with_nested(entries: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """`entries`, and the terms anywhere among their arguments."""
+
+    def within(value: Any) -> Iterator[dict[str, Any]]:
+        if isinstance(value, dict):
+            yield from _with_nested(value.get("potential", []))
+            value = [inner for tag, inner in value.items() if tag != "potential"]
+        for item in value if isinstance(value, list) else ():
+            yield from within(item)
+
+    for entry in entries:
+        yield entry
+        yield from within([entry["arguments"], *entry["keywords"].values()])
 
 
 def _describe_term(term: Potential, folder: Path) -> dict[str, Any]:
@@ -126,18 +147,34 @@ def _describe_term(term: Potential, folder: Path) -> dict[str, Any]:
         )
     if reference is not None:
         warn_if_unguarded_script(reference)
+
+    def nested(inner: Potential) -> list[dict[str, Any]]:
+        # Its weights are stored among those of the term that holds it.
+        if any(each.state_dict() and each not in set(term.modules()) for each in inner.terms):
+            raise InputError(
+                f"{term._label} cannot be saved: it must keep the potential that it was given as a submodule"
+            )
+        return [_describe_term(each, folder) for each in inner.terms]
+
     return {
         "kind": kind,
         "code": reference and reference.to_json(folder),
-        "arguments": _encode(list(arguments), term._label),
-        "keywords": {name: _encode(value, f"{name} of {term._label}") for name, value in keywords.items()},
+        "arguments": _encode(list(arguments), term._label, nested),
+        "keywords": {
+            name: _encode(value, f"{name} of {term._label}", nested) for name, value in keywords.items()
+        },
         "dtype": dtype_name(term.dtype),
     }
 
 
-def _rebuild_term(entry: dict[str, Any], reference: CodeReference | None) -> Potential:
-    arguments = _decode(entry["arguments"])
-    keywords = {name: _decode(value) for name, value in entry["keywords"].items()}
+def _rebuild_sum(entries: list[dict[str, Any]], folder: Path) -> Potential:
+    terms = [_rebuild_term(entry, folder) for entry in entries]
+    return terms[0] if len(terms) < 2 else Sum(terms)
+
+
+def _rebuild_term(entry: dict[str, Any], folder: Path) -> Potential:
+    reference = CodeReference.from_json(entry["code"], folder) if entry["code"] else None
+    first = []
     if entry["kind"] == "custom" and reference is not None:
         constructor = reference.resolve()
     elif entry["kind"] in _REGISTERED:
@@ -145,10 +182,11 @@ def _rebuild_term(entry: dict[str, Any], reference: CodeReference | None) -> Pot
         constructor = getattr(import_module(module), name)
         if constructor._wraps_function:
             # The reference alone takes this place, so that no text in the file can pose as code.
-            arguments = [reference, *arguments]
+            first = [reference]
     else:
         raise InputError(f"it holds a term of kind {entry['kind']!r}, which this mlpot lacks: upgrade mlpot")
-    term: Potential = constructor(*arguments, **keywords)
+    keywords = {name: _decode(value, folder) for name, value in entry["keywords"].items()}
+    term: Potential = constructor(*first, *_decode(entry["arguments"], folder), **keywords)
     return term if term.dtype == DTYPES[entry["dtype"]] else term.to(DTYPES[entry["dtype"]])
 
 
@@ -165,33 +203,37 @@ def _restore(term: Potential, tensors: dict[str, torch.Tensor]) -> None:
         raise InputError(f"the weights of {term._label} hold NaN")
 
 
-def _encode(value: Any, place: str) -> Any:
-    """JSON that keeps arrays, tuples and a dictionary's keys as they were."""
+def _encode(value: Any, place: str, nested: Callable[[Potential], Any]) -> Any:
+    """JSON that keeps arrays, tuples, potentials and a dictionary's keys as they were."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, list):
-        return [_encode(item, place) for item in value]
+        return [_encode(item, place, nested) for item in value]
     if isinstance(value, tuple):
-        return {"tuple": _encode(list(value), place)}
+        return {"tuple": _encode(list(value), place, nested)}
     if isinstance(value, dict):
-        return {"dict": [_encode(list(item), place) for item in value.items()]}
+        return {"dict": [_encode(list(item), place, nested) for item in value.items()]}
+    if isinstance(value, Potential):
+        return {"potential": nested(value)}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return {"array": value.tolist(), "dtype": value.dtype.name}
     raise InputError(
         f"cannot save the {type(value).__name__} given to {place}: arguments must be numbers, text, NumPy "
-        "arrays, or lists and dictionaries of those"
+        "arrays, potentials, or lists and dictionaries of those"
     )
 
 
-def _decode(value: Any) -> Any:
+def _decode(value: Any, folder: Path) -> Any:
     if isinstance(value, list):
-        return [_decode(item) for item in value]
+        return [_decode(item, folder) for item in value]
     if not isinstance(value, dict):
         return value
     if "tuple" in value:
-        return tuple(_decode(value["tuple"]))
+        return tuple(_decode(value["tuple"], folder))
     if "dict" in value:
-        return dict(_decode(value["dict"]))
+        return dict(_decode(value["dict"], folder))
+    if "potential" in value:
+        return _rebuild_sum(value["potential"], folder)
     return np.array(value["array"], dtype=value["dtype"])

@@ -13,7 +13,9 @@ from mlpot.batch import Batch, join_batches, search_batch
 from mlpot.datasets.labelled import Frame, Frames
 from mlpot.derivatives import Derivatives, add_up, differentiate
 from mlpot.errors import InputError
-from mlpot.potential import Potential, cutoffs_of
+from mlpot.potential import Potential, cutoffs_of, device_of
+
+_ATOMS_PER_CHUNK = 1000
 
 
 class Values(NamedTuple):
@@ -62,13 +64,13 @@ class Sample:
 
 
 def fixed_terms(potential: Potential) -> tuple[Potential, ...]:
-    """The wrapped terms that training cannot change, so that one evaluation of each frame serves for all."""
-    return tuple(term for term in potential.terms if term._wraps_function and not list(term.parameters()))
+    """The terms that training cannot change, so that one evaluation of each frame serves for all."""
+    return tuple(term for term in potential.terms if not list(term.parameters()))
 
 
 def searched(frame: Frame, cutoffs: Iterable[float]) -> Sample:
     """One frame with its neighbors."""
-    with _naming([frame.place]):
+    with naming([frame.place]):
         batch = search_batch(frame.structure, cutoffs)
     size = len(frame.structure.numbers)
     arrays = (
@@ -82,16 +84,19 @@ def searched(frame: Frame, cutoffs: Iterable[float]) -> Sample:
 
 def admitted(sample: Sample, potential: Potential) -> Sample:
     """`sample`, checked for `potential` and with the results of its fixed terms."""
-    fixed = fixed_terms(potential)
-    with _naming(sample.places), torch.no_grad():
+    known = {}
+    with naming(sample.places), torch.no_grad():
         for term in potential.terms:
             term._admit(sample.batch)
-        known = dict(zip(fixed, differentiate(fixed, sample.batch), strict=True)) if fixed else {}
+        for term in fixed_terms(potential):
+            (found,) = differentiate([term], sample.batch.to(device_of(term)))
+            known[term] = Derivatives(*(part.cpu() for part in found))
     return Sample(sample.batch, sample.labels, known, sample.weights, sample.places)
 
 
 @contextmanager
-def _naming(places: Sequence[str]) -> Iterator[None]:
+def naming(places: Sequence[str]) -> Iterator[None]:
+    """Put where the frames came from before the message of an error in them."""
     try:
         yield
     except InputError as error:
@@ -116,6 +121,25 @@ class LazySamples(Sequence[Sample]):
     def __iter__(self) -> Iterator[Sample]:
         # The inherited one would take an IndexError in wrapped code for the end of the data.
         return (self[index] for index in range(len(self)))
+
+
+def spread(count: int, most: int) -> list[int]:
+    """At most `most` of `count` indices, evenly spread from the first to the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
+
+
+def chunks(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
+    """In their order, as many at a time as are quick to evaluate together."""
+    chunk: list[Sample] = []
+    atoms = 0
+    for sample in samples:
+        atoms += len(sample.batch.numbers)
+        if chunk and atoms > _ATOMS_PER_CHUNK:
+            yield chunk
+            chunk, atoms = [], len(sample.batch.numbers)
+        chunk.append(sample)
+    if chunk:
+        yield chunk
 
 
 def join_values(values: Sequence[Values]) -> Values:

@@ -3,14 +3,18 @@
 import warnings
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from ase.data import chemical_symbols, covalent_radii
 from torch import Tensor
 
-from mlpot.datasets.samples import Sample, Values, join_samples, join_values, predict
+from mlpot.batch import Batch, join_batches
+from mlpot.datasets.samples import Sample, Values, chunks, join_samples, join_values, predict
 from mlpot.networks.base import Network
 from mlpot.networks.correlation import Correlation
 from mlpot.potential import Potential, device_of
+from mlpot.terms.subset import batch_within, innermost, members_of
+from mlpot.training.fine_tuning import holder_of
 from mlpot.training.presets import recipe_for
 
 _DENSITY_SCALE = 2.0
@@ -20,17 +24,28 @@ _CORE_MARGIN = 0.85
 _SAME_ZERO = 0.1
 
 
-def _chunks(samples: Sequence[Sample], device: torch.device) -> Iterator[Sample]:
-    size = max(1, 1000 // max(len(sample.batch.numbers) for sample in samples))
-    for start in range(0, len(samples), size):
-        yield join_samples(samples[start : start + size]).to(device)
+def _batches(holder: Potential, samples: Sequence[Sample]) -> Iterator[Batch]:
+    """What the network that `holder` is or holds sees of `samples`."""
+    joined = (join_batches([sample.batch for sample in chunk]) for chunk in chunks(samples))
+    return filter(None, (batch_within(holder, batch) for batch in joined))
+
+
+def _members(holder: Potential, sample: Sample) -> np.ndarray:
+    return members_of(holder, sample.batch._structures[0])
+
+
+def element_counts(holder: Potential, samples: Sequence[Sample]) -> Tensor:
+    """(frames, the network's elements) in float64, among the atoms that it sees."""
+    elements = innermost(holder).elements
+    numbers = (sample.batch._structures[0].numbers[_members(holder, sample)] for sample in samples)
+    return torch.from_numpy(np.array([(each[:, None] == elements).sum(0) for each in numbers], np.float64))
 
 
 @torch.no_grad()
 def residuals(potential: Potential, samples: Sequence[Sample]) -> Values:
     """Labels less predictions, on the CPU."""
     parts = []
-    for chunk in _chunks(samples, device_of(potential)):
+    for chunk in (join_samples(each).to(device_of(potential)) for each in chunks(samples)):
         predictions = predict(potential, chunk.batch, chunk.known)
         parts.append(
             Values(*((label - value).cpu() for label, value in zip(chunk.labels, predictions, strict=True)))
@@ -40,33 +55,39 @@ def residuals(potential: Potential, samples: Sequence[Sample]) -> Values:
 
 @torch.no_grad()
 def calibrate(network: Network, total: Potential, samples: Sequence[Sample]) -> None:
-    """Set the buffers of `network`, which is a term of `total`, so that it starts at the right scale."""
-    _set_core_distances(network, samples)
-    _whiten_densities(network, samples)
+    """Set the buffers of `network`, which is in `total`, so that it starts at the right scale."""
+    holder = holder_of(network, total)
+    _set_core_distances(network, holder, samples)
+    _whiten_densities(network, holder, samples)
     network.energy_scale.zero_()
     missing = residuals(total, samples)
-    _absorb_into_offsets(network, samples, missing.energy)
-    spread = missing.forces.square().nanmean().sqrt()
+    _absorb_into_offsets(network, holder, samples, missing.energy)
+    by_frame = zip(
+        missing.forces.split([len(sample.batch.numbers) for sample in samples]), samples, strict=True
+    )
+    own = torch.cat([forces[_members(holder, sample)] for forces, sample in by_frame])
+    spread = own.square().nanmean().sqrt()
     network.energy_scale.fill_(spread.nan_to_num(1.0).clamp(min=1e-3))
 
 
 @torch.no_grad()
 def refit_offsets(network: Network, total: Potential, samples: Sequence[Sample]) -> None:
     """Take out the mean energy error of each element, which noisy steps never quite remove."""
-    _absorb_into_offsets(network, samples, residuals(total, samples).energy)
+    _absorb_into_offsets(network, holder_of(network, total), samples, residuals(total, samples).energy)
 
 
 @torch.no_grad()
 def recalibrate(network: Network, total: Potential, samples: Sequence[Sample], new: Sequence[int]) -> None:
     """Adapt a trained `network` to other data, with the atomic numbers `new`, keeping what it learned."""
     cores, before = network.core_distances.clone(), network.offsets.clone()
-    _set_core_distances(network, samples)
+    holder = holder_of(network, total)
+    _set_core_distances(network, holder, samples)
     network.core_distances.clamp_(max=cores)
 
-    _absorb_into_offsets(network, samples, residuals(total, samples).energy, new)
+    _absorb_into_offsets(network, holder, samples, residuals(total, samples).energy, new)
     elements = network.elements or ()
-    present = {number for sample in samples for number in sample.batch.numbers.tolist()}
-    absent = [chemical_symbols[number] for number in elements if number not in present]
+    counts = zip(elements, element_counts(holder, samples).sum(0), strict=True)
+    absent = [chemical_symbols[number] for number, count in counts if not count]
     moves = zip(elements, (network.offsets - before).tolist(), strict=True)
     if absent and any(abs(move) > _SAME_ZERO for number, move in moves if number not in new):
         warnings.warn(
@@ -76,16 +97,14 @@ def recalibrate(network: Network, total: Potential, samples: Sequence[Sample], n
 
 
 def _absorb_into_offsets(
-    network: Network, samples: Sequence[Sample], missing: Tensor, new: Sequence[int] = ()
+    network: Network, holder: Potential, samples: Sequence[Sample], missing: Tensor, new: Sequence[int] = ()
 ) -> None:
     """Least squares on the energy per atom, (frames,). Isolated atoms are matched exactly instead."""
-    species_of, count = network.species_of.cpu(), len(network.offsets)
-    counts = torch.stack(
-        [species_of[sample.batch.numbers].bincount(minlength=count) for sample in samples]
-    ).double()
-    alone = torch.tensor([not _has_neighbors(network, sample) for sample in samples]) & (counts.sum(1) == 1)
+    counts, count = element_counts(holder, samples), len(network.offsets)
+    sizes = torch.tensor([len(sample.batch.numbers) for sample in samples])
+    alone = torch.tensor([_is_alone(network, holder, sample) for sample in samples])
     singles, bonded = missing.isfinite() & alone, missing.isfinite() & ~alone
-    fractions = counts[bonded] / counts[bonded].sum(1, keepdim=True)
+    fractions = counts[bonded] / sizes[bonded, None]
     isolated = counts[singles].T @ missing[singles] / counts[singles].sum(0).clamp(min=1)
     # One composition cannot tell the elements' zeros apart, so they start from the isolated atoms': a huge
     # isolated shift would be a pit or a wall as an atom leaves. The rest goes to the least known elements.
@@ -97,42 +116,42 @@ def _absorb_into_offsets(
     network.isolated_shifts += ((isolated - change) * ~is_open).to(network.offsets.device)
 
 
-def _has_neighbors(network: Network, sample: Sample) -> bool:
-    return bool(sample.batch._table(network.radius).filled.any())
+def _is_alone(network: Network, holder: Potential, sample: Sample) -> bool:
+    batch = batch_within(holder, sample.batch) if len(sample.batch.numbers) == 1 else None
+    return batch is not None and not batch.neighborhood(network.radius).mask.any()
 
 
-def _set_core_distances(network: Network, samples: Sequence[Sample]) -> None:
+def _set_core_distances(network: Network, holder: Potential, samples: Sequence[Sample]) -> None:
     """A little under the shortest distance seen for each pair of elements, or under a covalent bond."""
     radii = torch.from_numpy(covalent_radii[list(network.elements or ())])
     closest = (radii[:, None] + radii).flatten()
-    for chunk in _chunks(samples, torch.device("cpu")):
-        neighbors = chunk.batch.neighborhood(network.radius)
-        species = network.species_of.cpu()[chunk.batch.numbers]
+    for batch in _batches(holder, samples):
+        neighbors = batch.neighborhood(network.radius)
+        species = network.species_of.cpu()[batch.numbers]
         kinds = species[:, None] * len(radii) + species[neighbors.indices]
         closest.scatter_reduce_(0, kinds[neighbors.mask], neighbors.distances[neighbors.mask], "amin")
     network.core_distances.copy_(_CORE_MARGIN * closest.view_as(network.core_distances))
 
 
-def _whiten_densities(network: Network, samples: Sequence[Sample]) -> None:
+def _whiten_densities(network: Network, holder: Potential, samples: Sequence[Sample]) -> None:
     """Make the densities of each degree less correlated and of unit size, whatever the material's density."""
-    atoms = sum(len(sample.batch.numbers) for sample in samples)
-    chunks = list(
-        _chunks(samples[:: min(max(1, atoms // 5000), max(1, len(samples) // 20))], device_of(network))
-    )
+    atoms = sum(len(_members(holder, sample)) for sample in samples)
+    some = samples[:: min(max(1, atoms // 5000), max(1, len(samples) // 20))]
+    batches = [batch.to(device_of(network)) for batch in _batches(holder, some)]
     # Layer by layer, since each one's densities depend on the whitening of those before it.
     for layer in (module for module in network.modules() if isinstance(module, Correlation)):
-        moments = _density_moments(network, layer, chunks)
+        moments = _density_moments(network, layer, batches)
         values, vectors = torch.linalg.eigh(torch.einsum("lm,mpq->lpq", layer.degree_sums, moments))
         # Perfect crystals have no density of some degrees at all, so the floor is shared by all degrees.
         floor = recipe_for([network]).whitening_floor * values[1:].max() + 1e-6 * values.max() + 1e-12
         layer.whitening.copy_(_DENSITY_SCALE * vectors * (values[:, None] + floor).rsqrt() @ vectors.mT)
 
 
-def _density_moments(network: Network, layer: Correlation, chunks: Sequence[Sample]) -> Tensor:
+def _density_moments(network: Network, layer: Correlation, batches: Sequence[Batch]) -> Tensor:
     """The mean products of the densities that `layer` is given, (harmonics, densities, densities)."""
     given: list[Tensor] = []
     with layer.register_forward_pre_hook(lambda _, arguments: given.append(arguments[0].double())):
-        for chunk in chunks:
-            network(chunk.batch)
+        for batch in batches:
+            network(batch)
     densities = torch.cat(given, dim=1)
     return densities.mT @ densities / densities.shape[1]

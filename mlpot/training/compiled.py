@@ -13,6 +13,8 @@ from mlpot.batch import Batch
 from mlpot.compiler.kernel import ConcurrentKernel, Kernel, Tolerance, require_compiler
 from mlpot.derivatives import Derivatives, add_up, differentiate_term
 from mlpot.potential import Potential
+from mlpot.terms.regions import RegionBatch
+from mlpot.terms.subset import Subset, innermost
 from mlpot.training.loss import Targets, loss_of
 
 # Force training makes about six operations of each one in the energy.
@@ -25,7 +27,11 @@ _TOLERANCES = {torch.float32: Tolerance(1e-2, floor=1e-3), torch.float64: Tolera
 
 def can_compile(term: Potential) -> bool:
     """Wrapped functions have few parameters, and their own ways to be checked."""
-    return not term._wraps_function and any(parameter.requires_grad for parameter in term.parameters())
+    if innermost(term)._wraps_function or not getattr(term, "_can_compile", True):
+        return False
+    # A graph takes every structure to have a region.
+    may_be_empty = isinstance(term, Subset) and term._selection.invert
+    return not may_be_empty and any(parameter.requires_grad for parameter in term.parameters())
 
 
 class Part(NamedTuple):
@@ -53,7 +59,7 @@ class CompiledLoss:
         batches, added, calls = zip(*map(self._inputs, parts), strict=True)
         kernel = next((kernel for kernel in self.kernels if all(map(kernel.accepts, calls))), None)
         if kernel is None:
-            if any(len(batch.numbers) == 1 for batch in batches) or len(self.kernels) == _MOST_KERNELS:
+            if any(map(_has_one_atom, batches)) or len(self.kernels) == _MOST_KERNELS:
                 return None
             self._misses += 1
             if self.kernels and self._misses < _MISSES_PER_KERNEL:
@@ -74,6 +80,8 @@ class CompiledLoss:
         self.term._admit(batch)
         # Graphs treat a size of one as special, so there is always one more structure, with no atoms.
         batch = replace(batch._narrowed(self.term.cutoff), cells=_padded(batch.cells))
+        if isinstance(self.term, Subset):
+            batch = self.term._prepared(batch) or batch
         added = [] if others is None else [others.energies, others.forces, _padded(others.strain_gradients)]
         varied = [tensor.detach() for tensor in (*self._trained.values(), *added)]
         return batch, added, [*varied, *self._fixed.values(), *batch._tensors(), _padded(frames), *targets]
@@ -101,6 +109,10 @@ class CompiledLoss:
         axes = [*[()] * trained, *added, *[()] * fixed, *batch_axes, structures, atoms, ()]
         kind = ConcurrentKernel if batch.positions.device.type == "cpu" else Kernel
         return kind(evaluate, inputs, axes, _TOLERANCES[self.term.dtype], _MOST_OPERATIONS)
+
+
+def _has_one_atom(batch: Batch) -> bool:
+    return len(batch.members if isinstance(batch, RegionBatch) else batch.numbers) == 1
 
 
 def _padded(rows: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,9 @@ from mlpot.datasets.cache import Findings
 from mlpot.datasets.labelled import Frames
 from mlpot.datasets.loading import load_atoms, load_files
 from mlpot.datasets.reading import ReadOptions, source_files
-from mlpot.datasets.samples import LazySamples, Sample, fixed_terms
+from mlpot.datasets.samples import LazySamples, Sample, fixed_terms, naming, spread
 from mlpot.errors import InputError
+from mlpot.geometry import Structure
 from mlpot.potential import Potential, cutoffs_of
 from mlpot.training.loaders import OrderedLoader, TrainingLoader, without_labels
 from mlpot.training.sampler import Share, ShuffledBatches, ordered_batches
@@ -144,15 +145,21 @@ class StructureDataModule(pl.LightningDataModule):
         """(frames,) atoms in each."""
         return self._splits()[name].sizes.astype(np.int64)
 
-    def _elements(self) -> list[int]:
-        """The atomic numbers in the training frames, in order."""
-        return list(self._splits()["train"].elements)
+    def _elements(self, members: Callable[[Structure], np.ndarray] | None = None) -> list[int]:
+        """The atomic numbers in the training frames, in order: of all atoms, or of those that are members."""
+        frames = self._splits()["train"]
+        if members is None:
+            return list(frames.elements)
+        found: set[int] = set()
+        for frame in frames:
+            with naming([frame.place]):
+                found.update(frame.structure.numbers[members(frame.structure)].tolist())
+        return sorted(found)
 
     def _representatives(self) -> list[int]:
         """Indices of training frames that stand for all: some evenly spread, and some with each element."""
         frames, sizes = self._splits()["train"], self._sizes("train")
-        count = min(len(sizes), max(100, round(_ATOMS_TO_REPRESENT / sizes.mean())))
-        chosen = set(np.linspace(0, len(sizes) - 1, count).round().astype(int).tolist())
+        chosen = set(spread(len(sizes), max(100, round(_ATOMS_TO_REPRESENT / sizes.mean()))))
         seen = Counter(number for index in chosen for number in frames[index].structure.elements)
         rare = {number for number in frames.elements if seen[number] < _FRAMES_PER_ELEMENT}
         for index in range(len(sizes)):
@@ -163,6 +170,10 @@ class StructureDataModule(pl.LightningDataModule):
                 seen.update(found)
                 rare -= {number for number in found if seen[number] >= _FRAMES_PER_ELEMENT}
         return sorted(chosen.union(self._isolated()[:1000].tolist()))
+
+    def _representative_samples(self, potential: Potential) -> list[Sample]:
+        samples = self._samples_of("train", potential)
+        return [samples[index] for index in self._representatives()]
 
     def _isolated(self) -> np.ndarray:
         """The indices of the training frames of one atom."""

@@ -13,21 +13,23 @@ from torch import Tensor
 
 from mlpot.datasets.samples import Sample, predict
 from mlpot.errors import InputError
-from mlpot.networks.base import Network
 from mlpot.potential import Potential
 from mlpot.serving import CompileMode, require_compile_mode
+from mlpot.terms.selection import Selection
+from mlpot.training.assembly import Assembly
 from mlpot.training.averaging import WeightAveraging
-from mlpot.training.calibration import calibrate, recalibrate, refit_offsets
 from mlpot.training.checkpoints import read_checkpoint, rewind_unfinished_step, write_checkpoint
 from mlpot.training.data import StructureDataModule
-from mlpot.training.fine_tuning import covering, freeze_matching, is_calibrated, last_network
+from mlpot.training.energy_zeros import refit_zeros
+from mlpot.training.fine_tuning import freeze_matching
 from mlpot.training.loss import Objective
 from mlpot.training.metrics import error_sums, metrics_of, no_errors
 from mlpot.training.optimizer import Penalty, RotatedAdam
-from mlpot.training.presets import choose_cutoff, preset_named, recipe_for
+from mlpot.training.presets import recipe_for
 from mlpot.training.runner import LossRunner
-from mlpot.training.schedule import energy_factor, rate_factor, run_progress, seconds_left, time_limit
+from mlpot.training.schedule import energy_factor, rate_factor, run_progress, seconds_left
 from mlpot.training.stopping import DIVERGED, StopSignals, TrainingStopped, describe_stop
+from mlpot.training.workload import Workload
 
 _logger = logging.getLogger("mlpot.training")
 
@@ -47,6 +49,11 @@ class PotentialModule(pl.LightningModule):
         preset: "fast" or "accurate": a network to build from the data and add to `potential`, so that it
             learns what that misses. With no `potential`, the default is "fast"; with one, no network.
         cutoff: Of that network, in Å. By default it is chosen from the data.
+        region: The atoms that the network is for, as indices from 0 or as text such as 0-8,12. By
+            default all.
+        region_tags: In place of `region`, the ASE tag or tags of those atoms.
+        electrostatic_cutoff: In Å. With it, the network on a region also takes the potential and field of
+            the other atoms' initial charges within this distance.
         freeze: Shell-style patterns for the names of parameters that are not to be trained.
         learning_rate: The peak of the schedule, which falls to zero at the trainer's limit. By default
             the preset's, or a fifth of that for fine-tuning.
@@ -66,6 +73,9 @@ class PotentialModule(pl.LightningModule):
         preset: str | None = None,
         *,
         cutoff: float | None = None,
+        region: list[int] | str | None = None,
+        region_tags: int | list[int] | None = None,
+        electrostatic_cutoff: float | None = None,
         freeze: Sequence[str] = (),
         learning_rate: float | None = None,
         regularization: float = 1.0,
@@ -77,9 +87,9 @@ class PotentialModule(pl.LightningModule):
         super().__init__()
         if potential is not None and not isinstance(potential, Potential):
             raise InputError(f"expected a Potential, not a {type(potential).__name__}: use mlpot.wrap first")
-        self._preset = "fast" if potential is None and preset is None else preset
-        if self._preset is not None:
-            preset_named(self._preset)
+        selection = None if region is None and region_tags is None else Selection.of(region, region_tags)
+        preset = "fast" if potential is None and preset is None else preset
+        self._assembly = Assembly(preset, cutoff, selection, electrostatic_cutoff)
         require_compile_mode(compile)
         self._loss_weights = energy_weight, forces_weight, stress_weight
         if not (learning_rate is None or learning_rate > 0):
@@ -90,58 +100,27 @@ class PotentialModule(pl.LightningModule):
             raise InputError(
                 "neither regularization nor a weight may be negative, and one loss weight must be above zero"
             )
-        self._cutoff, self._learning_rate, self._regularization = cutoff, learning_rate, regularization
+        self._learning_rate, self._regularization = learning_rate, regularization
         self._compile, self._freeze = compile, [freeze] if isinstance(freeze, str) else list(freeze)
-        self._is_fine_tuning = self._has_started = self._has_finished = False
-        # The preset's name and its network's arguments, once that is built.
-        self._network_settings: dict[str, Any] | None = None
+        self._has_started = self._has_finished = False
         self._runner: LossRunner | None = None
         self._progress = self._seconds_paused = 0.0
         self._error_sums = no_errors()
         if potential is not None:
-            self.potential = potential
+            self.potential = self._assembly.from_options(potential)
 
     def setup(self, stage: str) -> None:
         data = self._data()
-        if self._preset is not None and self._network_settings is None:
-            preset = preset_named(self._preset)
-            cutoff = choose_cutoff(preset, data._splits()["train"]) if self._cutoff is None else self._cutoff
-            chosen = {"elements": data._elements(), "cutoff": cutoff, "seed": torch.initial_seed() % 2**31}
-            network = self._add_network({"preset": self._preset} | preset.sizes | chosen)
-            calibrate(network, self.potential, self._representatives())
-        elif self._preset is None and stage == "fit":
-            self._adapt_network()
+        self.potential = self._assembly.from_data(getattr(self, "potential", None), data, stage)
         if stage == "fit":
             freeze_matching(self.potential, self._freeze)
+            self.potential = self._assembly.with_offsets(
+                self.potential, data, self.trainer.strategy.broadcast
+            )
             # Built now, since Lightning's own SIGTERM handler is in charge while it asks for the loaders.
             for name in ("train", "validation"):
                 data._samples_of(name, self.potential)
-        limit, self._mean_size = time_limit(self.trainer), float(data._sizes("train").mean())
-        atoms = recipe_for(self.potential.terms).batch_for(
-            limit[1] if limit else 0, torch.get_num_threads(), self._mean_size
-        )
-        # Machines may differ in their threads, but every rank must cut an epoch alike.
-        data._atoms_per_batch = self.trainer.strategy.broadcast(atoms)
-        self._batch_atoms = data._batch_size * self._mean_size if data._batch_size else data._atoms_per_batch
-
-    def _adapt_network(self) -> None:
-        if (given := last_network(self.potential)) is None:
-            return
-        elements, self._is_fine_tuning = self._data()._elements(), is_calibrated(given)
-        self.potential = covering(self.potential, elements)
-        network = last_network(self.potential) or given
-        if self._is_fine_tuning:
-            new = sorted(set(elements).difference(given.elements or ()))
-            recalibrate(network, self.potential, self._representatives(), new)
-        else:
-            calibrate(network, self.potential, self._representatives())
-
-    def _add_network(self, settings: dict[str, Any]) -> Network:
-        arguments = {name: value for name, value in settings.items() if name != "preset"}
-        network = preset_named(settings["preset"]).network(**arguments)
-        self.potential = self.potential + network if hasattr(self, "potential") else network
-        self._network_settings = settings
-        return network
+        self._workload = Workload.planned(self.potential, data, self.trainer)
 
     def _data(self) -> StructureDataModule:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
@@ -149,14 +128,11 @@ class PotentialModule(pl.LightningModule):
             raise InputError("a PotentialModule needs a StructureDataModule: pass one as `datamodule`")
         return data
 
-    def _representatives(self) -> list[Sample]:
-        samples = self._data()._samples_of("train", self.potential)
-        return [samples[index] for index in self._data()._representatives()]
-
     def _objective(self, progress: float, atoms: float) -> Objective:
         """For a loss that is a mean over `atoms` atoms, in frames of the training data's mean size."""
         energy, forces, stress = (weight / atoms for weight in self._loss_weights)
-        weights = energy * energy_factor(progress) * self._mean_size, forces, stress * self._mean_size
+        size = self._workload.frame_size
+        weights = energy * energy_factor(progress) * size, forces, stress * size
         return Objective(weights, _SOFTENINGS)
 
     def configure_callbacks(self) -> list[pl.Callback]:
@@ -171,34 +147,24 @@ class PotentialModule(pl.LightningModule):
             raise InputError(
                 "there is nothing to train: add a preset, name parameters in `trainable`, or freeze fewer"
             )
-        recipe = recipe_for(self.potential.terms)
-        strength = self._regularization * recipe.penalty_for(self._data()._sizes("train").sum().item())
+        recipe, is_fine_tuning = recipe_for(self.potential.terms), self._assembly.is_fine_tuning
+        strength = self._regularization * recipe.penalty_for(self._workload.learned_atoms)
         return RotatedAdam(
             self.potential,
-            self._learning_rate or recipe.learning_rate * (_FINE_TUNING_RATE if self._is_fine_tuning else 1),
-            Penalty(strength, from_start=self._is_fine_tuning),
+            self._learning_rate or recipe.learning_rate * (_FINE_TUNING_RATE if is_fine_tuning else 1),
+            Penalty(strength, from_start=is_fine_tuning),
         )
 
     def on_train_start(self) -> None:
         self._has_started = True
-        _logger.info(self._summary())
+        subject = self._assembly.summary(self.potential)
+        _logger.info("%s, about %.0f atoms per batch", subject, self._workload.batch_atoms)
         # A checkpoint brings back its own rate, which may be the one that diverged.
         for group in self.trainer.optimizers[0].param_groups if self._learning_rate else ():
             group["peak_lr"] = self._learning_rate
         compile_seconds = recipe_for(self.potential.terms).compile_seconds
         self._runner = LossRunner(
             self.potential, self._compile, compile_seconds, partial(seconds_left, self.trainer)
-        )
-
-    def _summary(self) -> str:
-        network = last_network(self.potential)
-        subject = f"preset {self._preset}" if self._preset else (network or self.potential.terms[-1])._label
-        cutoff = (network or self.potential).cutoff
-        count = sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad)
-        return (
-            f"{'Fine-tuning' if self._is_fine_tuning else 'Training'} {subject}: "
-            + (f"cutoff {cutoff:g} Å, " if cutoff else "")
-            + f"{count:,} parameters, about {self._batch_atoms:.0f} atoms per batch"
         )
 
     def on_train_batch_start(self, batch: Sample, batch_idx: int) -> None:
@@ -212,7 +178,7 @@ class PotentialModule(pl.LightningModule):
     def training_step(self, sample: Sample, batch_idx: int) -> Tensor:
         assert self._runner is not None
         before = self._runner.seconds_compiling
-        compute = partial(self._runner, sample, self._objective(self._progress, self._batch_atoms))
+        compute = partial(self._runner, sample, self._objective(self._progress, self._workload.batch_atoms))
         loss = self._signals.attempt(self.trainer, compute, self._runner.will_compile)
         self._seconds_paused += self._runner.seconds_compiling - before
         if isinstance(loss, int):
@@ -235,8 +201,7 @@ class PotentialModule(pl.LightningModule):
         """Returns the step that the final weights are from."""
         self._runner, self._has_finished = None, True
         step = self._averaging.finish(self.global_step)
-        if (network := last_network(self.potential)) is not None:
-            refit_offsets(network, self.potential, self._representatives())
+        refit_zeros(self.potential, self._data())
         return step
 
     def on_train_end(self) -> None:
@@ -291,8 +256,7 @@ class PotentialModule(pl.LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Plain data alone. Saved hyperparameters would name code that Lightning imports unasked.
-        stored: dict[str, Any] = {"network": self._network_settings, "seconds_paused": self._seconds_paused}
-        stored["elements"] = (last_network(self.potential) or self.potential).elements
+        stored = self._assembly.stored(self.potential) | {"seconds_paused": self._seconds_paused}
         rewind_unfinished_step(checkpoint)
         checkpoint["mlpot"] = json.dumps({"version": CHECKPOINT_VERSION} | stored)
 
@@ -301,15 +265,9 @@ class PotentialModule(pl.LightningModule):
         if stored.get("version", CHECKPOINT_VERSION + 1) > CHECKPOINT_VERSION:
             raise InputError("the checkpoint is not mlpot's, or comes from a newer version")
         self._seconds_paused = stored["seconds_paused"]
-        ours, theirs = self._network_settings, stored["network"]
-        if ours is None and theirs is not None:
-            self._add_network(theirs)
-        elif ours is not None and (theirs is None or ours | {"seed": 0} != theirs | {"seed": 0}):
-            raise InputError(f"the checkpoint's network is {theirs}, but these data and options give {ours}")
-        elif not hasattr(self, "potential"):
-            raise InputError("the checkpoint's run started from a potential: give that as `potential`")
-        elif self._trainer is None:
-            self.potential = covering(self.potential, stored.get("elements") or ())
+        self.potential = self._assembly.from_checkpoint(
+            getattr(self, "potential", None), stored, has_data=self._trainer is not None
+        )
         shapes = [
             {k: v.shape for k, v in state.items()} for state in (checkpoint["state_dict"], self.state_dict())
         ]

@@ -9,6 +9,7 @@ from torch import Tensor
 from mlpot.legacy.base import WrappedFunction
 from mlpot.networks.base import Network
 from mlpot.potential import Potential
+from mlpot.terms.subset import innermost
 
 _MOMENTUM, _SECOND_MOMENTUM = 0.95, 0.99
 # Each step for so many parameters of one function takes an eigendecomposition of that size.
@@ -49,7 +50,7 @@ class RotatedAdam(torch.optim.Optimizer):
     def __init__(self, potential: Potential, learning_rate: float, penalty: Penalty) -> None:
         groups: dict[Hashable, dict[str, Any]] = {}
         seen: set[Tensor] = set()
-        for term in potential.terms:
+        for term in map(innermost, potential.terms):
             for name, parameter in term.named_parameters():
                 if parameter.requires_grad and parameter not in seen:
                     seen.add(parameter)
@@ -128,11 +129,15 @@ def _average(state: State, name: str, value: Tensor, momentum: float) -> Tensor:
     return state[name].lerp_(value, 1 - momentum)
 
 
-def _plain(state: State, gradient: Tensor) -> Tensor:
+def _moments(state: State, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """Adam's two averages."""
     variances = _average(state, "square", gradient.square(), _SECOND_MOMENTUM)
-    if gradient.ndim > 1:
-        variances = variances + _DAMPING * variances.mean((1, 2), keepdim=True)
-    return _average(state, "mean", gradient, _MOMENTUM) / variances.sqrt().add_(1e-12)
+    return _average(state, "mean", gradient, _MOMENTUM), variances
+
+
+def _plain(state: State, gradient: Tensor) -> Tensor:
+    mean, variances = _moments(state, gradient)
+    return mean / variances.sqrt().add_(1e-12)
 
 
 def _together(state: State, gradient: Tensor) -> Tensor:
@@ -156,7 +161,9 @@ def _matrix(state: State, gradient: Tensor) -> Tensor:
             state["square"] = from_left.square() @ state["square"] @ from_right.square()
         state["left"], state["right"] = left, right
     left, right = state["left"], state["right"]
-    return torch.bmm(torch.bmm(left, _plain(state, torch.bmm(torch.bmm(left.mT, gradient), right))), right.mT)
+    mean, variances = _moments(state, torch.bmm(torch.bmm(left.mT, gradient), right))
+    damped = variances + _DAMPING * variances.mean((1, 2), keepdim=True)
+    return torch.bmm(torch.bmm(left, mean / damped.sqrt().add_(1e-12)), right.mT)
 
 
 def _axes(covariances: Tensor) -> Tensor:

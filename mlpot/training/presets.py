@@ -1,16 +1,19 @@
 """One recipe for each network, and what it takes from the data and the time given."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mlpot.batch import search_batch
 from mlpot.datasets.labelled import Frame
+from mlpot.datasets.samples import naming, spread
 from mlpot.errors import InputError
+from mlpot.geometry import Structure
 from mlpot.networks.base import Network
 from mlpot.networks.local import LocalNetwork
 from mlpot.networks.message_passing import MessagePassingNetwork
+from mlpot.terms.subset import innermost
 
 # In Å: the cutoffs to choose among. Where bonds are long, it is a multiple of their length instead.
 _CUTOFFS, _BONDS_IN_CUTOFF, _LONGEST_CUTOFF = (5.0, 5.5, 6.0), 2.1, 8.0
@@ -78,18 +81,20 @@ def preset_named(name: str) -> Preset:
 
 def recipe_for(terms: Sequence[Any]) -> Recipe:
     """That of the last network among `terms`, whether it is new or is being fine-tuned."""
-    recipes = [p.recipe for term in terms for p in PRESETS.values() if isinstance(term, p.network)]
+    recipes = [p.recipe for term in terms for p in PRESETS.values() if isinstance(innermost(term), p.network)]
     return recipes[-1] if recipes else Recipe()
 
 
-def choose_cutoff(preset: Preset, frames: Sequence[Frame]) -> float:
-    """In Å, from the distances in some of `frames`."""
+def choose_cutoff(
+    preset: Preset, frames: Sequence[Frame], members: Callable[[Structure], np.ndarray] | None = None
+) -> float:
+    """In Å, from the distances in some of `frames`: between all atoms, or between those that are members."""
     radius, rows = _CUTOFFS[-1], []
-    for index in np.unique(np.linspace(0, len(frames) - 1, 30).astype(int)):
-        try:
-            neighbors = search_batch(frames[index].structure, [radius]).neighborhood(radius)
-        except InputError as error:
-            raise InputError(f"{frames[index].place}: {error}") from error
+    for index in spread(len(frames), 30):
+        structure, _, _, place = frames[index]
+        with naming([place]):
+            structure = structure if members is None else structure.part(members(structure))
+            neighbors = search_batch(structure, [radius]).neighborhood(radius)
         rows += list(np.where(neighbors.mask.numpy(), neighbors.distances.numpy(), np.inf))
     bonds = [row.min() for row in rows if row.min() < np.inf] or [0.0]
     cheap = [c for c in _CUTOFFS if np.mean([(row < c).sum() for row in rows]) < preset.neighbors]

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from mlpot.datasets.samples import Sample, split_sample, sum_derivatives
 from mlpot.errors import CompileError
+from mlpot.networks.base import Network
 from mlpot.potential import Potential
 from mlpot.serving import CompileMode
+from mlpot.terms.subset import innermost
 from mlpot.training.compiled import CompiledLoss, Part, can_compile
 from mlpot.training.loss import Objective, loss_of, targets_of
 from mlpot.training.presets import RUN_OVER_COMPILING
@@ -26,7 +28,7 @@ _STEP_OVER_FORWARD = 3.0
 
 
 class LossRunner:
-    """Compiles the last term that can be, which is the network where there is one.
+    """Compiles one term: the last network, or else the last torch model.
 
     Args:
         potential: What is trained.
@@ -44,8 +46,18 @@ class LossRunner:
     ) -> None:
         self._potential, self._compile_seconds, self._seconds_left = potential, compile_seconds, seconds_left
         candidates = [term for term in potential.terms if can_compile(term)]
+        candidates.sort(key=lambda term: isinstance(innermost(term), Network))
         self._term = candidates[-1] if candidates and mode is not False else None
         self._is_required = self._is_wanted = mode is True
+        # Wrapped code is not called for atoms without neighbors, and a user's model may leave weights unused,
+        # but DDP waits for every gradient.
+        self._may_be_unused = [
+            parameter
+            for term in potential.terms
+            if not (term in candidates and isinstance(innermost(term), Network))
+            for parameter in term.parameters()
+            if parameter.requires_grad
+        ]
         self._times: list[float] = []
         self.compiled: CompiledLoss | None = None
         self.seconds_compiling = 0.0
@@ -56,9 +68,8 @@ class LossRunner:
         return self._term is not None and self._is_wanted and not (self.compiled and self.compiled.kernels)
 
     def __call__(self, sample: Sample, objective: Objective) -> Tensor:
-        # Wrapped code is not called for atoms without neighbors, but DDP waits for every gradient.
-        wrapped = [p for term in self._potential.terms if term._wraps_function for p in term.parameters()]
-        return sum((0 * parameter.sum() for parameter in wrapped), self._loss(sample, objective))
+        zeros = (0 * parameter.sum() for parameter in self._may_be_unused)
+        return sum(zeros, self._loss(sample, objective))
 
     def _loss(self, sample: Sample, objective: Objective) -> Tensor:
         if self._term is not None and self._is_wanted:

@@ -1,0 +1,49 @@
+"""A constant energy for each element."""
+
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import torch
+from ase.data import chemical_symbols
+from torch import Tensor, nn
+
+from mlpot.batch import Batch
+from mlpot.derivatives import Derivatives
+from mlpot.potential import Potential
+
+
+class Offsets(Potential):
+    """The data's zeros of energy, for a model that has no place of its own for them. Always in float64.
+
+    Args:
+        elements: Atomic numbers.
+    """
+
+    _can_compile = False
+    species_of: Tensor
+
+    def __init__(self, elements: Sequence[int]) -> None:
+        super().__init__(elements=elements)
+        numbers = list(self.elements or ())
+        self.offsets = nn.Parameter(torch.zeros(len(numbers), dtype=torch.float64))
+        species_of = torch.zeros(len(chemical_symbols), dtype=torch.int64)
+        species_of[numbers] = torch.arange(len(numbers))
+        self.register_buffer("species_of", species_of, persistent=False)
+
+    @property
+    def reach(self) -> float:
+        return 0.0
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.offsets[self.species_of[batch.numbers]]
+
+    def _differentiate(self, batch: Batch, engine: Callable[[Batch], Derivatives]) -> Derivatives:
+        """There is nothing to differentiate, or to compile."""
+        strain = batch.cells.new_zeros((len(batch.cells), 6))
+        return Derivatives(self(batch), torch.zeros_like(batch.positions), strain)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        exact = self.offsets.data
+        super()._apply(fn, recurse)
+        self.offsets.data = exact.to(self._precision.device)
+        return self

@@ -1,0 +1,39 @@
+"""The electrostatic potential and field that the charges around a region make at its atoms."""
+
+from dataclasses import dataclass
+
+import torch
+from ase.units import Bohr, Hartree
+from torch import Tensor
+
+from mlpot.batch import Batch, pair_vectors
+from mlpot.terms.regions import RegionBatch, fields_of
+
+# In Å. A force field's hydrogen may have no repulsion of its own, and the inputs must stay bounded.
+SOFT_CORE = 0.7
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SurroundedBatch(Batch):
+    """A region, and what it feels of the atoms that were left out."""
+
+    electrostatics: Tensor  # (atoms, 4) float64: the potential in V, then the field in V/Å
+
+
+def surrounded(batch: RegionBatch, cutoff: float) -> SurroundedBatch:
+    """Each charge q adds q S(x) / r, with x = r / cutoff and S = 1 - 7x/4 + 21x⁵/4 - 7x⁶ + 5x⁷/2.
+
+    That is zero at the cutoff with three derivatives, so the field gives continuous forces and Hessians.
+    Near by it differs from q / r by a constant, which cancels over a neutral molecule.
+    """
+    table = batch.surroundings
+    assert table is not None
+    components = pair_vectors(batch, table, batch.members)
+    squares = components[0].square() + components[1].square() + components[2].square()
+    softened = (squares.square() + SOFT_CORE**4).sqrt().sqrt()
+    x = (softened / cutoff).clamp(max=1)
+    strengths = torch.where(table.filled, batch.charges[table.indices], 0) * (Hartree * Bohr / cutoff)
+    potential = strengths * (1 / x - 7 / 4 + x**4 * (21 / 4 + x * (5 / 2 * x - 7)))
+    slopes = strengths * (x**3 * (21 + x * (15 * x - 35)) - 1 / (x * x)) * squares / (cutoff * softened**3)
+    columns = [values.sum(1) for values in (potential, *(slopes * each for each in components))]
+    return SurroundedBatch(**fields_of(batch.region()), electrostatics=torch.stack(columns, dim=1))

@@ -1,0 +1,163 @@
+"""Putting together the potential to train: from the options, the data, or a checkpoint."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from mlpot.errors import InputError
+from mlpot.networks.embedded import require_electrostatic_cutoff, with_electrostatics
+from mlpot.potential import Potential
+from mlpot.terms.selection import Selection
+from mlpot.terms.subset import Subset, members_of, with_innermost
+from mlpot.training.calibration import calibrate, recalibrate
+from mlpot.training.data import StructureDataModule
+from mlpot.training.energy_zeros import offsets_in, with_needed_offsets, with_offsets_for
+from mlpot.training.fine_tuning import covering, holder_of, is_calibrated, last_network, sum_of
+from mlpot.training.presets import choose_cutoff, preset_named
+
+_NEEDS_REGION = "electrostatic_cutoff needs a region: give region or region_tags"
+
+
+class Assembly:
+    """The arguments are `PotentialModule`'s. A method returns the potential that takes the given one's place.
+
+    Attributes:
+        is_fine_tuning: Whether the network came trained.
+    """
+
+    def __init__(
+        self,
+        preset: str | None,
+        cutoff: float | None,
+        region: Selection | None,
+        electrostatic_cutoff: float | None,
+    ) -> None:
+        if preset is not None:
+            preset_named(preset)
+        if electrostatic_cutoff is not None:
+            require_electrostatic_cutoff(electrostatic_cutoff)
+            if preset is not None and region is None:
+                raise InputError(_NEEDS_REGION)
+        self.preset, self.is_fine_tuning = preset, False
+        self._cutoff, self._region, self._electrostatic_cutoff = cutoff, region, electrostatic_cutoff
+        # The preset's name, its network's arguments and its region, once that is built.
+        self._settings: dict[str, Any] | None = None
+        self._has_added_offsets = False
+
+    def from_options(self, potential: Potential) -> Potential:
+        """With no preset, the region and the electrostatics are meant for the network that is given."""
+        if self.preset is not None or (self._region is None and self._electrostatic_cutoff is None):
+            return potential
+        if (network := last_network(potential)) is None:
+            raise InputError(
+                "a region and an electrostatic_cutoff are for a network, and there is none. "
+                "mlpot.Subset confines any other term"
+            )
+        old = holder_of(network, potential)
+        if self._electrostatic_cutoff is not None:
+            network = with_electrostatics(network, self._electrostatic_cutoff)
+        if self._region is not None:
+            new: Potential = Subset(network, **self._region.arguments())
+        elif not isinstance(new := with_innermost(old, network), Subset):
+            raise InputError(_NEEDS_REGION)
+        return sum_of([new if term is old else term for term in potential.terms])
+
+    def from_data(self, potential: Potential | None, data: StructureDataModule, stage: str) -> Potential:
+        """With its network built or adapted, and calibrated."""
+        if potential is not None and stage == "fit" and offsets_in(potential) is not None:
+            potential = with_offsets_for(potential, data._elements())
+        if self.preset is not None and self._settings is None:
+            potential = self._with_network(potential, self._chosen_settings(self.preset, data))
+            network = last_network(potential)
+            assert network is not None
+            calibrate(network, potential, data._representative_samples(potential))
+        assert potential is not None
+        return self._adapted(potential, data) if self.preset is None and stage == "fit" else potential
+
+    def with_offsets(
+        self, potential: Potential, data: StructureDataModule, agreed: Callable[[bool], bool]
+    ) -> Potential:
+        """See `with_needed_offsets`."""
+        result = with_needed_offsets(potential, data, agreed)
+        self._has_added_offsets = len(result.terms) > len(potential.terms)
+        return result
+
+    def summary(self, potential: Potential) -> str:
+        """What is about to be trained."""
+        network = last_network(potential)
+        models = [term for term in potential.terms if term is not offsets_in(potential)] or [potential]
+        term = models[-1] if network is None else holder_of(network, potential)
+        subject = f"preset {self.preset}" if self.preset else term._label
+        subject += f" on {self._region}" if self.preset and self._region else ""
+        cutoff = (network or potential).cutoff
+        count = sum(parameter.numel() for parameter in potential.parameters() if parameter.requires_grad)
+        return (
+            f"{'Fine-tuning' if self.is_fine_tuning else 'Training'} {subject}: "
+            + (f"cutoff {cutoff:g} Å, " if cutoff else "")
+            + f"{count:,} parameters"
+        )
+
+    def stored(self, potential: Potential) -> dict[str, Any]:
+        """What `from_checkpoint` needs, as plain data."""
+        offsets = offsets_in(potential)
+        return {
+            "network": self._settings,
+            "elements": (last_network(potential) or potential).elements,
+            "offsets": offsets and offsets.elements,
+        }
+
+    def from_checkpoint(
+        self, potential: Potential | None, stored: dict[str, Any], *, has_data: bool
+    ) -> Potential:
+        """With the terms of the run that `stored` is from, ready for its weights."""
+        ours, theirs = self._settings, stored["network"]
+        if ours is None and theirs is not None:
+            potential = self._with_network(potential, theirs)
+        elif ours is not None and (theirs is None or ours | {"seed": 0} != theirs | {"seed": 0}):
+            raise InputError(f"the checkpoint's network is {theirs}, but these data and options give {ours}")
+        elif potential is None:
+            raise InputError("the checkpoint's run started from a potential: give that as `potential`")
+        elif not has_data:
+            elements = stored.get("elements") or ()
+            potential = covering(potential, elements, elements)
+        # Whether offsets are needed depends on the first weights, which may differ from that run's.
+        if stored.get("offsets"):
+            return with_offsets_for(potential, stored["offsets"])
+        return sum_of(potential.terms[:-1]) if self._has_added_offsets else potential
+
+    def _chosen_settings(self, name: str, data: StructureDataModule) -> dict[str, Any]:
+        preset, region = preset_named(name), self._region
+        members = None if region is None else region.members
+        elements = data._elements(members)
+        cutoff = self._cutoff
+        if cutoff is None:
+            cutoff = choose_cutoff(preset, data._splits()["train"], members)
+        chosen = {"elements": elements, "cutoff": cutoff, "seed": torch.initial_seed() % 2**31}
+        if region is not None:
+            chosen |= {"region": region.arguments(), "electrostatic_cutoff": self._electrostatic_cutoff}
+        return {"preset": name} | preset.sizes | chosen
+
+    def _with_network(self, potential: Potential | None, settings: dict[str, Any]) -> Potential:
+        arguments = dict(settings)
+        region, charge_cutoff = arguments.pop("region", None), arguments.pop("electrostatic_cutoff", None)
+        network = preset_named(arguments.pop("preset")).network(**arguments)
+        if charge_cutoff is not None:
+            network = with_electrostatics(network, charge_cutoff)
+        term = network if region is None else Subset(network, **region)
+        self._settings = settings
+        return term if potential is None else potential + term
+
+    def _adapted(self, potential: Potential, data: StructureDataModule) -> Potential:
+        if (given := last_network(potential)) is None:
+            return potential
+        holder, self.is_fine_tuning = holder_of(given, potential), is_calibrated(given)
+        elements = data._elements(None if holder is given else partial(members_of, holder))
+        potential = covering(potential, data._elements(), elements)
+        network, samples = last_network(potential) or given, data._representative_samples(potential)
+        if self.is_fine_tuning:
+            recalibrate(network, potential, samples, sorted(set(elements).difference(given.elements or ())))
+        else:
+            calibrate(network, potential, samples)
+        return potential
