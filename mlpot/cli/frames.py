@@ -1,7 +1,7 @@
 """The options by which `relax` and `predict` are given structures. Adding them imports nothing heavy."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from mlpot.cli.potentials import potential_files
@@ -10,6 +10,8 @@ from mlpot.files import require_output
 
 if TYPE_CHECKING:
     from mlpot.simulation.unlabelled import Frame
+
+_ATOMS_HELD = 20_000
 
 
 def add_frame_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +32,16 @@ def frames_from(options: argparse.Namespace) -> Iterator["Frame"]:
     except InputError as error:
         # --units is a wrapped function's.
         raise InputError(str(error).replace("the units option", "--data-units")) from error
+
+
+def counted_frames(options: argparse.Namespace) -> tuple[int, Iterable["Frame"]]:
+    """Reads to the end first, so that a file that is cut off wastes no work. A large one is read again."""
+    held, count, atoms = [], 0, 0
+    for frame in frames_from(options):
+        count, atoms = count + 1, atoms + len(frame.atoms)
+        if atoms <= _ATOMS_HELD:
+            held.append(frame)
+    return count, held if len(held) == count else frames_from(options)
 
 
 def require_frame_output(options: argparse.Namespace) -> None:

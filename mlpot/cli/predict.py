@@ -12,7 +12,7 @@ _ATOMS_AT_ONCE = 4000
 def run(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="mlpot predict",
-        description="Label every frame with a potential's energy, forces and stress, in place of any old labels.",
+        description="Label every frame with a potential's energy, forces and stress, in place of old labels.",
     )
     add_potential_arguments(parser)
     add_frame_arguments(parser)

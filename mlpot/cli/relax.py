@@ -3,7 +3,7 @@
 import argparse
 import math
 
-from mlpot.cli.frames import add_frame_arguments, frames_from, require_frame_output
+from mlpot.cli.frames import add_frame_arguments, counted_frames, frames_from, require_frame_output
 from mlpot.cli.potentials import add_potential_arguments, potential_from
 from mlpot.errors import InputError, MLPotError
 
@@ -27,6 +27,9 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("--steps", type=int, default=1000, help="at most, for each frame; 1000 by default")
     parser.add_argument("--cell", action="store_true", help="also relax the cell, where it is periodic")
     parser.add_argument("--pressure", type=float, metavar="GPa", help="relax the cell under this pressure")
+    parser.add_argument(
+        "--plain-bfgs", action="store_true", help="take ASE's steps for molecules too: about 3 times as many"
+    )
     options = parser.parse_args(arguments)
     if not 0 < options.fmax < math.inf or options.steps < 0 or not math.isfinite(options.pressure or 0):
         raise InputError("--fmax must be positive, --steps zero or more, and --pressure a finite number")
@@ -40,15 +43,15 @@ def run(arguments: list[str]) -> None:
 
     require_frame_output(options)
     moves_cell = options.cell or options.pressure is not None
-    goal = Goal(options.fmax, options.steps, (options.pressure or 0) * GPa if moves_cell else None)
+    pressure = (options.pressure or 0) * GPa if moves_cell else None
+    goal = Goal(options.fmax, options.steps, pressure, guesses_hessian=not options.plain_bfgs)
     predictor = BatchPredictor(potential_from(options), options.compile, wants_stress=moves_cell)
-    # Read once before any work, so that a file that is cut off near its end wastes none.
-    count = sum(1 for _ in frames_from(options))
+    count, frames = counted_frames(options)
     if not frame_writer.holds_labels(options.output):
         if count > 1:
             raise InputError(f"cannot write {count:,} structures to {options.output}: use .xyz or .traj")
         frame_writer.require_format_for(options.output, next(frames_from(options)).atoms)
-    outcome = relax_to_file(frames_from(options), count, predictor, goal, options.output)
+    outcome = relax_to_file(frames, count, predictor, goal, options.output)
     print(f"{outcome.summary()}: wrote {options.output}")
     if outcome.problem():
         raise MLPotError(outcome.problem())

@@ -14,11 +14,13 @@ from ase.stress import full_3x3_to_voigt_6_stress, voigt_6_to_full_3x3_stress
 from mlpot.errors import InputError, MLPotError
 from mlpot.simulation.batching import BatchPredictor, Prediction, as_error, labelled
 from mlpot.simulation.bfgs import InverseBFGS, longest_row
+from mlpot.simulation.model_hessian import model_hessian
 
-# How many atoms are relaxed together. Their optimizers then take 100 MB at most.
+# How many atoms are relaxed together. Their optimizers then take 200 MB at most.
 ATOMS_IN_LOCKSTEP = 4000
 # BFGS keeps a matrix of (3 atoms)², so larger structures get ASE's limited-memory form.
 _LARGEST_FOR_BFGS = 300
+_MARKS = ("relax_status", "relax_error", "relax_steps", "relax_max_force")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Goal:
     fmax: float = 0.01  # eV/Å
     steps: int = 1000
     pressure: float | None = None  # eV/Å³; None keeps the cell fixed
+    guesses_hessian: bool = True  # for free molecules, in place of ASE's uniform one
 
 
 class _Found:
@@ -42,7 +45,7 @@ class _Found:
 
 
 class Relaxation:
-    """One structure on its way down. `result` is right whenever it is called, even after a Ctrl-C."""
+    """One structure on its way down. `finish` may be called at any point, even after a Ctrl-C."""
 
     def __init__(self, start: Atoms, goal: Goal) -> None:
         self._start, self._goal = start, goal
@@ -85,7 +88,7 @@ class Relaxation:
             self.status = "converged" if largest < self._goal.fmax else "unconverged"
             return False
         if isinstance(self._optimizer, InverseBFGS):
-            self._optimizer.step(forces)
+            self._optimizer.step(forces, found.energy)
         else:
             self._optimizer.step()
         return True
@@ -95,8 +98,12 @@ class Relaxation:
             raise InputError("a pressure needs a cell that is periodic in all three directions")
         if self._moves_cell:
             self._target = FrechetCellFilter(self.atoms)
-        small = len(self.atoms) <= _LARGEST_FOR_BFGS
-        self._optimizer = InverseBFGS(self._target) if small else LBFGS(self._target, logfile=None)
+        if len(self.atoms) > _LARGEST_FOR_BFGS:
+            self._optimizer = LBFGS(self._target, logfile=None)
+        elif self._goal.guesses_hessian and not (self.atoms.pbc.any() or self.atoms.constraints):
+            self._optimizer = InverseBFGS(self._target, model_hessian(self.atoms))
+        else:
+            self._optimizer = InverseBFGS(self._target)
 
     def _excess_stress(self, stress: np.ndarray | None) -> np.ndarray:
         """What drives the cell: the stress beyond the pressure, in the periodic directions alone."""
@@ -110,21 +117,19 @@ class Relaxation:
         projection = np.linalg.pinv(periodic) @ periodic
         return full_3x3_to_voigt_6_stress(projection @ voigt_6_to_full_3x3_stress(stress) @ projection)
 
-    def result(self) -> Atoms:
+    def finish(self) -> Atoms:
         """With its labels and marks. One that failed, or never began, is as it was given, with no labels."""
-        atoms = self._start.copy()
+        reached = None if self.error else self._reached
+        atoms = self.atoms if reached else self._start.copy()
         atoms.info = {key: value for key, value in atoms.info.items() if key not in _MARKS}
         atoms.info["relax_status"] = self.status
         if self.error:
             atoms.info["relax_error"] = self.error
-        if self.error or self._reached is None:
+        if reached is None:
             return atoms
-        steps, largest, atoms.positions, atoms.cell, found = self._reached
+        steps, largest, atoms.positions, atoms.cell, found = reached
         atoms.info |= {"relax_steps": steps, "relax_max_force": largest}
         return labelled(atoms, found)
-
-
-_MARKS = ("relax_status", "relax_error", "relax_steps", "relax_max_force")
 
 
 def relax_together(

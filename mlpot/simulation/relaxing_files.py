@@ -17,6 +17,7 @@ from mlpot.simulation.relaxation import ATOMS_IN_LOCKSTEP, Goal, Relaxation, rel
 from mlpot.simulation.unlabelled import Frame
 
 _STATUSES = ("converged", "unconverged", "failed", "interrupted")
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Outcome:
@@ -62,7 +63,7 @@ def relax_to_file(
             after_step = partial(_show, bar, outcome.counts.total() + len(group))
             stop.attempt(partial(relax_together, relaxations, predictor, after_step))
             for relaxation, frame in zip(relaxations, group, strict=True):
-                write(relaxation.result())
+                write(relaxation.finish())
                 outcome.add(relaxation, frame.place)
         if outcome.counts["failed"] == outcome.counts.total():
             raise InputError(outcome.problem())
@@ -107,6 +108,3 @@ class _Stop:
                     work()
             finally:
                 self._working = False
-
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
