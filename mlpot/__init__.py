@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from mlpot.batch import Batch
     from mlpot.calculator import MLPotCalculator
     from mlpot.checking import check
+    from mlpot.curvature.elasticity import elastic_constants
+    from mlpot.curvature.hessians import estimate_laplacian, hessian, hessian_vector_product, laplacian
     from mlpot.datasets.reading import read
     from mlpot.errors import MLPotError
     from mlpot.legacy.pair import wrap_pair
@@ -26,6 +28,11 @@ __all__ = [
     "MLPotError",
     "Potential",
     "check",
+    "elastic_constants",
+    "estimate_laplacian",
+    "hessian",
+    "hessian_vector_product",
+    "laplacian",
     "load",
     "read",
     "save",
@@ -41,6 +48,11 @@ _HOMES = {
     "MLPotError": "errors",
     "Potential": "potential",
     "check": "checking",
+    "elastic_constants": "curvature.elasticity",
+    "estimate_laplacian": "curvature.hessians",
+    "hessian": "curvature.hessians",
+    "hessian_vector_product": "curvature.hessians",
+    "laplacian": "curvature.hessians",
     "load": "store",
     "read": "datasets.reading",
     "save": "store",
@@ -48,15 +60,16 @@ _HOMES = {
     "wrap_site": "legacy.site",
     "wrap_pair": "legacy.pair",
 }
+_PACKAGES = ("func", "terms", "testing", "training")
 
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"mlpot.{_HOMES[name]}"), name)
-    if name in ("func", "testing", "training"):
+    if name in _PACKAGES:
         return import_module(f"mlpot.{name}")
     raise AttributeError(f"module 'mlpot' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "func", "testing", "training", "__version__"]
+    return [*__all__, *_PACKAGES, "__version__"]

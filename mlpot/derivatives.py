@@ -1,6 +1,6 @@
 """The one derivative engine: forces and virial are `torch.func.grad` of a potential's energy."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mlpot.batch import Batch, pair_vectors
+from mlpot.batch import Batch, Components, pair_vectors
 from mlpot.errors import InputError
 from mlpot.potential import Potential
 
@@ -42,14 +42,10 @@ def add_up(terms: Iterable[Derivatives]) -> Derivatives:
     return Derivatives(*(sum(rest, first) for first, *rest in zip(*terms, strict=True)))
 
 
-def differentiate_term(energy: Callable[[Batch], Tensor], batch: Batch) -> Derivatives:
-    """One term, on a batch narrowed to its cutoff. This is the function that gets compiled.
-
-    The pair vectors are an independent variable beside positions and cells, and the chain rule back to
-    the atoms is applied here, by a gather.
-    """
-    table = next(iter(batch._tables.values()), None)
-    vectors = () if table is None else pair_vectors(batch, table)
+def _gradients(
+    energy: Callable[[Batch], Tensor], batch: Batch, vectors: Components
+) -> tuple[tuple[Tensor, ...], Tensor]:
+    """By positions, cells and each component of the pair vectors, as if independent; and the energies."""
 
     def total(variables: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         positions, cells, *pairs = variables
@@ -59,8 +55,24 @@ def differentiate_term(energy: Callable[[Batch], Tensor], batch: Batch) -> Deriv
             raise InputError(f"forward must return one energy per atom, of shape (atoms,), not {found}")
         return energies.sum(), energies.double()
 
-    gradients, energies = torch.func.grad(total, has_aux=True)((batch.positions, batch.cells, *vectors))
-    by_position, by_cell, *by_vector = gradients
+    return torch.func.grad(total, has_aux=True)((batch.positions, batch.cells, *vectors))
+
+
+def _pair_virials(vectors: Sequence[Tensor], gradients: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Six times (atoms, slots)."""
+    for row, column in zip(VOIGT_ROWS, VOIGT_COLUMNS, strict=True):
+        yield vectors[row] * gradients[column] + vectors[column] * gradients[row]
+
+
+def differentiate_term(energy: Callable[[Batch], Tensor], batch: Batch) -> Derivatives:
+    """One term, on a batch narrowed to its cutoff. This is the function that gets compiled.
+
+    The pair vectors are an independent variable beside positions and cells, and the chain rule back to
+    the atoms is applied here, by a gather.
+    """
+    table = next(iter(batch._tables.values()), None)
+    vectors = () if table is None else pair_vectors(batch, table)
+    (by_position, by_cell, *by_vector), energies = _gradients(energy, batch, vectors)
     forces = -by_position
     strain = batch.sum_per_structure(batch.positions[:, :, None] * by_position[:, None, :])
     strain = strain + (batch.cells[..., None] * by_cell[:, :, None]).sum(1)
@@ -69,9 +81,23 @@ def differentiate_term(energy: Callable[[Batch], Tensor], batch: Batch) -> Deriv
         forces = forces + torch.stack(
             [(g - g[table.indices, table.mirrors]).sum(1) for g in by_vector], dim=1
         )
-        per_atom = [
-            (vectors[row] * by_vector[column] + vectors[column] * by_vector[row]).sum(1) / 2
-            for row, column in zip(VOIGT_ROWS, VOIGT_COLUMNS, strict=True)
-        ]
+        per_atom = [values.sum(1) / 2 for values in _pair_virials(vectors, by_vector)]
         strain = strain + torch.stack([batch.sum_per_structure(values) for values in per_atom], dim=1)
     return Derivatives(energies, forces, strain)
+
+
+def atom_strain_gradients(term: Potential, batch: Batch) -> Tensor | None:
+    """(atoms, 6) eV, with half of each pair's virial on either atom. `batch` is narrowed to the term.
+
+    None for a term that reads positions or the cell themselves, which has no such split.
+    """
+    if term.cutoff is None:
+        return None
+    term._admit(batch)
+    table = batch._table(term.cutoff)
+    vectors = pair_vectors(batch, table)
+    (by_position, by_cell, *by_vector), _ = _gradients(term, batch, vectors)
+    if by_position.any() or by_cell.any():
+        return None
+    virials = torch.stack(list(_pair_virials(vectors, by_vector)), dim=-1)
+    return (virials + virials[table.indices, table.mirrors]).sum(1) / 4

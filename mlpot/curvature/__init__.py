@@ -1,0 +1,1 @@
+"""Second derivatives of any potential, term by term."""
