@@ -117,7 +117,8 @@ def _conserved_motions(atoms: Atoms) -> list[tuple[Callable[..., None], int]]:
     # Away from any symmetric point, where the forces would cancel anyway.
     probe.positions += random.normal(0, 0.01, (len(atoms), 3)) + random.normal(0, 0.02, 3)
     probe.calc = atoms.calc
-    forces, arms = probe.get_forces(md=True), probe.positions - probe.get_center_of_mass()
+    probe.constraints = [each for each in probe.constraints if type(each).__name__ not in RIGID_BONDS]
+    forces, arms = probe.get_forces(), probe.positions - probe.get_center_of_mass()
     negligible = _NEGLIGIBLE * np.linalg.norm(forces)
     if np.linalg.norm(forces.sum(axis=0)) > negligible:
         return []
