@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import mlpot
 from calculators import lennard_jones
 from mlpot import serving
-from mlpot.stepping import runner
+from mlpot.stepping import recheck
 from tests.helpers import assert_same, evaluate, network, served, silicon_carbide, used_kernels
 
 CUTOFF, EVERYTHING = 2.5, ("energy", "energies", "forces", "stress")
@@ -149,7 +149,7 @@ def test_auto_starts_eagerly_and_compiles_once_the_work_adds_up_or_at_once_for_m
 
 
 def test_a_changed_value_never_outlives_its_kernel(monkeypatch):
-    monkeypatch.setattr(runner, "RECHECK_RATIO", 1e-9)
+    monkeypatch.setattr(recheck, "RECHECK_RATIO", 1e-9)
     watched, hidden, atoms = [1.0], bytearray([1]), silicon_carbide()
     calculator = mlpot.MLPotCalculator(
         mlpot.wrap_pair(lambda r: watched[0] * hidden[0] / r, 3.0), compile=True

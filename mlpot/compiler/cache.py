@@ -12,7 +12,8 @@ import shutil
 import subprocess
 import tempfile
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -75,13 +76,39 @@ def load_library(source: str, may_build: bool = True) -> ctypes.CDLL:
         raise CompileError("kernels are built only on Linux and macOS")
     name = hashlib.sha256("\0".join([source, *_FLAGS, _machine()]).encode()).hexdigest()[:40] + ".so"
     folder = cache_folder()
+    if library := _stored(folder, name):
+        return library
+    if not may_build:
+        raise NotCachedError("it has not been built yet")
+    with _turn_to_build(folder, name):
+        return _stored(folder, name) or _build_and_keep(source, folder, name)
+
+
+def _stored(folder: Path | None, name: str) -> ctypes.CDLL | None:
     if folder is not None:
         with suppress(OSError):
             stored = (folder / name).read_bytes()
             if hashlib.sha256(stored[:-_DIGEST_BYTES]).digest() == stored[-_DIGEST_BYTES:]:
                 return ctypes.CDLL(str(folder / name))
-    if not may_build:
-        raise NotCachedError("it has not been built yet")
+    return None
+
+
+@contextmanager
+def _turn_to_build(folder: Path | None, name: str) -> Iterator[None]:
+    """So that the ranks of a parallel run start one compiler, not one each. Without locks, each builds."""
+    import fcntl
+
+    with ExitStack() as stack:
+        if folder is not None:
+            with suppress(OSError):
+                lock = folder / f"{name}.lock"
+                stream = stack.enter_context(lock.open("ab"))
+                stack.callback(lock.unlink, missing_ok=True)
+                fcntl.flock(stream, fcntl.LOCK_EX)
+        yield
+
+
+def _build_and_keep(source: str, folder: Path | None, name: str) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory(prefix="mlpot-") as scratch:
         built = Path(scratch, name)
         _build(source, built)

@@ -1,1 +1,1 @@
-"""The MD step of a local term on the CPU: a neighbor list and a force loop in C++, around its kernel."""
+"""The MD step of a local term on the CPU: C++ loops around its kernels, over our own list or given pairs."""

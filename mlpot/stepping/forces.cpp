@@ -1,8 +1,5 @@
-// Feeding neighbors to a term's kernels, and summing their gradients into forces and virial.
-// It knows no potential. It follows lanes.h, points.h and neighbor_list.h in one translation unit.
-
-// The squared distance of two atoms at one point.
-static const R COINCIDENT = 1e-12;
+// A term's kernels over our own neighbor list, with their gradients summed into forces and virial.
+// It follows lanes.h, points.h, feeding.h and neighbor_list.h in one translation unit.
 
 // Reads four indices ahead, so that the CPU knows early where `work` will write.
 template <class Work> INLINE void in_fours(const int *indices, int k, int end, Work work) {
@@ -13,39 +10,41 @@ template <class Work> INLINE void in_fours(const int *indices, int k, int end, W
     for (; k < end; k++) work(k, indices[k]);
 }
 
-struct Loaded { Kernel run = nullptr; const double *numbers; void *const *tables; long work; };
-
-// Atoms with one count of neighbors, waiting until there is one for each lane.
-struct Waiting {
-    int filled = 0, centers[LANES];
-    std::vector<int> neighbors;  // (lanes, count)
-    std::vector<V> vectors, numbers;
-    V number;
-};
-
 // Aligned, so that no two threads write to one line of the cache.
 struct alignas(64) Worker {
     // Minus the force in x, y and z, and the energy, of each image that its share touches.
     std::vector<Point> sums;
-    std::vector<V> work, values;
-    std::vector<int> near;
     std::vector<double> squares;
-    std::vector<Waiting> waiting;
-    // For each count of neighbors that has no kernel, an atom that needs one; else -1.
-    std::vector<int> missing;
     Point virial[3];
     double energy;
-    bool fault, coincide;
 };
 
-struct Stepper {
+// For a `Feeder`. Centers and neighbors are both images.
+struct ImageSites {
+    const Point *points;
+    const Image *images;
+    const double *numbers;
+    Point *sums;
+
+    int atom(int center) const { return images[center].atom; }
+    Point vector(int center, int other) const { return points[other] - points[center]; }
+    double number(int center) const { return numbers[atom(center)]; }
+    double neighbor_number(int other) const { return number(other); }
+
+    template <class Gradient> __attribute__((always_inline)) void take(int center, const int *near, int count, double energy, Gradient gradient) const {
+        Point own = {0, 0, 0, energy};
+        in_fours(near, 0, count, [&](int slot, int other) {
+            const Point term = gradient(slot);
+            sums[other] += term, own -= term;
+        });
+        sums[center] += own;
+    }
+};
+
+struct Stepper : Loop {
     NeighborList list;
-    // By the count of neighbors. A pair kernel is the one for a count of zero.
-    std::vector<Loaded> kernels;
     // For each atom; null where the kernels do not read them.
     const double *numbers = nullptr, *charges = nullptr, *offsets = nullptr;
-    // Takes the second number that a site's kernel gives; null where it gives none.
-    double *companions = nullptr;
     std::vector<Worker> workers;
 
     // The neighbors of one center that are inside the cutoff, and their squared distances.
@@ -56,37 +55,25 @@ struct Stepper {
         return keep_below(list.cutoff * list.cutoff, listed, worker.squares.data(), count, near, squares);
     }
 
-    // Lanes are pairs. The kernel maps r², two numbers and two charges to the energy and its slope by r².
-    void run_pairs(const Share &share, Worker &worker) const {
-        const int enough = 256, room = (enough + share.longest + SPARE) / LANES + 2;
-        const Loaded &kernel = kernels[0];
-        worker.values.resize(7 * room), worker.near.resize(room * LANES), worker.work.resize(kernel.work);
-        V *io[7];
-        for (int field = 0; field < 7; field++) io[field] = &worker.values[field * room];
-        R *squares = (R *)io[0], *energies = (R *)io[5], *slopes = (R *)io[6];
+    void run_pairs(const Share &share, Worker &worker, Feeder &feeder) const {
+        feeder.start_pairs(kernels, share.longest);
+        R *squares = feeder.field(SQUARES), *energies = feeder.field(ENERGIES), *slopes = feeder.field(SLOPES);
         const Point *points = list.points.data();
         Point *sums = worker.sums.data() - share.low;
-        int *near = worker.near.data(), ends[enough];
+        int *near = feeder.near.data(), ends[Feeder::ENOUGH];
         for (long first = 0, total = share.centers.size(); first < total;) {
             int used = 0, atoms = 0;
-            while (used < enough && atoms < enough && first + atoms < total) {
+            while (used < Feeder::ENOUGH && atoms < Feeder::ENOUGH && first + atoms < total) {
                 int found = inside(share, first + atoms, worker, near + used, squares + used);
-                for (int field = 1; field < 5; field += 2)
-                    if (const double *facts = field == 1 ? numbers : charges)
+                for (int field : {NUMBERS, CHARGES})
+                    if (const double *facts = field == NUMBERS ? numbers : charges)
                         for (int k = used; k < used + found; k++) {
-                            ((R *)io[field])[k] = facts[list.images[share.centers[first + atoms]].atom];
-                            ((R *)io[field + 1])[k] = facts[list.images[near[k]].atom];
+                            feeder.field(field)[k] = facts[list.images[share.centers[first + atoms]].atom];
+                            feeder.field(field + 1)[k] = facts[list.images[near[k]].atom];
                         }
                 ends[atoms++] = used += found;
             }
-            const int blocks = (used + LANES - 1) / LANES;
-            // Spare lanes repeat a real pair, so that they are as harmless as it is.
-            for (int field = 0; field < 5; field++)
-                for (int k = used; k < blocks * LANES; k++) ((R *)io[field])[k] = ((R *)io[field])[0];
-            I coincide = {};
-            for (int block = 0; block < blocks; block++) coincide |= io[0][block] < COINCIDENT;
-            worker.coincide |= any(coincide);
-            worker.fault |= kernel.run(blocks, kernel.numbers, kernel.tables, worker.work.data(), io);
+            feeder.run_pairs(kernels, used);
             for (int atom = 0, k = 0; atom < atoms; atom++) {
                 const int center = share.centers[first + atom];
                 // The fourth entry of a difference is then what the pair's energy is multiplied by.
@@ -104,83 +91,26 @@ struct Stepper {
         }
     }
 
-    // Lanes are atoms. The kernel maps (count, 3) vectors and the numbers to the energy and its gradient.
-    void run_sites(const Share &share, Worker &worker) const {
-        worker.waiting.resize(std::max<size_t>(worker.waiting.size(), share.longest + 1));
-        worker.near.resize(share.longest + SPARE), worker.values.resize(4 * share.longest + 2);
-        worker.missing.assign(share.longest + 1, -1);
-        const Point *points = list.points.data();
-        for (long k = 0, total = share.centers.size(); k < total; k++) {
-            R *squares = (R *)worker.values.data();
-            const int count = inside(share, k, worker, worker.near.data(), squares), center = share.centers[k];
-            for (int slot = 0; slot < count; slot++) worker.coincide |= squares[slot] < COINCIDENT;
-            if (count >= (int)kernels.size() || !kernels[count].run) {
-                worker.missing[count] = list.images[center].atom;
-                continue;
-            }
-            Waiting &group = worker.waiting[count];
-            if (group.vectors.empty())
-                group.vectors.resize(3 * count + 1), group.numbers.resize(count + 1), group.neighbors.resize(LANES * count + 1);
-            const int lane = group.filled++, *near = worker.near.data();
-            group.centers[lane] = center;
-            R *vectors = (R *)group.vectors.data() + lane;
-            int *kept = &group.neighbors[lane * count];
-            for (int slot = 0; slot < count; slot++, vectors += 3 * LANES) {
-                Point vector = points[kept[slot] = near[slot]] - points[center];
-                vectors[0] = vector[0], vectors[LANES] = vector[1], vectors[2 * LANES] = vector[2];
-            }
-            if (numbers) {
-                group.number[lane] = numbers[list.images[center].atom];
-                for (int slot = 0; slot < count; slot++) group.numbers[slot][lane] = numbers[list.images[near[slot]].atom];
-            }
-            if (group.filled == LANES) run_group(count, share, worker);
-        }
-        for (int count = 0; count <= share.longest; count++)
-            if (worker.waiting[count].filled) run_group(count, share, worker);
-    }
-
-    void run_group(int count, const Share &share, Worker &worker) const {
-        Waiting &group = worker.waiting[count];
-        const Loaded &kernel = kernels[count];
-        // Spare lanes repeat a real atom, so that they are as harmless as it is.
-        for (int lane = group.filled; lane < LANES; lane++) {
-            for (V &entry : group.vectors) entry[lane] = entry[0];
-            for (V &entry : group.numbers) entry[lane] = entry[0];
-            group.number[lane] = group.number[0];
-        }
-        if ((long)worker.work.size() < kernel.work) worker.work.resize(kernel.work);
-        V *energy = worker.values.data(), *companion = energy + 1 + 3 * count;
-        V *io[] = {group.vectors.data(), &group.number, group.numbers.data(), energy, energy + 1, companion};
-        worker.fault |= kernel.run(1, kernel.numbers, kernel.tables, worker.work.data(), io);
-        Point *sums = worker.sums.data() - share.low;
-        for (int lane = 0; lane < group.filled; lane++) {
-            const R *gradient = (const R *)(energy + 1) + lane;
-            const int *near = &group.neighbors[lane * count];
-            Point own = {0, 0, 0, (*energy)[lane]};
-            in_fours(near, 0, count, [&](int slot, int other) {
-                const R *entry = gradient + 3 * LANES * slot;
-                Point term = {entry[0], entry[LANES], entry[2 * LANES], 0};
-                sums[other] += term, own -= term;
-            });
-            sums[group.centers[lane]] += own;
-            if (companions) companions[list.images[group.centers[lane]].atom] = (*companion)[lane];
-        }
-        group.filled = 0;
+    void run_sites(const Share &share, Worker &worker, Feeder &feeder) const {
+        const ImageSites sites = {list.points.data(), list.images.data(), numbers, worker.sums.data() - share.low};
+        feeder.start_sites(share.longest);
+        for (long k = 0, total = share.centers.size(); k < total; k++)
+            feeder.add_site(kernels, sites, share.centers[k], inside(share, k, worker, feeder.near.data(), feeder.field(SQUARES)));
+        feeder.finish_sites(kernels, sites);
     }
 
     // `results` takes the energy, six strain gradients, (atoms, 3) forces and (atoms,) energies.
     Status step(const double *positions, int threads, double *results) {
         if (Status status = list.update(positions, threads)) return status;
-        if (list.half && kernels.empty()) return NEEDS_KERNELS;
-        workers.resize(threads);
+        if (pairs && !kernels.has(0)) return NEEDS_KERNELS;
+        workers.resize(threads), feeders.resize(threads);
         on_threads(threads, [&](int thread) {
             const Share &share = list.shares[thread];
             Worker &worker = workers[thread];
             worker.sums.resize(share.high - share.low);
             std::memset(worker.sums.data(), 0, worker.sums.size() * sizeof(Point));
             worker.squares.resize(share.longest + SPARE);
-            worker.fault = worker.coincide = false;
-            list.half ? run_pairs(share, worker) : run_sites(share, worker);
+            pairs ? run_pairs(share, worker, feeders[thread]) : run_sites(share, worker, feeders[thread]);
             Point virial[3] = {};
             const Point *sum = worker.sums.data();
             for (const Point *point = list.points.data() + share.low, *end = point + worker.sums.size(); point < end; point++, sum++)
@@ -206,20 +136,16 @@ struct Stepper {
             workers[thread].energy = energy;
         });
         Point virial[3] = {};
-        bool fault = false;
         results[0] = 0;
         for (const Worker &worker : workers) {
-            if (worker.coincide) return BAD_STRUCTURE;
-            for (int atom : worker.missing)
-                if (atom >= 0) return NEEDS_KERNELS;
-            results[0] += worker.energy, fault |= worker.fault;
+            results[0] += worker.energy;
             for (int axis = 0; axis < 3; axis++) virial[axis] += worker.virial[axis];
         }
         const int rows[] = {0, 1, 2, 1, 0, 0}, columns[] = {0, 1, 2, 2, 2, 1};
         double all = results[0];
         for (int k = 0; k < 6; k++) all += results[1 + k] = (virial[rows[k]][columns[k]] + virial[columns[k]][rows[k]]) / 2;
         // A gradient that is not finite reaches the virial.
-        return fault || !std::isfinite(all) ? NOT_FINITE : DONE;
+        return outcome(all);
     }
 };
 
@@ -228,19 +154,15 @@ extern "C" {
 Stepper *create(double cutoff, double skin, int pairs, int most_neighbors) {
     Stepper *stepper = new Stepper;
     NeighborList &list = stepper->list;
-    list.cutoff = cutoff, list.skin = skin, list.half = pairs, list.most_neighbors = most_neighbors;
+    list.cutoff = cutoff, list.skin = skin, list.half = stepper->pairs = pairs, list.most_neighbors = most_neighbors;
     return stepper;
 }
-
-void destroy(Stepper *stepper) { delete stepper; }
 
 void set_atoms(Stepper *stepper, long count, const double *numbers, const double *charges, const double *offsets) {
     if (count != stepper->list.count) stepper->list.threads = 0;
     stepper->list.count = count;
     stepper->numbers = numbers, stepper->charges = charges, stepper->offsets = offsets;
 }
-
-void set_companions(Stepper *stepper, double *companions) { stepper->companions = companions; }
 
 // `basis` has the periodic vectors, and any others that complete them.
 void set_cell(Stepper *stepper, const double *basis, const bool *periodic) {
@@ -249,31 +171,13 @@ void set_cell(Stepper *stepper, const double *basis, const bool *periodic) {
     std::copy(basis, basis + 9, list.basis), std::copy(periodic, periodic + 3, list.periodic);
 }
 
-void set_kernel(Stepper *stepper, int count, Kernel run, const double *numbers, void *const *tables, long work) {
-    if ((int)stepper->kernels.size() <= count) stepper->kernels.resize(count + 1);
-    stepper->kernels[count] = {run, numbers, tables, work};
-}
-
-void drop_kernels(Stepper *stepper) { stepper->kernels.clear(); }
-
-// -1 where memory ran out.
 int step(Stepper *stepper, const double *positions, int threads, double *results) {
     try {
         return stepper->step(positions, threads, results);
     } catch (const std::bad_alloc &) {
         stepper->list.threads = 0;
-        return -1;
+        return OUT_OF_MEMORY;
     }
-}
-
-// An atom that the last step had no kernel for, and that still has none; or -1.
-int atom_without_kernel(const Stepper *stepper) {
-    if (stepper->list.half) return stepper->kernels.empty() ? 0 : -1;
-    for (const Worker &worker : stepper->workers)
-        for (size_t count = 0; count < worker.missing.size(); count++)
-            if (worker.missing[count] >= 0 && (count >= stepper->kernels.size() || !stepper->kernels[count].run))
-                return worker.missing[count];
-    return -1;
 }
 
 // One atom's neighbors at the last step, found without the list. Gives their count, and fills in `room` at most.

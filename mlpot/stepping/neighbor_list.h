@@ -1,13 +1,4 @@
 // Atoms and their periodic images, sorted in space, with a list of the pairs within reach.
-#include <algorithm>
-#include <cmath>
-#include <cstring>
-#include <vector>
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
-enum Status { DONE, NEEDS_KERNELS, NOT_FINITE, BAD_STRUCTURE };
 
 struct Image { int atom, shift[3]; };
 
@@ -18,12 +9,6 @@ struct alignas(64) Share {
     // The images that its atoms touch.
     int low = 0, high = 0, longest = 0;
 };
-
-template <class Work> static void on_threads(int threads, Work work) {
-    if (threads == 1) return work(0);
-#pragma omp parallel for num_threads(threads) schedule(static, 1)
-    for (int thread = 0; thread < threads; thread++) work(thread);
-}
 
 static void invert(const double *m, double *inverse) {
     auto minor = [&](int i, int j) {
