@@ -15,6 +15,7 @@ from ase.constraints import ExternalForce, FixAtoms, FixBondLengths, FixCartesia
 from ase.md.verlet import VelocityVerlet
 
 import mlpot
+from calculators.lennard_jones import pair_energy
 from tests.helpers import ROOT, network, silicon_carbide
 from tests.md_helpers import argon, error_line, frames, log, md, on, workspace  # noqa: F401
 
@@ -178,6 +179,23 @@ def test_too_long_a_step_is_caught_as_it_runs_away(capsys):
     step = int(re.search(r"stopped at step (\d+): the temperature ran away", error_line(capsys))[1])
     assert log()["step"][-1] == step - 1 == frames("md.last.traj")[-1].info["step"]
     assert log()["temperature_K"].max() < 5500
+
+
+def test_a_committee_stops_where_it_disagrees_and_goes_on_under_a_higher_limit(capsys):
+    for name, epsilon in (("a.mlpot", 0.0094), ("b.mlpot", 0.0114)):
+        mlpot.save(mlpot.wrap_pair(pair_energy, 8.0, params={"epsilon": epsilon, "sigma": 3.4}), name)
+    committee = ["a.mlpot", "b.mlpot", "argon.xyz", "--trust-code", "--no-compile"]
+    options = "--ensemble nve --temperature 60 --timestep 10 --steps 20 --log-every 1 --output md.xyz"
+    assert md(f"{options} --max-uncertainty 0.005", committee) == 1
+    step = int(re.search(r"step (\d+): the force on atom \d+ \(Ar\) is uncertain", error_line(capsys))[1])
+    (uncertain,) = frames("md.uncertain.xyz")
+    assert log()["step"][-1] == frames("md.last.xyz")[-1].info["step"] == step - 1 > 2
+    assert log()["uncertainty_eV_per_A"].max() < 0.005 < uncertain.arrays["uncertainties"].max()
+    # The mean of the two is the usual argon.
+    np.testing.assert_allclose(uncertain.get_forces(), reference().get_forces(uncertain), atol=1e-12)
+    assert md("--restart --max-uncertainty inf --output md.xyz", committee) == 0
+    assert log()["step"].tolist() == list(range(21))
+    assert log()["uncertainty_eV_per_A"][step] == pytest.approx(uncertain.info["uncertainty"])
 
 
 def constrained(constraint, cell=None):
