@@ -9,7 +9,7 @@ from scipy import sparse
 
 _BLOCKS_BEFORE_MERGING = 500_000
 
-# Atoms, (sites, members), with their (sites, members, members, 3, 3) blocks.
+# Atoms, (sites, members), with their symmetric (sites, members, members, 3, 3) blocks.
 Blocks = Iterable[tuple[np.ndarray, np.ndarray]]
 # Consecutive rows of the whole matrix, each (rows, 3 atoms).
 Rows = Iterable[np.ndarray]
@@ -23,15 +23,11 @@ class Assembly(Protocol):
 
 class Dense:
     def from_blocks(self, blocks: Blocks, atoms: int) -> np.ndarray:
-        total = np.zeros((atoms * atoms, 9))
+        matrix = np.zeros((3 * atoms, 3 * atoms))
         for members, values in blocks:
-            _add_rows(total, _places(members, atoms), values)
-        total = total.reshape(atoms, atoms, 3, 3)
-        matrix = np.empty((atoms, 3, atoms, 3))
-        for row, column in np.ndindex(3, 3):
-            np.add(total[:, :, row, column], total[:, :, column, row].T, out=matrix[:, row, :, column])
-        matrix /= 2
-        return matrix.reshape(3 * atoms, 3 * atoms)
+            rows = 3 * members[:, :, None, None] + np.arange(3)
+            _add_rows(matrix.reshape(-1, 3), (rows * atoms + members[:, None, :, None]).ravel(), values)
+        return matrix
 
     def from_rows(self, rows: Rows, atoms: int) -> np.ndarray:
         matrix = np.concatenate(list(rows)) / 2
@@ -42,17 +38,15 @@ class Sparse:
     def from_blocks(self, blocks: Blocks, atoms: int) -> sparse.csr_array:
         parts, waiting = [(np.zeros(0, int), np.zeros((0, 9)))], 0
         for members, values in blocks:
-            parts.append((_places(members, atoms), values.reshape(-1, 9)))
+            parts.append(((members[:, :, None] * atoms + members[:, None]).ravel(), values.reshape(-1, 9)))
             waiting += len(parts[-1][0])
             # Sites share most of their entries, so unmerged they would take several times the memory.
             if waiting > max(len(parts[0][0]), _BLOCKS_BEFORE_MERGING):
                 parts, waiting = [_merged(parts)], 0
         places, values = _merged(parts)
         starts = np.searchsorted(places, atoms * np.arange(atoms + 1))
-        matrix = sparse.bsr_array(
-            (values.reshape(-1, 3, 3) / 2, places % atoms, starts), (3 * atoms, 3 * atoms)
-        )
-        return sparse.csr_array(matrix + matrix.T)
+        layout = values.reshape(-1, 3, 3), places % atoms, starts
+        return sparse.csr_array(sparse.bsr_array(layout, (3 * atoms, 3 * atoms)))
 
     def from_rows(self, rows: Rows, atoms: int) -> sparse.csr_array:
         matrix = sparse.vstack([sparse.csr_array(each / 2) for each in rows])
@@ -74,13 +68,11 @@ class Trace:
         return total
 
 
-def _places(members: np.ndarray, atoms: int) -> np.ndarray:
-    return (members[:, :, None] * atoms + members[:, None]).ravel()
-
-
 def _add_rows(total: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
     # NumPy's `add.at` takes ten times as long on whole rows.
-    torch.from_numpy(total).index_add_(0, torch.from_numpy(rows), torch.from_numpy(values).reshape(-1, 9))
+    torch.from_numpy(total).index_add_(
+        0, torch.from_numpy(rows), torch.from_numpy(values).reshape(len(rows), total.shape[1])
+    )
 
 
 def _merged(parts: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:

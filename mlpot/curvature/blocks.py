@@ -60,6 +60,8 @@ class LocalCurvature:
         if not is_smooth(term):
             for group, multiply in self._groups:
                 self._verify(group, multiply)
+            if not pairs and self._groups:
+                self._require_fresh(*self._groups[-1])
 
     def products(self, directions: np.ndarray) -> np.ndarray:
         """The Hessian times each of (directions, atoms, 3)."""
@@ -139,27 +141,32 @@ class LocalCurvature:
 
     def _verify(self, group: Group, multiply: Multiply) -> None:
         along, across = np.random.default_rng(0).uniform(-1, 1, (2, *group.vectors.shape))
-        slopes, products = multiply(group, along)
 
         def slopes_at(step: float) -> np.ndarray:
             return multiply(group._replace(vectors=group.vectors + step * along), across)[0]
 
-        def real_energy_at(step: float) -> np.ndarray:
-            center, others = group.centers[0], group.neighbors[0]
-            numbers, charges = self._numbers, self._charges
-            vectors = group.vectors[0] + step * along[0]
-            atom = Surroundings(
-                vectors, int(numbers[center]), numbers[others], charges[center], charges[others]
-            )
-            return np.array([self._term._reference_energy(atom)])
-
-        sizes, dtype = np.sqrt((products**2).sum((1, 2))), self._term.dtype
-        if is_contradicted((products * across).sum((1, 2)), sizes, slopes_at, dtype):
+        products = multiply(group, along)[1]
+        sizes = np.sqrt((products**2).sum((1, 2)))
+        if is_contradicted((products * across).sum((1, 2)), sizes, slopes_at, self._term.dtype):
             raise NotOneGraphError("its second derivative is not that of its forces")
-        # A kernel has built in whatever the function read when it was recorded.
-        if self._term._local_form == "sites" and is_contradicted(
-            slopes[:1], np.abs(slopes[:1]), real_energy_at, dtype
-        ):
+
+    def _require_fresh(self, group: Group, multiply: Multiply) -> None:
+        """A kernel has built in whatever the function read when it was recorded."""
+        center, others, numbers, charges = group.centers[0], group.neighbors[0], self._numbers, self._charges
+        atom = Surroundings(
+            group.vectors[0], int(numbers[center]), numbers[others], charges[center], charges[others]
+        )
+        along = np.random.default_rng(0).uniform(-1, 1, atom.vectors.shape)
+
+        def energy_at(step: float) -> np.ndarray:
+            return np.array(
+                [self._term._reference_energy(atom._replace(vectors=atom.vectors + step * along))]
+            )
+
+        # Off the geometry itself, where the slope may be zero whatever the function.
+        atom = atom._replace(vectors=0.99 * atom.vectors)
+        slope = multiply(group.part(slice(1))._replace(vectors=atom.vectors[None]), along[None])[0]
+        if is_contradicted(slope, np.abs(slope), energy_at, self._term.dtype):
             self._term._after_comparison(False)
             raise NotOneGraphError("its kernel is out of date")
 
@@ -188,6 +195,8 @@ def _blocks(group: Group, multiply: Multiply) -> tuple[np.ndarray, np.ndarray]:
     sites, count = group.neighbors.shape
     units = np.tile(np.eye(3 * count, dtype=np.float32), (sites, 1)).reshape(-1, count, 3)
     columns = _finite(multiply(group.part(np.repeat(np.arange(sites), 3 * count)), units)[1])
+    columns = columns.reshape(sites, 3 * count, 3 * count)
+    columns = (columns + columns.mT) / 2
     blocks = np.empty((sites, count + 1, count + 1, 3, 3))
     blocks[:, 1:, 1:] = columns.reshape(sites, count, 3, count, 3).transpose(0, 1, 3, 2, 4)
     # Moving the center shortens every vector by as much.

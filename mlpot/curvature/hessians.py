@@ -14,7 +14,7 @@ from mlpot.errors import InputError
 from mlpot.potential import Potential
 from mlpot.serving import CompileMode
 
-# Such a matrix takes 2.6 GB, and three of them are held at the peak.
+# Such a matrix takes 2.6 GB, and a sum of terms holds three at its peak.
 MOST_DENSE_ATOMS = 6000
 
 
