@@ -53,6 +53,8 @@ class Kernel:
         most_operations: A larger graph is refused.
     """
 
+    _tracer = Trace
+
     def __init__(
         self,
         function: Callable[..., Sequence[Tensor]],
@@ -63,7 +65,7 @@ class Kernel:
     ) -> None:
         self._function, self._axis_names, self._tolerance = function, axis_names, tolerance
         with _ONE_AT_A_TIME:
-            self._trace = Trace(function, inputs, axis_names, most_operations)
+            self._trace = self._tracer(function, inputs, axis_names, most_operations)
             _logger.info("compiling a graph of %d operations", len(self._trace.graph.graph.nodes))
             self._compiled = self._build()
         self._checked: set[tuple[int, ...]] = set()
@@ -92,16 +94,27 @@ class Kernel:
         return len(self._checked) < _SIZES_TO_CHECK and sizes not in self._checked
 
     def _compare(self, compiled: Sequence[Tensor], eager: Sequence[Tensor]) -> None:
-        for index, (found, expected) in enumerate(zip(compiled, eager, strict=True)):
-            largest = expected.nan_to_num(0, 0, 0).abs().max().item()
-            allowed = self._tolerance.relative * max(self._tolerance.floor, largest)
-            if found.shape != expected.shape:
-                raise CompileError(f"output {index} of the compiled graph has the wrong shape")
-            if not torch.allclose(found, expected, rtol=0, atol=allowed, equal_nan=True):
-                difference = (found - expected).abs().max().item()
-                raise CompileError(
-                    f"output {index} of the compiled graph differs from eager by {difference:.3g}"
-                )
+        compare(compiled, eager, self._tolerance)
+
+
+def largest_entry(tensor: Tensor) -> float:
+    """In size, among those that are finite."""
+    return tensor.nan_to_num(0, 0, 0).abs().max().item() if tensor.numel() else 0.0
+
+
+def compare(compiled: Sequence[Tensor], eager: Sequence[Tensor], tolerance: Tolerance) -> None:
+    """Raise unless they agree. Integers and flags must be equal."""
+    for index, (found, expected) in enumerate(zip(compiled, eager, strict=True)):
+        if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+            raise CompileError(f"output {index} of the compiled graph has the wrong shape or dtype")
+        if not (expected.is_floating_point() or expected.is_complex()):
+            if not torch.equal(found, expected):
+                raise CompileError(f"output {index} of the compiled graph differs from eager")
+            continue
+        allowed = tolerance.relative * max(tolerance.floor, largest_entry(expected))
+        if not torch.allclose(found, expected, rtol=0, atol=allowed, equal_nan=True):
+            difference = (found - expected).abs().max().item()
+            raise CompileError(f"output {index} of the compiled graph differs from eager by {difference:.3g}")
 
 
 class ConcurrentKernel(Kernel):

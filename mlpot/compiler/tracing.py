@@ -31,6 +31,9 @@ class Trace:
     the graph: it raises `NotOneGraphError`.
     """
 
+    # Whether the code may pin a named size to its present value, so that the graph holds for that alone.
+    _may_pin_sizes = False
+
     def __init__(
         self,
         function: Callable[..., Sequence[Tensor]],
@@ -79,7 +82,8 @@ class Trace:
                 f"its graph has {operations:,} operations, and the limit is {most_operations:,}"
             )
         # Such a graph would need building again whenever a neighbor came or went.
-        if any(guard.expr.is_Equality and guard.expr.rhs.is_number for guard in self._shapes.guards):
+        pinned = any(guard.expr.is_Equality and guard.expr.rhs.is_number for guard in self._shapes.guards)
+        if pinned and not self._may_pin_sizes:
             raise NotOneGraphError(
                 "it uses the size of an array as a Python integer, as len() and range() do"
             )

@@ -15,6 +15,9 @@ from mlpot.tracer.fallbacks import mapped
 
 _Result = TypeVar("_Result")
 
+# The attribute in which each of this package's wrappers keeps the user's function.
+SOURCE = "_mlpot_source"
+
 
 def leaves(tree: Any) -> list[Any]:
     found: list[Any] = []
@@ -98,6 +101,7 @@ def for_torch_compile(run: Callable[..., Any], function: Callable[..., Any]) -> 
 
     wrapper.__name__ = wrapper.__qualname__ = getattr(function, "__name__", type(function).__name__)
     wrapper.__doc__ = function.__doc__
+    vars(wrapper)[SOURCE] = function
     return wrapper
 
 

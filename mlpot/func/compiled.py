@@ -1,0 +1,347 @@
+"""`compile`: a function or module as Inductor graphs that autograd can differentiate any number of times."""
+
+import copy
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import update_wrapper
+from operator import is_
+from types import MethodType
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from mlpot.compiler.kernel import compare
+from mlpot.compiler.modes import (
+    RandomState,
+    for_autograd,
+    is_autocast,
+    is_transformed,
+    with_autograd,
+    write_counts,
+)
+from mlpot.compiler.orders import Axes, Order, tolerance_for
+from mlpot.errors import CompileError, InputError, NotOneGraphError
+from mlpot.func.calls import SOURCE
+from mlpot.func.reads import Reads
+from mlpot.func.trees import flatten, is_plain, kinds_in, plain_key, rebuild
+
+_Callable = TypeVar("_Callable", bound=Callable[..., Any])
+
+# Sets of Python values that get graphs of their own, and sets of sizes for each.
+_MOST_VARIANTS = 8
+# A cache is filled once, but a counter or a log is written to at every call.
+_MOST_CALLS_THAT_WRITE = 3
+# A compiled function that another one calls is part of that one's graph.
+_IS_INSIDE: ContextVar[bool] = ContextVar("inside a compiled function", default=False)
+
+
+def compile(function: _Callable) -> _Callable:
+    """Compile a function or module so that ordinary autograd can differentiate it any number of times.
+
+    Each order of derivative is built on first use, and compared with eager execution. What cannot be one
+    graph runs eagerly, with a warning that says why.
+
+    Args:
+        function: Takes and returns tensors and other values, nested in any way. It may itself call
+            `torch.autograd.grad`, which then works under `no_grad` and `inference_mode` too.
+
+    Returns:
+        For a module, one of a subclass that shares its parameters, buffers, mode and other attributes.
+    """
+    if isinstance(function, _Compiled | _CompiledModule):
+        return cast(_Callable, function)
+    if isinstance(function, nn.Module):
+        return cast(_Callable, _compile_module(function))
+    if not callable(function) or isinstance(function, type):
+        raise InputError(f"only a function or a module can be compiled, not {function!r}")
+    return cast(_Callable, _Compiled(function, getattr(function, "__name__", type(function).__name__)))
+
+
+class _CompiledModule:
+    """Marks the classes that `_compile_module` makes."""
+
+
+def _compile_module(module: nn.Module) -> nn.Module:
+    kind = type(module)
+    if "forward" in vars(module) or isinstance(module, torch.jit.ScriptModule):
+        raise InputError(
+            f"{kind.__name__}'s class does not define its forward: compile module.forward instead"
+        )
+    compiled = _Compiled(MethodType(kind.forward, module), kind.__name__)
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # A slice of a `Sequential`, or a replica for another GPU, has this class but other attributes.
+        return (
+            compiled(*args, **kwargs) if vars(self) is vars(module) else kind.forward(self, *args, **kwargs)
+        )
+
+    def plain(self: nn.Module) -> nn.Module:
+        return module if vars(self) is vars(module) else _sharing_attributes(kind, self)
+
+    members = {
+        "forward": update_wrapper(forward, kind.forward, updated=()),
+        "__reduce_ex__": lambda self, protocol: (compile, (plain(self),)),
+        "__deepcopy__": lambda self, memo: compile(copy.deepcopy(plain(self), memo)),
+    }
+    return _sharing_attributes(type(kind.__name__, (kind, _CompiledModule), members), module)
+
+
+def _sharing_attributes(kind: type[nn.Module], module: nn.Module) -> nn.Module:
+    twin = object.__new__(kind)
+    object.__setattr__(twin, "__dict__", vars(module))
+    return twin
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Within it, autograd is on, and compiled functions run as they were written."""
+    token = _IS_INSIDE.set(True)
+    try:
+        with with_autograd():
+            yield
+    finally:
+        _IS_INSIDE.reset(token)
+
+
+class _Call:
+    """The arguments of one call."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.function, self.arguments = function, (args, kwargs)
+        self.leaves, self.structure = flatten(self.arguments)
+        self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
+        objects = [leaf for leaf in self.leaves if _is_object(leaf)]
+        self.roots = [function, *objects, *kinds_in(self.structure)]
+        self.key = self.structure, _leaves_key(self.leaves)
+
+    def eagerly(self) -> tuple[Any, str]:
+        """The function's result, and what it did to its arguments, if anything."""
+        wants_graph = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        with uncompiled():
+            copies = {id(x): x.detach().clone() for x in self.tensors if x.is_inference()}
+            leaves = [copies.get(id(leaf), leaf) for leaf in self.leaves]
+            args, kwargs = arguments = rebuild(self.structure, leaves) if copies else self.arguments
+            tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+            counts = write_counts(tensors)
+            result = self.function(*args, **kwargs)
+        after, structure = flatten(arguments)
+        effect = "" if structure == self.structure and all(map(is_, after, leaves)) else "changes an argument"
+        if write_counts(tensors) != counts:
+            effect = "writes to an argument"
+            with torch.inference_mode():
+                for original in (tensor for tensor in self.tensors if id(tensor) in copies):
+                    original.copy_(copies[id(original)])
+        outputs, structure = flatten(result)
+        if not wants_graph and any(isinstance(x, Tensor) and x.grad_fn is not None for x in outputs):
+            result = rebuild(structure, [x.detach() if isinstance(x, Tensor) else x for x in outputs])
+        return result, effect
+
+
+def _is_object(leaf: Any) -> bool:
+    return not (isinstance(leaf, Tensor) or is_plain(leaf))
+
+
+def _leaves_key(leaves: Sequence[Any]) -> tuple[Hashable, ...]:
+    return tuple([Tensor if isinstance(x, Tensor) else plain_key(x) if is_plain(x) else None for x in leaves])
+
+
+class _Program:
+    """One path through the function, from each distinct tensor that it reads to those that it returns."""
+
+    def __init__(self, call: _Call, reads: Reads, tensors: Sequence[Tensor], result: Any) -> None:
+        self._reads, self._structure = reads, call.structure
+        self._leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in call.leaves]
+        position = {id(tensor): k for k, tensor in enumerate(tensors)}
+        self._arguments = [position[id(tensor)] for tensor in call.tensors]
+        self._captured = {id(tensor): position[id(tensor)] for tensor in reads.tensors}
+        # After the eager call, so with those that the function itself has made to require a gradient.
+        self._variables = [k for k, tensor in enumerate(tensors) if tensor.requires_grad]
+        outputs, self._result_structure = flatten(result)
+        for output in filter(_is_object, outputs):
+            raise NotOneGraphError(f"it returns a {type(output).__name__}, which a graph cannot make")
+        self._results = [Tensor if isinstance(output, Tensor) else output for output in outputs]
+
+    def build(
+        self, tensors: Sequence[Tensor], result: Any, varying: Axes, warn: Callable[[str], None]
+    ) -> None:
+        try:
+            with with_autograd():
+                outputs = self._run(*map(for_autograd, tensors))
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise NotOneGraphError(
+                f"it fails on tensors that are cut off from their history: {cause}"
+            ) from error
+        self.order = Order(self._run, varying, warn, tuple(output.requires_grad for output in outputs))
+        self.order.build(tensors)
+        # Only the real call shows what the function's own derivatives owe to the history of its arguments.
+        expected = [leaf.detach() for leaf in flatten(result)[0] if isinstance(leaf, Tensor)]
+        with torch.no_grad():
+            compare(self.order(tensors), expected, tolerance_for(expected, {x.dtype for x in tensors}))
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Any:
+        if torch.is_grad_enabled():
+            tensors = [x.clone() if x.is_inference() else x for x in tensors]
+            for index in self._variables:
+                tensors[index].requires_grad_()
+        outputs = iter(self.order(tensors))
+        return rebuild(self._result_structure, [next(outputs) if x is Tensor else x for x in self._results])
+
+    def _run(self, *tensors: Tensor) -> list[Tensor]:
+        """The function as it was, even if a global has changed between a call and its backward pass."""
+        for index in self._variables:
+            if not tensors[index].requires_grad:
+                tensors[index].requires_grad_()
+        given = (tensors[index] for index in self._arguments)
+        with (
+            self._reads.places.restored({key: tensors[k] for key, k in self._captured.items()}),
+            uncompiled(),
+        ):
+            function, *rest = self._reads.roots
+            objects = iter(rest)
+            leaves = [
+                next(given) if x is Tensor else x if is_plain(x) else next(objects) for x in self._leaves
+            ]
+            args, kwargs = rebuild(self._structure, leaves)
+            outputs, structure = flatten(function(*args, **kwargs))
+        results = [Tensor if isinstance(output, Tensor) else output for output in outputs]
+        if structure != self._result_structure or _leaves_key(results) != _leaves_key(self._results):
+            raise NotOneGraphError("it returns Python values that change from call to call")
+        return [output for output in outputs if isinstance(output, Tensor)]
+
+
+class _Variant:
+    """The programs for one set of Python values and kinds of tensors, which differ in their sizes."""
+
+    def __init__(self, call: _Call, tensors: Sequence[Tensor]) -> None:
+        self.programs: list[_Program] = []
+        self.is_closed = False
+        self._shapes = [tensor.shape for tensor in tensors]
+        # A guess, to spare a second build: the first axis of an argument is its batch.
+        count = len({id(tensor) for tensor in call.tensors})
+        self._varying = {(k, 0) for k in range(count) if tensors[k].ndim}
+
+    def varying_axes(self, tensors: Sequence[Tensor]) -> Axes:
+        for k, (tensor, first) in enumerate(zip(tensors, self._shapes, strict=True)):
+            self._varying |= {(k, axis) for axis, size in enumerate(first) if tensor.shape[axis] != size}
+        return frozenset(self._varying)
+
+
+class _Compiled:
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        update_wrapper(self, function, updated=())
+        setattr(self, SOURCE, function)
+        self._function, self._name = function, name
+        self._reads: Reads | None = None
+        self._last_change = "an argument that is not a tensor"
+        # By the Python values, beside the walk that keeps their key valid; then by the kinds of the tensors.
+        self._variants: dict[Hashable, tuple[Reads, dict[Hashable, _Variant]]] = {}
+        self._calls_that_wrote, self._has_given_up = 0, False
+        self._warned: set[str] = set()
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return compile, (self._function,)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_transformed() or _IS_INSIDE.get():
+            return self._function(*args, **kwargs)
+        call = _Call(self._function, args, kwargs)
+        if self._has_given_up:
+            return call.eagerly()[0]
+        if is_autocast():
+            self._warn("autocast is on")
+            return call.eagerly()[0]
+        try:
+            reads = self._present_reads(call)
+            every = [*call.tensors, *reads.tensors]
+            tensors = list({id(tensor): tensor for tensor in every}.values())
+            variant = self._variant(call, reads, every, tensors)
+        except NotOneGraphError as error:
+            self._give_up(str(error))
+            return call.eagerly()[0]
+        for program in variant.programs:
+            if program.order.accepts(tensors):
+                return program(tensors)
+        if len(variant.programs) == _MOST_VARIANTS:
+            self._warn(
+                f"it has needed graphs for {_MOST_VARIANTS} sets of sizes. `len(x)` ties a "
+                "graph to one size, where `x.shape[0]` does not"
+            )
+        elif not (variant.is_closed or any(program.order.has_failed for program in variant.programs)):
+            return self._first_call(call, reads, tensors, variant)
+        return call.eagerly()[0]
+
+    def _present_reads(self, call: _Call) -> Reads:
+        last = self._reads
+        if last is not None and len(last.roots) == len(call.roots) and all(map(is_, last.roots, call.roots)):
+            if last.places.are_unchanged():
+                return last
+            self._reads = Reads(call.roots, last.names)
+            if self._reads.key != last.key:
+                self._last_change = last.places.first_change()
+        else:
+            self._reads = Reads(call.roots, () if last is None else last.names)
+        return self._reads
+
+    def _variant(self, call: _Call, reads: Reads, every: list[Tensor], tensors: list[Tensor]) -> _Variant:
+        values = call.key, reads.key
+        if (found := self._variants.get(values)) is None:
+            if len(self._variants) == _MOST_VARIANTS:
+                raise NotOneGraphError(
+                    f"{self._last_change} keeps changing, and each value needs a graph: make it a tensor"
+                )
+            found = self._variants[values] = reads, {}
+        repeats = len(every) > len(tensors) and tuple(map([id(x) for x in tensors].index, map(id, every)))
+        kinds = [(type(x), x.layout, x.dtype, x.device, x.ndim, x.requires_grad, x.is_leaf) for x in tensors]
+        key = torch.get_default_dtype(), repeats, *kinds
+        return found[1].get(key) or found[1].setdefault(key, _Variant(call, tensors))
+
+    def _first_call(self, call: _Call, reads: Reads, tensors: list[Tensor], variant: _Variant) -> Any:
+        """The function runs for real first, so that whatever else it does is done once, and is seen."""
+        state, counts = RandomState.now(), write_counts(reads.tensors)
+        result, effect = call.eagerly()
+        try:
+            if reads.obstacle or RandomState.now() != state:
+                raise NotOneGraphError(
+                    reads.obstacle or "it draws random numbers, as dropout does in training"
+                )
+            if effect or write_counts(reads.tensors) != counts:
+                raise NotOneGraphError(
+                    f"it {effect or 'updates a tensor in place, as batch norm does in training'}"
+                )
+            if not reads.places.are_unchanged():
+                self._calls_that_wrote += 1
+                if self._calls_that_wrote == _MOST_CALLS_THAT_WRITE:
+                    self._give_up(f"it changes {reads.places.first_change()} as it runs")
+                return result
+            self._calls_that_wrote = 0
+            if not tensors or not all(map(_is_ordinary, tensors)):
+                raise NotOneGraphError("it takes no tensor, or one that is sparse, complex or of a subclass")
+            program = _Program(call, reads, tensors, result)
+            program.build(tensors, result, variant.varying_axes(tensors), self._warn)
+        except CompileError as error:
+            variant.is_closed = True
+            self._warn(str(error))
+            return result
+        variant.programs.append(program)
+        return program(tensors)
+
+    def _give_up(self, reason: str) -> None:
+        self._has_given_up, self._variants, self._reads = True, {}, None
+        self._warn(reason)
+
+    def _warn(self, reason: str) -> None:
+        if reason not in self._warned:
+            self._warned.add(reason)
+            warnings.warn(f"{self._name} runs eagerly: {reason}", stacklevel=4)
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return type(tensor) in (Tensor, nn.Parameter) and is_dense and not tensor.is_complex()

@@ -1,0 +1,303 @@
+"""`least_squares`: the parameters of wrapped functions, with their standard errors."""
+
+import copy
+import math
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import scipy.optimize
+from ase.data import chemical_symbols
+from torch import Tensor
+
+from mlpot.compiler.modes import with_autograd
+from mlpot.errors import InputError, WrapError
+from mlpot.legacy.base import WrappedFunction
+from mlpot.potential import Potential
+from mlpot.training.per_structure import Source, frames_of, require_potential
+from mlpot.training.residuals import Residuals, assign
+
+# A direction in which the residuals change less than this, relative to the best one, is not determined.
+_RANK_TOLERANCE = 1e-7
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LeastSquaresFit:
+    """What `least_squares` found. It prints as a table. Parameters are in their function's own units.
+
+    Attributes:
+        potential: A copy with the fitted values.
+        params: Each value by name: a number, or an array.
+        standard_errors: The same for their errors: infinite where the data do not determine a value, and
+            NaN where it sits on a bound.
+        names: Of the rows of `covariance`, as in "depth" or "table[0, 1]".
+        covariance: (names, names), with NaN between names that have no finite error.
+        on_bound: The names that sit on a bound. The others' errors are with these held fixed.
+        undetermined: The names that can change, alone or together, with no effect on the residuals.
+        offsets: With `free_offsets`, the eV to add to the potential for each atom, by element.
+        rmse: Of whichever were fitted of "energy" in eV/atom, "forces" in eV/Å and "stress" in eV/Å³.
+        converged: False if the solver ran out of evaluations.
+    """
+
+    potential: Potential
+    params: dict[str, Any]
+    standard_errors: dict[str, Any]
+    names: tuple[str, ...]
+    covariance: np.ndarray
+    on_bound: tuple[str, ...]
+    undetermined: tuple[str, ...]
+    offsets: dict[str, float]
+    rmse: dict[str, float]
+    converged: bool
+
+    def __repr__(self) -> str:
+        notes = dict.fromkeys(self.on_bound, "on a bound") | dict.fromkeys(
+            self.undetermined, "not determined"
+        )
+        values, errors = (
+            np.concatenate([np.ravel(x) for x in d.values()]) for d in (self.params, self.standard_errors)
+        )
+        width = max(map(len, self.names))
+        lines = [
+            f"{name:<{width}} {value:>14.8g}  {notes.get(name, f'± {error:.2g}')}"
+            for name, value, error in zip(self.names, values, errors, strict=True)
+        ]
+        units = {"energy": "meV/atom", "forces": "meV/Å", "stress": "meV/Å³"}
+        lines.append("RMSE: " + ", ".join(f"{k} {1000 * x:.4g} {units[k]}" for k, x in self.rmse.items()))
+        return "\n".join(lines + ["The solver has not converged."] * (not self.converged))
+
+
+def least_squares(
+    potential: Potential,
+    frames: Source,
+    *,
+    bounds: Mapping[str, Sequence[Any]] | None = None,
+    energy_weight: float = 1.0,
+    forces_weight: float = 1.0,
+    stress_weight: float = 1.0,
+    free_offsets: bool = False,
+    max_evaluations: int | None = None,
+) -> LeastSquaresFit:
+    """Fit the `trainable` parameters of wrapped functions with SciPy's solver, from exact Jacobians.
+
+    It minimizes the sum of squared errors of each energy per atom, force component and stress component,
+    times the weights given here and the frames' own. Standard errors take these weighted errors to be
+    independent and alike, so a weight is best 1/σ², for the noise σ in that label.
+
+    Args:
+        potential: Is not changed. In a sum, networks and other terms stay as they are. A name that several
+            terms share gets the term's index in front, as in "1.depth".
+        frames: Labelled `Atoms`, or a file that `mlpot.read` takes.
+        bounds: `(lower, upper)` by name: numbers, arrays, or None for no bound.
+        energy_weight: Of the squared error in eV/atom.
+        forces_weight: Of the squared error in eV/Å.
+        stress_weight: Of the squared error in eV/Å³.
+        free_offsets: Also fit a constant for each element, for labels with another zero of energy.
+        max_evaluations: Of the residuals. By default 100 for each parameter.
+    """
+    require_potential(potential)
+    weights = energy_weight, forces_weight, stress_weight
+    if not all(isinstance(weight, Real) and 0 <= weight < math.inf for weight in weights):
+        raise InputError(f"the weights must be finite numbers, zero or more, not {weights}")
+    if max_evaluations is not None and not (isinstance(max_evaluations, int) and max_evaluations > 0):
+        raise InputError(f"max_evaluations must be a positive whole number, not {max_evaluations!r}")
+    with with_autograd():
+        # Two copies, since wild trial values may push a function onto a slower route for good.
+        trial, fitted = copy.deepcopy(potential), copy.deepcopy(potential)
+        parameters = _isolate_parameters(trial)
+        names = [
+            name + (f"{list(k)}" if k else "") for name, x in parameters.items() for k in np.ndindex(x.shape)
+        ]
+        start = np.concatenate([x.numpy(force=True).ravel() for x in parameters.values()])
+        lower, upper = _limits(parameters, bounds or {})
+        for name, value, low, high in zip(names, start, lower, upper, strict=True):
+            if not (low <= value <= high and low < high):
+                raise InputError(
+                    f"{name} starts at {value:g}, which is not within a range from {low:g} to {high:g}"
+                )
+        data = frames_of(frames)
+        if not len(data):
+            raise InputError("there are no frames to fit to")
+        residuals = Residuals(trial, list(parameters.values()), data, weights, free_offsets)
+        values, errors, jacobian, converged = _solve(residuals, start, lower, upper, max_evaluations)
+        assign(list(_parameters_of(fitted).values()), values)
+        symbols = [chemical_symbols[number] for number in data.elements]
+        offsets = (
+            dict(zip(symbols, residuals.offsets(values).tolist(), strict=True))
+            if residuals.offsets_fitted
+            else {}
+        )
+    on_bound = _on_bound(values, lower, upper, errors, jacobian, _scales(start))
+    covariance, undetermined = _covariance(errors, jacobian, ~on_bound, residuals.offsets_fitted)
+    fit = LeastSquaresFit(
+        potential=fitted,
+        params=_by_name(values, parameters),
+        standard_errors=_by_name(np.sqrt(covariance.diagonal()), parameters),
+        names=tuple(names),
+        covariance=covariance,
+        on_bound=tuple(names[index] for index in np.flatnonzero(on_bound)),
+        undetermined=tuple(names[index] for index in np.flatnonzero(undetermined)),
+        offsets=offsets,
+        rmse={
+            name: float(np.sqrt(np.mean((errors / residuals.roots)[residuals.kinds == kind] ** 2)))
+            for kind, name in enumerate(("energy", "forces", "stress"))
+            if kind in residuals.kinds
+        },
+        converged=converged,
+    )
+    _warn_about(fit)
+    return fit
+
+
+def _parameters_of(potential: Potential) -> dict[str, Tensor]:
+    found = {
+        id(tensor): (index, name, tensor)
+        for index, term in enumerate(potential.terms)
+        for function in term.modules()
+        if isinstance(function, WrappedFunction)
+        for name, tensor in function._fitted().items()
+        if tensor.requires_grad
+    }
+    counts = Counter(name for _, name, _ in found.values())
+    named = {name if counts[name] == 1 else f"{index}.{name}": x for index, name, x in found.values()}
+    if not named:
+        raise InputError("there is nothing to fit: name parameters in `trainable` when you wrap the function")
+    if len(named) < len(found):
+        raise InputError("two functions within one term have trainable parameters of the same name")
+    return named
+
+
+def _isolate_parameters(potential: Potential) -> dict[str, Tensor]:
+    """Those to fit, in float64, with all others frozen."""
+    for module in potential.modules():
+        if isinstance(module, WrappedFunction):
+            module.double()
+    parameters = _parameters_of(potential)
+    potential.requires_grad_(False).eval()
+    return {name: tensor.requires_grad_() for name, tensor in parameters.items()}
+
+
+def _limits(
+    parameters: Mapping[str, Tensor], bounds: Mapping[str, Sequence[Any]]
+) -> tuple[np.ndarray, np.ndarray]:
+    if not isinstance(bounds, Mapping):
+        raise InputError(f"bounds must be a dictionary such as {{{next(iter(parameters))!r}: (0, None)}}")
+    for name in bounds:
+        if name not in parameters:
+            raise InputError(
+                f"{name!r} has bounds but is not fitted: the parameters are {', '.join(parameters)}"
+            )
+    columns = []
+    for name, tensor in parameters.items():
+        try:
+            pairs = zip(bounds.get(name, (None, None)), (-np.inf, np.inf), strict=True)
+            sides = [np.asarray(default if given is None else given, float) for given, default in pairs]
+            columns.append([np.broadcast_to(side, tensor.shape).ravel() for side in sides])
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"the bounds of {name} must be (lower, upper), each None, a number or an array of its shape"
+            ) from error
+    lower, upper = np.concatenate(columns, axis=1)
+    return lower, upper
+
+
+def _scales(start: np.ndarray) -> np.ndarray:
+    return np.where(start != 0, np.abs(start), 1.0)
+
+
+def _solve(
+    residuals: Residuals, start: np.ndarray, lower: np.ndarray, upper: np.ndarray, most: int | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
+    """The best values, the residuals and Jacobian there, and whether the solver converged."""
+    if not (finite := np.isfinite(residuals(start))).all():
+        raise InputError(f"{residuals.places[finite.argmin()]}: the starting values give NaN or infinity")
+    # SciPy stops when a step is small beside all the variables together, so they must be of one size.
+    scales = _scales(start)
+
+    def errors(scaled: np.ndarray) -> np.ndarray:
+        try:
+            return residuals(scaled * scales)
+        except WrapError:
+            # The step has left the function's domain, and the solver will try a shorter one.
+            return np.full(len(finite), np.nan)
+
+    def slopes(scaled: np.ndarray) -> np.ndarray:
+        jacobian = residuals.jacobian(scaled * scales)
+        if not np.isfinite(jacobian).all():
+            raise InputError(
+                f"the function has no finite slope by its parameters at {scaled * scales}: give bounds"
+            )
+        return jacobian * scales
+
+    with np.errstate(over="ignore"):
+        found = scipy.optimize.least_squares(
+            errors,
+            start / scales,
+            slopes,
+            (lower / scales, upper / scales),
+            ftol=1e-12,
+            xtol=1e-12,
+            gtol=1e-15,
+            max_nfev=most,
+        )
+    return np.clip(found.x * scales, lower, upper), found.fun, found.jac / scales, bool(found.success)
+
+
+def _on_bound(
+    values: np.ndarray,
+    lower: np.ndarray,
+    upper: np.ndarray,
+    errors: np.ndarray,
+    jacobian: np.ndarray,
+    scales: np.ndarray,
+) -> np.ndarray:
+    """The solver stays strictly inside, so a value counts if it is near a bound and is pressed against it."""
+    curvatures = np.square(jacobian).sum(0)
+    reached = values - errors @ jacobian / np.where(curvatures > 0, curvatures, np.inf)
+    gaps = np.minimum(values - lower, upper - values) / scales
+    return (gaps < 1e-9) | ((gaps < 1e-4) & ((reached < lower) | (reached > upper)))
+
+
+def _covariance(
+    errors: np.ndarray, jacobian: np.ndarray, is_free: np.ndarray, offsets: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """s² (JᵀJ)⁻¹ over the directions that the data determine, and which variables have a part in others."""
+    columns = jacobian[:, is_free]
+    norms = np.linalg.norm(columns, axis=0)
+    norms[norms == 0] = 1
+    _, singular, directions = np.linalg.svd(columns / norms, full_matrices=False)
+    kept = singular > _RANK_TOLERANCE * singular.max(initial=0)
+    spread = directions[kept] / singular[kept, None] / norms
+    freedom = len(errors) - kept.sum() - offsets
+    covariance = np.full((len(is_free), len(is_free)), np.nan)
+    undetermined = is_free.copy()
+    if freedom > 0:
+        covariance[np.ix_(is_free, is_free)] = errors @ errors / freedom * (spread.T @ spread)
+        undetermined[is_free] = np.square(directions[kept]).sum(0) < 1 - 1e-10
+    covariance[undetermined] = covariance[:, undetermined] = np.nan
+    covariance[undetermined, undetermined] = np.inf
+    return covariance, undetermined
+
+
+def _by_name(flat: np.ndarray, parameters: Mapping[str, Tensor]) -> dict[str, Any]:
+    parts = np.split(flat, np.cumsum([tensor.numel() for tensor in parameters.values()])[:-1])
+    return {
+        name: part.reshape(tensor.shape) if tensor.ndim else part.item()
+        for (name, tensor), part in zip(parameters.items(), parts, strict=True)
+    }
+
+
+def _warn_about(fit: LeastSquaresFit) -> None:
+    if not fit.converged:
+        warnings.warn("the fit has not converged: raise max_evaluations, or start nearer", stacklevel=3)
+    if fit.on_bound:
+        warnings.warn(f"on a bound, and so with no standard error: {', '.join(fit.on_bound)}", stacklevel=3)
+    if fit.undetermined:
+        warnings.warn(
+            f"these data do not determine {', '.join(fit.undetermined)}: fit fewer parameters, or add frames",
+            stacklevel=3,
+        )
