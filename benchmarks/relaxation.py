@@ -52,7 +52,7 @@ def compare_minima(theirs: Path, ours: Path) -> None:
         f"  {converged} of {len(pairs)} converge, in {steps:.0f} steps on average. "
         f"{(abs(above) < 1e-3).sum()} end within 1 meV of ASE's, {(above <= -1e-3).sum()} lower and "
         f"{(above >= 1e-3).sum()} higher. "
-        f"Distances differ by at most {np.median(shapes):.1g} Å in the median molecule."
+        f"{sum(shape < 0.1 for shape in shapes)} have every distance within 0.1 Å of ASE's."
     )
 
 

@@ -2,13 +2,14 @@
 
 import argparse
 import math
+import sys
 
 from mlpot.cli.frames import add_frame_arguments, counted_frames, frames_from, require_frame_output
 from mlpot.cli.potentials import add_potential_arguments, potential_from
-from mlpot.errors import InputError, MLPotError
+from mlpot.errors import InputError
 
 
-def run(arguments: list[str]) -> None:
+def run(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="mlpot relax",
         description="Relax every frame, with batched force calls. Exits with 1 unless all converge.",
@@ -54,4 +55,6 @@ def run(arguments: list[str]) -> None:
     outcome = relax_to_file(frames, count, predictor, goal, options.output)
     print(f"{outcome.summary()}: wrote {options.output}")
     if outcome.problem():
-        raise MLPotError(outcome.problem())
+        print(f"mlpot relax: error: {outcome.problem()}", file=sys.stderr)
+    # A shell reports a process that a signal has ended as 128 plus its number.
+    return 128 + outcome.signal if outcome.signal else int(bool(outcome.problem()))

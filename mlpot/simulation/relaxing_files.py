@@ -25,6 +25,7 @@ class Outcome:
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
+        self.signal = 0  # the one that stopped the run
         self._first: dict[str, str] = {}
 
     def add(self, relaxation: Relaxation, place: str) -> None:
@@ -67,6 +68,7 @@ def relax_to_file(
                 outcome.add(relaxation, frame.place)
         if outcome.counts["failed"] == outcome.counts.total():
             raise InputError(outcome.problem())
+    outcome.signal = stop.signal if outcome.counts["interrupted"] else 0
     return outcome
 
 
@@ -81,7 +83,7 @@ class _Stop:
     """A signal cuts the work short at once, since one force call may take minutes, but never the writing."""
 
     def __init__(self) -> None:
-        self._requested = self._working = False
+        self.signal, self._working = 0, False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -95,7 +97,7 @@ class _Stop:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, frame: Any) -> None:
-        self._requested = True
+        self.signal = number
         if self._working:
             self._working = False
             raise KeyboardInterrupt
@@ -104,7 +106,7 @@ class _Stop:
         with suppress(KeyboardInterrupt):
             try:
                 self._working = True
-                if not self._requested:
+                if not self.signal:
                     work()
             finally:
                 self._working = False
