@@ -1,0 +1,150 @@
+"""A term over given pairs in eager torch, for where it has no kernel."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlpot.batch import Batch
+from mlpot.errors import InputError, TraceError
+from mlpot.geometry import Structure
+from mlpot.legacy.routes import RoutedFunction
+from mlpot.neighbors import NeighborTable
+from mlpot.potential import Potential
+from mlpot.stepping.given_pairs import GivenPairs
+from mlpot.stepping.recheck import Recheck
+
+# So that autograd's memory does not grow with the system.
+_ATOMS_AT_ONCE = 2000
+
+
+class EagerRunner:
+    def __init__(self, term: Potential) -> None:
+        assert term.cutoff is not None
+        self._term, self._cutoff, self._recheck = term, term.cutoff, Recheck(term)
+
+    def __call__(self, pairs: GivenPairs, sample: Structure, gradients: np.ndarray) -> np.ndarray:
+        """As `GivenPairsRunner`, but the energies include any offsets, and nothing need be finite."""
+        term, energies = self._term, np.empty(len(pairs.counts))
+        for first in range(0, len(energies), _ATOMS_AT_ONCE):
+            atoms = slice(first, min(first + _ATOMS_AT_ONCE, len(energies)))
+            own = slice(pairs.starts[atoms.start], pairs.starts[atoms.stop])
+            part = GivenPairs(
+                pairs.counts[atoms], pairs.numbers[atoms], pairs.neighbor_numbers[own], pairs.vectors[own]
+            )
+            energies[atoms], gradients[own] = (
+                self._by_best_route(term, part, sample)
+                if isinstance(term, RoutedFunction)
+                else eager_results(term, term, part, sample)
+            )
+        return energies
+
+    def _by_best_route(
+        self, term: RoutedFunction, pairs: GivenPairs, sample: Structure
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Traced while that is finite and agrees with the function itself."""
+        surroundings = partial(pairs.surroundings, cutoff=self._cutoff)
+        if term._local_form == "sites":
+            counts = np.bincount(_inside(pairs, self._cutoff)[1], minlength=len(pairs.counts))
+            for atom in np.unique(np.stack([counts, pairs.numbers]), axis=1, return_index=True)[1]:
+                term._admit_site(surroundings(atom))
+        if term._opaque_reason is None:
+            try:
+                start = time.perf_counter()
+                energies, gradients = eager_results(term, term, pairs, sample)
+                self._recheck.seconds_left -= time.perf_counter() - start
+                if np.isfinite(energies.sum() + gradients.sum()):
+                    due = self._recheck.seconds_left < 0
+                    if due and (mismatch := self._recheck.mismatch(energies, None, surroundings)):
+                        raise TraceError(f"traced, it {mismatch}")
+                    return energies, gradients
+                if not np.isfinite(energies).all():
+                    broken = int(np.flatnonzero(~np.isfinite(energies))[0])
+                    if not np.isfinite(term._reference_energy(surroundings(broken))):
+                        return energies, gradients
+            except TraceError as error:
+                term._opaque_reason = str(error)
+        return eager_results(term, term._opaque_energies, pairs, sample)
+
+
+def eager_results(
+    term: Potential, energy: Callable[[Batch], Tensor], pairs: GivenPairs, sample: Structure
+) -> tuple[np.ndarray, np.ndarray]:
+    """(atoms,) energies, and their sum's (pairs, 3) gradient. `energy` is the term, or a route of it."""
+    assert term.cutoff is not None
+    atoms, (kept, rows) = len(pairs.counts), _inside(pairs, term.cutoff)
+    slots = np.arange(len(rows)) - np.searchsorted(rows, rows)
+    # A neighbor's row is read only for its element, so one extra row stands for all neighbors of an element.
+    # It repeats the surroundings of a real atom, since the term may not be defined for a lone one.
+    elements, firsts, kinds = np.unique(pairs.neighbor_numbers[kept], return_index=True, return_inverse=True)
+    sources = np.concatenate([np.arange(atoms), rows[firsts]])
+    shape = atoms, max(2, slots.max(initial=0) + 1)
+    indices, filled, vectors = np.zeros(shape, np.int64), np.zeros(shape, bool), np.zeros((3, *shape))
+    indices[rows, slots], filled[rows, slots] = atoms + kinds, True
+    vectors[:, rows, slots] = pairs.vectors[kept].T
+    gradients = np.zeros(pairs.vectors.shape)
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.from_numpy(vectors[:, sources]).requires_grad_()
+        numbers = np.concatenate([pairs.numbers, elements]).astype(np.int64)
+        energies = energy(_batch(term, sample, numbers, indices[sources], filled[sources], leaf))[:atoms]
+        if energies.requires_grad:
+            (by_vector,) = torch.autograd.grad(energies.sum(), leaf, materialize_grads=True)
+            gradients[kept] = by_vector.numpy()[:, rows, slots].T
+    return energies.detach().double().numpy(), gradients
+
+
+def _inside(pairs: GivenPairs, cutoff: float) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs within the cutoff, and whose they are."""
+    kept = np.flatnonzero(np.square(pairs.vectors).sum(axis=1) < cutoff**2)
+    return kept, np.repeat(np.arange(len(pairs.counts)), pairs.counts)[kept]
+
+
+def _batch(
+    term: Potential,
+    sample: Structure,
+    numbers: np.ndarray,
+    indices: np.ndarray,
+    filled: np.ndarray,
+    vectors: Tensor,
+) -> Batch:
+    assert term.cutoff is not None
+    shapes = {"positions": (len(numbers), 3), "charges": (len(numbers),), "cells": (1, 3, 3)}
+    unknown: dict[str, Any] = {name: vectors.new_zeros(shape) for name, shape in shapes.items()}
+    if term._local_form is None:
+        unknown = {name: _Withheld(name, like) for name, like in unknown.items()}
+    nothing = torch.zeros(indices.shape, dtype=torch.int64)
+    table = NeighborTable(
+        torch.from_numpy(indices), nothing, nothing.expand(3, -1, -1), torch.from_numpy(filled)
+    )
+    return Batch(
+        numbers=torch.from_numpy(numbers),
+        structure_index=nothing[:, 0],
+        _structures=(sample,),
+        _tables={term.cutoff: table},
+        _vectors=vectors.unbind(),
+        **unknown,
+    )
+
+
+class _Withheld:
+    """In place of a tensor that LAMMPS does not pass on, so that no model reads it unnoticed."""
+
+    def __init__(self, name: str, like: Tensor) -> None:
+        self._name, self._like = name, like
+
+    def __len__(self) -> int:
+        return len(self._like)
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute in ("shape", "size", "dtype", "device") or attribute.startswith("new_"):
+            return getattr(self._like, attribute)
+        if attribute.startswith("__"):
+            raise AttributeError(attribute)
+        return self[attribute]
+
+    def __getitem__(self, _: Any) -> Any:
+        raise InputError(f"it reads the {self._name}, which LAMMPS does not pass on")

@@ -1,0 +1,66 @@
+"""The pickle that LAMMPS requires. It holds where the model file is, and nothing of the model."""
+
+import gc
+import io
+import os
+import pickle
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mlpot.adapters.lammps import _from_pickle
+from mlpot.errors import InputError
+from mlpot.files import write_atomically
+
+FORMAT_VERSION = 1
+# More than any such pickle has.
+_LONGEST_BYTES = 65536
+
+
+class _Pointer(dict[str, Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_pickle, (dict(self),)
+
+
+def write_pointer(path: Path, model: Path, *, trust_code: bool, dtype: str | None) -> None:
+    pointer = _Pointer(
+        format_version=FORMAT_VERSION,
+        model=str(model.resolve()),
+        relative_model=os.path.relpath(model.parent.resolve() / model.name, path.resolve().parent),
+        trust_code=trust_code,
+        dtype=dtype,
+        token=uuid.uuid4().hex,
+    )
+    write_atomically(path, pickle.dumps(pointer, protocol=4))
+
+
+def follow(pointer: dict[str, Any]) -> Path:
+    """The model file: where it was as seen from the pickle, or beside that, or where it was."""
+    if pointer["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"the pickle has format version {pointer['format_version']}, and this mlpot reads up to "
+            f"{FORMAT_VERSION}: upgrade mlpot, or run `mlpot lammps` again"
+        )
+    folder, relative = _folder_being_read(pointer["token"]), Path(pointer["relative_model"])
+    places = [] if folder is None else [folder / relative, folder / relative.name]
+    places = list(dict.fromkeys(place.resolve() for place in [*places, Path(pointer["model"])]))
+    if (found := next((place for place in places if place.is_file()), None)) is None:
+        raise InputError(
+            f"cannot find the model file {' or '.join(map(str, places))}: "
+            "keep it beside the pickle, or run `mlpot lammps` again"
+        )
+    return found
+
+
+def _folder_being_read(token: str) -> Path | None:
+    """A pickle is not told its own path. But it is an open file just now, and the one that has this token."""
+    for stream in gc.get_objects():
+        if type(stream) is io.BufferedReader and not stream.closed:
+            with suppress(OSError, AttributeError):
+                name = stream.name
+                if isinstance(name, str) and os.path.isfile(name):
+                    with open(name, "rb") as again:
+                        if token.encode() in again.read(_LONGEST_BYTES):
+                            return Path(name).resolve().parent
+    return None

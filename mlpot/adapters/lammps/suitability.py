@@ -1,0 +1,108 @@
+"""Refusing terms that cannot be right where only each atom's neighbor vectors and elements are known."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from ase import Atoms
+
+from mlpot.adapters.lammps.eager import eager_results
+from mlpot.batch import bare_batch, pair_vectors, search_batch
+from mlpot.errors import InputError, WrapError
+from mlpot.geometry import Structure
+from mlpot.legacy.lifting import WrappedPairSum
+from mlpot.placement import placed_copy
+from mlpot.potential import Potential
+from mlpot.stepping.given_pairs import GivenPairs
+
+_OTHER_ROUTE = "Run it with `mlpot md`, or through i-PI's sockets as docs/other-engines.md shows"
+# In Å, for clusters as dense as molecules and as metals.
+_SPACINGS = (1.2, 2.4)
+
+
+def require_local(term: Potential) -> None:
+    """All that can be told without knowing the elements."""
+    takes_charges = isinstance(term, WrappedPairSum) and ("charges",) in term._options.values()
+    if takes_charges or "charges" in term._local_facts:
+        raise _refusal(term, "it reads charges, which LAMMPS does not pass on")
+    if term._local_form is not None:
+        return
+    if term._wraps_function:
+        raise InputError(
+            f"{term._label} cannot run in LAMMPS: it is a function of a whole structure, and no process "
+            "there has all the atoms. Give a sum over pairs a cutoff, or wrap the energy of a pair or site"
+        )
+    if term.cutoff is None or term.reach == np.inf:
+        raise _refusal(term, "it is not confined to a cutoff, and no process there has all the atoms")
+    if term.reach > term.cutoff:
+        raise _refusal(
+            term,
+            f"it passes messages over {term.reach:g} Å, beyond its cutoff of {term.cutoff:g} Å, "
+            "and LAMMPS cannot carry those between processes",
+        )
+    if type(term).__module__.partition(".")[0] == "mlpot" or not term.has_atom_energies:
+        raise _refusal(
+            term, "an atom's energy in it does not follow from its neighbors' vectors and elements"
+        )
+
+
+def admit(term: Potential, elements: Sequence[int]) -> Structure:
+    """Verify a term that passed `require_local` for these elements. Gives the cluster that it was shown."""
+    assert term.cutoff is not None
+    sample = _cluster(elements, 0.55 * term.cutoff)
+    if unknown := sorted(set(elements) - set(term.elements or elements)):
+        known, found = (
+            ", ".join(Atoms(numbers).get_chemical_symbols()) for numbers in (term.elements, unknown)
+        )
+        raise InputError(f"{term._label} does not know the element {found}: it has {known}")
+    try:
+        term._admit(bare_batch(sample))
+    except WrapError as error:
+        if isinstance(term, WrappedPairSum) and term._proof._wraps_at < np.inf:
+            raise InputError(
+                f"{term._label} cannot run in LAMMPS: it has a box built into it, or depends on direction. "
+                "Let it take the box as an argument"
+            ) from error
+        raise
+    if term._local_form is None:
+        exact = placed_copy(term, dtype=torch.float64)
+        for spacing in (*_SPACINGS, 0.55 * term.cutoff):
+            _require_same_from_pairs(exact, _cluster(elements, spacing))
+    return sample
+
+
+def _refusal(term: Potential, reason: str) -> InputError:
+    return InputError(f"{term._label} cannot run in LAMMPS: {reason}. {_OTHER_ROUTE}")
+
+
+def _cluster(elements: Sequence[int], spacing: float) -> Structure:
+    """A shaken cube of atoms, with each element at least twice."""
+    side, random = max(3, int(np.ceil(np.cbrt(2 * len(elements))))), np.random.default_rng(0)
+    positions = spacing * (np.indices([side] * 3).reshape(3, -1).T + random.uniform(-0.1, 0.1, (side**3, 3)))
+    return Structure.from_atoms(Atoms(random.permutation(np.resize(elements, side**3)), positions))
+
+
+def _require_same_from_pairs(term: Potential, cluster: Structure) -> None:
+    """For a user's torch model, which may pass messages without saying so in its `reach`."""
+    assert term.cutoff is not None
+    batch = search_batch(cluster, [term.cutoff])
+    table = batch._table(term.cutoff)
+    whole = table.filled.sum(1), batch.numbers, batch.numbers[table.indices[table.filled]]
+    vectors = torch.stack(pair_vectors(batch, table), dim=-1)[table.filled].numpy()
+    counts, numbers, neighbor_numbers = (tensor.numpy().astype(np.intc) for tensor in whole)
+    with torch.no_grad():
+        expected = term(batch).numpy()
+    try:
+        pairs = GivenPairs(counts, numbers, neighbor_numbers, vectors)
+        found = eager_results(term, term, pairs, cluster)[0]
+    except InputError as error:
+        raise _refusal(term, str(error)) from error
+    except Exception as error:
+        reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        raise _refusal(term, f"it fails without positions, charges and the cell ({reason})") from error
+    if not np.allclose(found, expected, rtol=1e-12, atol=1e-10, equal_nan=True):
+        raise _refusal(
+            term,
+            "an atom's energy in it depends on more than its own neighbors' vectors and elements, "
+            "as with message passing",
+        )
