@@ -20,62 +20,25 @@ from calculators import lennard_jones
 from mlpot.adapters.lammps import eager, pointer
 from mlpot.adapters.lammps.pair_style import PairStyle
 from mlpot.cli import main
+from mlpot.terms import Coulomb
+from mlpot.terms.offsets import Offsets
+from mlpot.terms.subset import Subset
 from tests.helpers import ROOT, Gaussians, assert_same, evaluate, message_passing, morse_pair, network
 from tests.helpers import silicon_carbide as crystal
+from tests.lammps_functions import (
+    broken_when_close,
+    charged_loop,
+    converged,
+    double_loop,
+    embedded,
+    in_own_box,
+    opaque,
+    with_charges,
+)
 from tests.lammps_runs import Case, lammps_programs, launch, run_input
 
 EVERYTHING = ("energy", "energies", "forces", "stress")
 LENNARD_JONES = f"{ROOT}/calculators/lennard_jones.py:pair_energy"
-
-
-def embedded(vectors, number, neighbor_numbers):
-    distances = np.linalg.norm(vectors, axis=1)
-    return -0.01 * number * np.sqrt(1 + np.sum(neighbor_numbers * (3.7 - distances) ** 2))
-
-
-def double_loop(positions, symbols):
-    strengths, total = {"C": 0.3, "Si": 0.5}, 0.0
-    for i in range(len(positions)):
-        for j in range(i):
-            distance = np.linalg.norm(positions[i] - positions[j])
-            if distance < 3.0:
-                total += strengths[symbols[i]] * strengths[symbols[j]] * (3.0 - distance) ** 3
-    return total
-
-
-def converged(vectors):
-    """Its path depends on the values, so it has no kernel."""
-    density, root = 1 + np.sum((2.6 - np.linalg.norm(vectors, axis=1)) ** 2), 1.0
-    while abs(root * root - density) > 1e-14:
-        root = (root + density / root) / 2
-    return -root
-
-
-def opaque(r):
-    r = np.frombuffer(np.asarray(r, float).tobytes()).reshape(np.shape(r))
-    return np.exp(-r), -np.exp(-r)
-
-
-def broken_when_close(r):
-    return np.sqrt(r - 1.0)
-
-
-def with_charges(r, charges_i, charges_j):
-    return charges_i * charges_j / r
-
-
-def charged_loop(positions, charges):
-    return sum(
-        charges[i] * charges[j] / np.linalg.norm(positions[i] - positions[j])
-        for i in range(len(positions))
-        for j in range(i)
-    )
-
-
-def in_own_box(positions):
-    vectors = positions[:, None] - positions
-    distances = np.linalg.norm(vectors - 12.0 * np.round(vectors / 12.0), axis=-1)
-    return np.sum(np.triu(np.maximum(3.0 - distances, 0) ** 3, 1))
 
 
 class WithWall(Gaussians):
@@ -108,9 +71,10 @@ def exported(potential, path, types, *options):
 
 
 def all_kernels():
-    return (
-        network() + morse_pair() + mlpot.wrap(double_loop, cutoff=3.0) + mlpot.wrap_site(embedded, 3.7)
-    ).double()
+    offsets = Offsets([6, 14])
+    offsets.offsets.data += torch.tensor([-3.0, 5.0])
+    wrapped = morse_pair() + mlpot.wrap(double_loop, cutoff=3.0) + mlpot.wrap_site(embedded, 3.7)
+    return network().double() + wrapped + offsets
 
 
 def no_kernels():
@@ -282,12 +246,13 @@ class TestWithoutLammps:
         (lambda: mlpot.wrap_pair(with_charges, 4.0), "reads charges"),
         (lambda: mlpot.wrap(charged_loop, cutoff=4.0), "reads charges"),
         (lambda: mlpot.wrap(in_own_box, cutoff=3.0), "has a box built into it.*take the box as an argument"),
+        (lambda: network() + Coulomb({"Si": 1, "C": -1}), "Coulomb.* not confined to a cutoff"),
+        (lambda: Subset(network(), [0, 1]), "applies to a subset"),
         (lambda: WithWall(3.0), "reads the positions"),
         (lambda: WithField(3.0), "fails without positions, charges and the cell"),
         (lambda: Gossip(3.0), "as with message passing"),
         (lambda: network([6, 8]), "does not know the element Si: it has C, O"),
     ],
-    ids=["messages", "whole", "charges", "lifted", "box", "wall", "field", "undeclared", "element"],
 )
 def test_what_cannot_be_right_is_refused(potential, reason, tmp_path, capsys):
     mlpot.save(potential(), model := tmp_path / "model.mlpot")

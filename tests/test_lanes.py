@@ -139,9 +139,13 @@ def in_new_process(code, **variables):
     return subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, env=os.environ | variables)
 
 
-def test_several_processes_build_at_once_and_a_damaged_entry_is_built_again(folder):
+def test_several_processes_share_one_build_and_a_damaged_entry_is_built_again(folder, tmp_path):
+    compiler, log = tmp_path / "compiler", tmp_path / "log"
+    compiler.write_text(f'#!/bin/sh\necho built >> "{log}"\nsleep 0.5\nexec "{cache.find_compiler()}" "$@"\n')
+    compiler.chmod(0o755)
     code = f"from mlpot.compiler.cache import *; assert load_library({SOURCE!r}).answer() == 42"
-    assert [process.wait() for process in [in_new_process(code) for _ in range(4)]] == [0] * 4
+    processes = [in_new_process(code, CXX=str(compiler)) for _ in range(4)]
+    assert [process.wait() for process in processes] == [0] * 4 and log.read_text() == "built\n"
     (entry,) = folder.iterdir()
     assert folder.stat().st_mode & 0o077 == 0
     whole = entry.read_bytes()

@@ -18,6 +18,7 @@ from calculators import lennard_jones
 from mlpot import serving
 from mlpot.stepping import recheck
 from tests.helpers import assert_same, evaluate, network, served, silicon_carbide, used_kernels
+from tests.lammps_functions import in_own_box
 
 CUTOFF, EVERYTHING = 2.5, ("energy", "energies", "forces", "stress")
 
@@ -185,3 +186,16 @@ def test_a_site_may_give_a_second_number_that_is_not_differentiated():
         assert calculator._runners[0].local.companions == pytest.approx(expected, abs=1e-10)
     plain.get_forces(atoms)
     assert plain._runners[0].local.companions is None
+
+
+def test_a_new_cell_alone_is_checked_but_sends_no_atoms_again(monkeypatch):
+    atoms = silicon_carbide()
+    atoms.set_cell([12, 12, 12])
+    calculator = mlpot.MLPotCalculator(mlpot.wrap(in_own_box, cutoff=3.0), compile=True)
+    calculator.get_forces(atoms)
+    monkeypatch.setattr(calculator._runners[0].local.stepper, "set_atoms", None)
+    atoms.set_cell([[12, 0, 0], [12, 12, 0], [0, 0, 12]])
+    assert calculator.get_potential_energy(atoms) == pytest.approx(in_own_box(atoms.positions))
+    atoms.set_cell([13, 13, 13])
+    with pytest.raises(mlpot.MLPotError, match="has a box built into it"):
+        calculator.get_forces(atoms)

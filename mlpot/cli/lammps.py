@@ -39,19 +39,21 @@ def run(arguments: list[str]) -> None:
     from ase.data import chemical_symbols
 
     from mlpot.adapters.lammps.pointer import write_pointer
-    from mlpot.adapters.lammps.suitability import admit, require_local
+    from mlpot.adapters.lammps.suitability import admit, require_elements, require_local
     from mlpot.store import save
 
     potential = potential_from(options)
-    for term in potential.terms:
-        require_local(term)
+    require_local(potential)
     symbols = options.elements or [chemical_symbols[number] for number in potential.elements or ()]
     if not symbols:
         raise InputError("name the element of each LAMMPS atom type, as in --elements Si C")
     for symbol in (symbol for symbol in symbols if symbol not in chemical_symbols):
         raise InputError(f"--elements takes chemical symbols, and {symbol!r} is none")
+    elements = sorted(set(map(chemical_symbols.index, symbols)))
+    require_elements(potential, elements)
     for term in potential.terms:
-        admit(term, sorted(set(map(chemical_symbols.index, symbols))))
+        if term.cutoff is not None:
+            admit(term, elements)
 
     model = output.with_name(f"{output.name}.mlpot") if is_function else Path(name)
     if is_function:

@@ -12,11 +12,12 @@ from ase.data import chemical_symbols
 
 from mlpot.adapters.lammps.eager import EagerRunner
 from mlpot.adapters.lammps.host import Host, stop_other_ranks
-from mlpot.adapters.lammps.suitability import admit, require_local
+from mlpot.adapters.lammps.suitability import admit, require_elements, require_local
 from mlpot.errors import CompileError, InputError, MLPotError, TraceError
 from mlpot.geometry import COINCIDENT_DISTANCE, Structure
 from mlpot.potential import Potential
 from mlpot.stepping.given_pairs import GivenPairs, GivenPairsRunner
+from mlpot.terms.offsets import Offsets
 
 _ATOMS_TO_NAME = 10
 
@@ -60,12 +61,17 @@ class PairStyle:
     ndescriptors = nparams = 1
 
     def __init__(self, potential: Potential) -> None:
-        for term in potential.terms:
-            require_local(term)
+        require_local(potential)
         assert potential.cutoff is not None
         # LAMMPS's cutoff is twice this.
         self.rcutfac = potential.cutoff / 2
-        self._terms = [_Term(term) for term in potential.terms]
+        self._potential = potential
+        self._terms = [_Term(term) for term in potential.terms if not isinstance(term, Offsets)]
+        # By atomic number.
+        self._offsets = np.zeros(len(chemical_symbols))
+        for term in potential.terms:
+            if isinstance(term, Offsets):
+                self._offsets[list(term.elements or ())] += term.offsets.detach().numpy()
         # As in LAMMPS itself, a rank has one thread unless it is told otherwise.
         wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
         self._threads = max(1, int(wanted)) if wanted.isdecimal() else 1
@@ -109,7 +115,7 @@ class PairStyle:
         self._admit(data.elems)
         if len(self._gradients) < listed:
             self._gradients = np.zeros((listed + listed // 16, 3))
-        energies, gradients = np.zeros(len(pairs.counts)), self._gradients[: len(pairs.vectors)]
+        energies, gradients = self._offsets[pairs.numbers], self._gradients[: len(pairs.vectors)]
         for term in self._terms:
             found = term.by_kernels(pairs, self._threads, gradients)
             energies += self._eagerly(term, pairs, gradients, data) if found is None else found
@@ -121,8 +127,10 @@ class PairStyle:
         """`numbers` are of this rank's atoms and ghosts, and -1 for those that are left to other styles."""
         present = np.bincount(numbers + 1, minlength=len(self._admitted) + 1)[1:] > 0
         if (present > self._admitted).any():
+            elements = np.flatnonzero(present | self._admitted)
+            require_elements(self._potential, elements.tolist())
             for term in self._terms:
-                term.admit(np.flatnonzero(present | self._admitted))
+                term.admit(elements)
             self._admitted |= present
 
     def _eagerly(self, term: _Term, pairs: GivenPairs, gradients: np.ndarray, data: Any) -> np.ndarray:

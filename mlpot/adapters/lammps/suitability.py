@@ -14,14 +14,24 @@ from mlpot.legacy.lifting import WrappedPairSum
 from mlpot.placement import placed_copy
 from mlpot.potential import Potential
 from mlpot.stepping.given_pairs import GivenPairs
+from mlpot.terms.offsets import Offsets
+from mlpot.terms.subset import Subset
 
 _OTHER_ROUTE = "Run it with `mlpot md`, or through i-PI's sockets as docs/other-engines.md shows"
 # In Å, for clusters as dense as molecules and as metals.
 _SPACINGS = (1.2, 2.4)
 
 
-def require_local(term: Potential) -> None:
+def require_local(potential: Potential) -> None:
     """All that can be told without knowing the elements."""
+    for term in potential.terms:
+        if not isinstance(term, Offsets) or len(potential.terms) == 1:
+            _require_local_term(term)
+
+
+def _require_local_term(term: Potential) -> None:
+    if isinstance(term, Subset):
+        raise _refusal(term, "it applies to a subset, and LAMMPS does not pass on which atom is which")
     takes_charges = isinstance(term, WrappedPairSum) and ("charges",) in term._options.values()
     if takes_charges or "charges" in term._local_facts:
         raise _refusal(term, "it reads charges, which LAMMPS does not pass on")
@@ -41,20 +51,20 @@ def require_local(term: Potential) -> None:
             "and LAMMPS cannot carry those between processes",
         )
     if type(term).__module__.partition(".")[0] == "mlpot" or not term.has_atom_energies:
-        raise _refusal(
-            term, "an atom's energy in it does not follow from its neighbors' vectors and elements"
-        )
+        raise _refusal(term, "it needs more than each atom's own neighbors, as with message passing")
+
+
+def require_elements(potential: Potential, elements: Sequence[int]) -> None:
+    for term in potential.terms:
+        if term.elements is not None and (unknown := set(elements) - set(term.elements)):
+            found, known = (", ".join(Atoms(sorted(numbers)).symbols) for numbers in (unknown, term.elements))
+            raise InputError(f"{term._label} does not know the element {found}: it has {known}")
 
 
 def admit(term: Potential, elements: Sequence[int]) -> Structure:
-    """Verify a term that passed `require_local` for these elements. Gives the cluster that it was shown."""
+    """Verify a local term with a cutoff for these elements. Gives the cluster that it was shown."""
     assert term.cutoff is not None
     sample = _cluster(elements, 0.55 * term.cutoff)
-    if unknown := sorted(set(elements) - set(term.elements or elements)):
-        known, found = (
-            ", ".join(Atoms(numbers).get_chemical_symbols()) for numbers in (term.elements, unknown)
-        )
-        raise InputError(f"{term._label} does not know the element {found}: it has {known}")
     try:
         term._admit(bare_batch(sample))
     except WrapError as error:
