@@ -12,7 +12,7 @@ from mlpot.adapters.dgl.conversion import bare_graph
 from mlpot.adapters.dgl.fields import EdgeList, Quantities, quantity_in
 from mlpot.adapters.dgl.kernels import own_kernels
 from mlpot.adapters.dgl.library import import_dgl
-from mlpot.adapters.dgl.modes import Float64, GraphRepeats, OwnGradients
+from mlpot.adapters.dgl.modes import Float64, OnStandIn, OwnGradients
 from mlpot.adapters.dgl.stand_in import Rows, StandInGraph
 from mlpot.compiler.modes import allowing_requires_grad, with_autograd
 from mlpot.errors import NotOneGraphError, WrapError
@@ -112,7 +112,7 @@ class Call:
             stack.enter_context(_in_evaluation_mode(self.module))
             stack.enter_context(own_kernels(rows))
             if rows is not None:
-                stack.enter_context(GraphRepeats(rows))
+                stack.enter_context(OnStandIn(rows))
             if interface.names_float32 and self.dtype == torch.float64:
                 stack.enter_context(Float64())
             if interface.takes_gradients:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from mlpot.adapters.dgl.loops import stored
 from mlpot.adapters.dgl.stand_in import Rows
 
 # Attributes reach a mode as the methods of their descriptors.
@@ -14,6 +15,8 @@ _SET_REQUIRES_GRAD, _GET_DATA, _GET_GRAD = (
     getattr(getattr(Tensor, attribute), method)
     for attribute, method in (("requires_grad", "__set__"), ("data", "__get__"), ("grad", "__get__"))
 )
+# What cutoff functions and distances are made of.
+_COSTLY = frozenset(["cos", "sin", "exp", "sqrt", "pow", "__pow__", "tanh", "sigmoid", "log", "where"])
 
 
 class OwnGradients(TorchFunctionMode):
@@ -71,8 +74,11 @@ class Float64(TorchFunctionMode):
         return value
 
 
-class GraphRepeats(TorchFunctionMode):
-    """Repeating by a stand-in graph's counts, as `dgl.broadcast_nodes` does, becomes a gather."""
+class OnStandIn(TorchFunctionMode):
+    """Repeating by the graph's counts, as `dgl.broadcast_nodes` does, becomes a gather, whose size is known.
+
+    And a costly function of one number per edge is kept in memory.
+    """
 
     def __init__(self, rows: Rows) -> None:
         super().__init__()
@@ -87,4 +93,8 @@ class GraphRepeats(TorchFunctionMode):
             if (owners := self._rows.owners(given.get("repeats"))) is not None:
                 values, axis = given["input"], given.get("dim")
                 return values.flatten()[owners] if axis is None else values.index_select(axis, owners)
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        is_costly = (
+            getattr(func, "__name__", "") in _COSTLY and isinstance(result, Tensor) and result.ndim > 0
+        )
+        return stored(result) if is_costly and all(size == 1 for size in result.shape[1:]) else result

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from mlpot.adapters.dgl.fields import EdgeList
 from mlpot.adapters.dgl.library import import_dgl
+from mlpot.adapters.dgl.loops import from_neighbors, stored
 from mlpot.batch import Batch
 from mlpot.errors import NotOneGraphError
-from mlpot.networks.message_passing import _Mirror
 
 # DGL's name for every node or edge.
 ALL = "__ALL__"
@@ -44,10 +44,10 @@ class Rows:
 
     def __init__(self, batch: Batch, cutoff: float, poisoned: bool = False) -> None:
         neighbors, table = batch.neighborhood(cutoff), batch._table(cutoff)
-        self._mask, self._poisoned = neighbors.mask, poisoned
+        self._mask, self._poisoned = stored(neighbors.mask), poisoned
         self.atoms, self._slots = self._mask.shape
         self.structures = batch.cells.shape[0]
-        self._mirrors = table.indices * self._slots + table.mirrors
+        self._indices, self._mirrors = table.indices, table.indices * self._slots + table.mirrors
         self._repeated = self._mask.flatten().int().argmax(0, keepdim=True)
         own = torch.arange(self.atoms, device=self._mask.device)
         # With no real edge to repeat, the padding must still join two atoms that are apart.
@@ -60,7 +60,7 @@ class Rows:
             batch.cells,
             sources=self._padded(others),
             destinations=self._padded(self._in_rows(own)),
-            components=tuple(self._padded(-component) for component in neighbors._components),
+            components=tuple(stored(self._padded(-component)) for component in neighbors._components),
             shifts=self._padded(-table.shifts.permute(1, 2, 0).double()),
         )
         self.degrees = self._mask.sum(1)
@@ -90,10 +90,10 @@ class Rows:
     def on_edges(self, values: Tensor, target: str) -> Tensor:
         if target == "e":
             return values
-        rows = self._in_rows(values)
         if target == "v":
-            return self._padded(rows, values[self.edges.destinations[self._repeated]])
-        return self._padded(_Mirror.apply(rows, self._mirrors), values[self.edges.sources[self._repeated]])
+            return self._padded(self._in_rows(values), values[self.edges.destinations[self._repeated]])
+        rows = from_neighbors(values, self._indices, self._mirrors)
+        return self._padded(rows, values[self.edges.sources[self._repeated]])
 
     def reduce(self, messages: Tensor, name: str) -> Tensor:
         """Over each node's incoming edges. Where it has none, the maximum is -inf."""
@@ -103,13 +103,12 @@ class Rows:
         return rows.sum(1) if name == "sum" else rows.sum(1) / _column(self.degrees.clamp(min=1), messages)
 
     def softmax(self, logits: Tensor, norm_by: str) -> Tensor:
-        rows = logits.unflatten(0, (self.atoms, self._slots))
-        rows = _Mirror.apply(rows, self._mirrors) if norm_by == "src" else rows
+        rows = logits[self._mirrors] if norm_by == "src" else logits.unflatten(0, (self.atoms, self._slots))
         shifted = self._masked(rows - self._masked(rows.detach(), -math.inf).amax(1, keepdim=True), 0)
         weights = self._masked(shifted.exp(), 0)
         totals = weights.sum(1, keepdim=True)
         shares = weights / torch.where(totals > 0, totals, 1)
-        return self._padded(_Mirror.apply(shares, self._mirrors) if norm_by == "src" else shares)
+        return self._padded(shares.flatten(0, 1)[self._mirrors] if norm_by == "src" else shares)
 
     def owners(self, counts: Any) -> Tensor | None:
         """The structure of each node, or of each edge, if `counts` is this graph's own count of those."""
