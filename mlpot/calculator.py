@@ -2,31 +2,43 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from ase import Atoms
 from ase.calculators.calculator import BaseCalculator, PropertyNotImplementedError, all_changes
+from ase.outputs import Properties, all_outputs
 
 from mlpot.errors import InputError
 from mlpot.neighbors import NeighborCache
+from mlpot.networks.base import featured_term
 from mlpot.placement import placed_copy
 from mlpot.potential import Potential, cutoffs_of, device_of
 from mlpot.serving import CompileMode, TermRunner, require_compile_mode
-from mlpot.snapshot import Results, Snapshot, State, state_of
+from mlpot.snapshot import Results, Snapshot, State, added, state_of
 from mlpot.store import load
+from mlpot.uncertainty.runners import Committee, NetworkRunner
+
+Model = Potential | str | os.PathLike[str]
 
 _PROPERTIES = frozenset(["energy", "free_energy", "forces", "energies", "stress"])
+# These are computed only for those who ask.
+_ON_REQUEST = frozenset(["uncertainties", "descriptors"])
 _EAGER_SKIN = 0.5
 
 
 class MLPotCalculator(BaseCalculator):
     """Serves `energy`, `free_energy`, `energies`, `forces` and `stress`.
 
+    Through `get_property`, a calibrated network or a committee also gives `uncertainties`, (atoms,) eV/Å,
+    which come with all later forces once they have been asked for. A network gives `descriptors`,
+    (atoms, width).
+
     Args:
-        potential: A potential, which is copied as it is now, or the path of a saved model.
+        potential: A potential, which is copied as it is now, or the path of a saved model. A list of
+            several is a committee, whose mean is served.
         device: "cpu" or "cuda". By default, where the potential is.
         dtype: "float32" or "float64", for the arithmetic inside each term. By default wrapped code runs
             in float64, and a network as it was trained. Geometry and energy sums are always float64.
@@ -39,7 +51,7 @@ class MLPotCalculator(BaseCalculator):
 
     def __init__(
         self,
-        potential: Potential | str | os.PathLike[str],
+        potential: Model | Sequence[Model],
         *,
         device: torch.device | str | None = None,
         dtype: torch.dtype | str | None = None,
@@ -51,32 +63,57 @@ class MLPotCalculator(BaseCalculator):
         require_compile_mode(compile)
         if skin is not None and not 0 <= skin < math.inf:
             raise InputError(f"skin must be zero or a positive number of Å, not {skin!r}")
-        if isinstance(potential, str | os.PathLike):
-            potential = load(potential, trust_code=trust_code)
-        if not isinstance(potential, Potential):
-            raise InputError(
-                f"expected a Potential or a model's path, not a {type(potential).__name__}. "
-                "A NumPy function becomes a Potential through mlpot.wrap or mlpot.wrap_pair."
-            )
-        self._potential = placed_copy(potential, device, dtype)
+        models = potential if isinstance(potential, list | tuple) else [potential]
+        if not models:
+            raise InputError("a committee needs at least one model")
+        # One potential, or those of a committee. Every property is their mean, but for the two on request.
+        self._members = [placed_copy(_loaded(model, trust_code), device, dtype) for model in models]
+        if len({device_of(member) for member in self._members}) > 1:
+            raise InputError("the committee's models are on different devices: choose one with `device`")
         self._mode, self._skin = compile, skin
-        # Once stress has been asked for, it is found at every step, even where it costs extra.
-        self._wants_stress = False
+        # Once one has been asked for, it is found at every step, even where it costs extra.
+        self._wants_stress = self._wants_uncertainties = False
         self._start()
 
     @property
     def implemented_properties(self) -> list[str]:
-        potential = self._potential
-        optional = ["energies"] * potential.has_atom_energies + ["stress"] * potential.has_stress
-        return ["energy", "free_energy", "forces", *optional]
+        optional = {
+            "energies": all(term.has_atom_energies for term in self._terms),
+            "stress": all(term.has_stress for term in self._terms),
+            "uncertainties": self._estimator is not None,
+            "descriptors": bool(self._networks),
+        }
+        return ["energy", "free_energy", "forces", *(name for name, has in optional.items() if has)]
+
+    @property
+    def _potential(self) -> Potential:
+        """For code that knows nothing of committees, and must not take one member for all."""
+        if len(self._members) > 1:
+            raise InputError("this needs one model, not a committee")
+        return self._members[0]
 
     def _start(self) -> None:
-        self._device = device_of(self._potential)
-        self._reads_details = any(term._reads_details for term in self._potential.terms)
+        self._device = device_of(self._members[0])
+        self._terms = [term for member in self._members for term in member.terms]
+        self._reads_details = any(term._reads_details for term in self._terms)
         reported: set[str] = set()
-        self._runners = [TermRunner(term, self._mode, self._skin, reported) for term in self._potential.terms]
+        members = [_runners_for(member, self._mode, self._skin, reported) for member in self._members]
+        self._runners = [runner for member in members for runner in member]
+        self._networks = [runner for runner in self._runners if isinstance(runner, NetworkRunner)]
+        self._estimator: Committee | NetworkRunner | None
+        self._summands: Sequence[Callable[[Snapshot], Results]]
+        if len(members) > 1:
+            self._estimator = Committee(members)
+            self._summands = [self._estimator]
+        else:
+            self._estimator = next((runner for runner in self._networks if runner.calibration), None)
+            self._summands = self._runners
+        if self._estimator and self._wants_uncertainties:
+            self._estimator.start_estimating()
+        self._uncertainties: np.ndarray | None = None
         skin = _EAGER_SKIN if self._skin is None else self._skin
-        self._caches = [NeighborCache(cutoff, skin, self._device) for cutoff in cutoffs_of(self._potential)]
+        cutoffs = sorted({cutoff for member in self._members for cutoff in cutoffs_of(member)})
+        self._caches = [NeighborCache(cutoff, skin, self._device) for cutoff in cutoffs]
         self._volume: tuple[Any, float] = None, 0.0
         self.reset()
 
@@ -102,11 +139,20 @@ class MLPotCalculator(BaseCalculator):
         self, energy: float, energies: np.ndarray, forces: np.ndarray, strain_gradient: np.ndarray
     ) -> dict[str, Any]:
         results = {"energy": energy, "free_energy": energy, "forces": forces}
-        if self._potential.has_atom_energies:
+        has_energies, has_stress = True, self._volume[1] and not math.isnan(strain_gradient[0])
+        for term in self._terms:
+            has_energies, has_stress = has_energies and term.has_atom_energies, has_stress and term.has_stress
+        if has_energies:
             results["energies"] = energies
-        if self._volume[1] and self._potential.has_stress and not math.isnan(strain_gradient[0]):
+        if has_stress:
             results["stress"] = strain_gradient / self._volume[1]
+        if self._uncertainties is not None:
+            results["uncertainties"] = self._uncertainties
         return results
+
+    def export_properties(self) -> Properties:
+        # ASE's container refuses names that it does not know.
+        return Properties({name: value for name, value in self.results.items() if name in all_outputs})
 
     def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
         return [] if state_of(atoms, self._reads_details, self._state) is self._state else list(all_changes)
@@ -120,7 +166,7 @@ class MLPotCalculator(BaseCalculator):
 
     def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
         if name not in _PROPERTIES:
-            raise PropertyNotImplementedError(f"{name} is not implemented")
+            return self._on_request(name, atoms, allow_calculation)
         state = self._state if atoms is None else state_of(atoms, self._reads_details, self._state)
         left_out = name == "stress" and not self._wants_stress and name not in self.results
         if state is None or state is not self._state or left_out:
@@ -134,11 +180,46 @@ class MLPotCalculator(BaseCalculator):
         value = self.results[name]
         return value if type(value) is float else value.copy()
 
+    def _on_request(self, name: str, atoms: Atoms | None, allow_calculation: bool) -> np.ndarray | None:
+        if name not in _ON_REQUEST:
+            raise PropertyNotImplementedError(f"{name} is not implemented")
+        if name not in self.results or (atoms is not None and self.check_state(atoms)):
+            if not allow_calculation:
+                return None
+            self._provide(name, atoms)
+        return self.results[name].copy()
+
+    def _provide(self, name: str, atoms: Atoms | None) -> None:
+        """Put one of `_ON_REQUEST` into `results`, with no more evaluation than it takes."""
+        if name == "uncertainties":
+            self._want_uncertainties()
+        elif not self._networks:
+            raise PropertyNotImplementedError(self._why_missing(name))
+        atoms = self.atoms if atoms is None else atoms
+        if atoms is None or self.check_state(atoms):
+            self._calculate(atoms, None, False)
+        if name == "descriptors":
+            assert self._state is not None and atoms is not None
+            snapshot = Snapshot(atoms, self._state, self._caches, False)
+            self.results[name] = np.hstack([network.descriptors(snapshot) for network in self._networks])
+
+    def _want_uncertainties(self) -> None:
+        if self._estimator is None:
+            raise PropertyNotImplementedError(self._why_missing("uncertainties"))
+        if not self._wants_uncertainties:
+            self._estimator.start_estimating()
+            self._wants_uncertainties = True
+            self._state = self._found = self._results = None
+
     def calculate(
         self, atoms: Atoms | None = None, properties: Sequence[str] = (), system_changes: Sequence[str] = ()
     ) -> None:
         """Fill `results` with every property at once, since they come from one gradient."""
+        if "uncertainties" in properties:
+            self._want_uncertainties()
         self._calculate(atoms, None, "stress" in properties)
+        for name in _ON_REQUEST.intersection(properties):
+            self._provide(name, atoms)
 
     def _calculate(self, atoms: Atoms | None, state: State | None, wants_stress: bool) -> None:
         atoms = self.atoms if atoms is None else atoms
@@ -149,14 +230,28 @@ class MLPotCalculator(BaseCalculator):
         state = state or state_of(atoms, self._reads_details, None)
         snapshot = Snapshot(atoms, state, self._caches, self._wants_stress)
         found = None
-        for runner in self._runners:
-            found = runner(snapshot) if found is None else _added(found, runner(snapshot))
+        for runner in self._summands:
+            found = runner(snapshot) if found is None else added(found, runner(snapshot))
+        if self._wants_uncertainties:
+            self._uncertainties = self._estimator.uncertainties(snapshot)  # type: ignore[union-attr]
         if self._volume[0] != state.cell:
             self._volume = state.cell, snapshot.structure.volume
         self._found, self._state, self.atoms = found, state, atoms
 
     def _why_missing(self, name: str) -> str:
-        for term in self._potential.terms:
+        if name == "descriptors":
+            return "descriptors are a network's features, and no term of this potential is a network"
+        if name == "uncertainties" and self._networks:
+            return (
+                "this network's uncertainty is not calibrated, or its weights have changed since. "
+                "`mlpot fit` calibrates what it trains, and mlpot.uncertainty.calibrate(potential, data) any "
+                "other network. A committee of several models needs neither."
+            )
+        if name == "uncertainties":
+            return (
+                "no term of this potential is a network, so uncertainties take a committee of several models"
+            )
+        for term in self._terms:
             if name == "stress" and not term.has_stress:
                 return f"{term._label} has no stress, because it does not take the cell, or cannot strain it"
             if name == "energies" and not term.has_atom_energies:
@@ -165,7 +260,8 @@ class MLPotCalculator(BaseCalculator):
 
     def __getstate__(self) -> dict[str, Any]:
         # Built kernels cannot be pickled, and a copy must share no results with its original.
-        rebuilt = ("_runners", "_caches", "_state", "atoms", "_found", "_results")
+        runners = "_runners", "_networks", "_estimator", "_summands", "_caches"
+        rebuilt = (*runners, "_state", "atoms", "_found", "_results", "_uncertainties")
         return {name: value for name, value in vars(self).items() if name not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -173,5 +269,21 @@ class MLPotCalculator(BaseCalculator):
         self._start()
 
 
-def _added(first: Results, second: Results) -> Results:
-    return first[0] + second[0], first[1] + second[1], first[2] + second[2], first[3] + second[3]
+def _loaded(model: object, trust_code: bool) -> Potential:
+    if isinstance(model, str | os.PathLike):
+        return load(model, trust_code=trust_code)
+    if not isinstance(model, Potential):
+        raise InputError(
+            f"expected a Potential or a model's path, not a {type(model).__name__}. "
+            "A NumPy function becomes a Potential through mlpot.wrap or mlpot.wrap_pair."
+        )
+    return model
+
+
+def _runners_for(
+    potential: Potential, mode: CompileMode, skin: float | None, reported: set[str]
+) -> list[TermRunner]:
+    runners = [TermRunner(term, mode, skin, reported) for term in potential.terms]
+    if (network := featured_term(potential)) is not None:
+        runners[potential.terms.index(network)] = NetworkRunner(network, mode, skin, reported)
+    return runners

@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,15 +12,25 @@ import torch
 from torch import Tensor
 
 from mlpot.datasets.labelled import Frames
-from mlpot.datasets.samples import LazySamples, Sample, Values, join_samples, join_values, predict
+from mlpot.datasets.samples import (
+    LazySamples,
+    Sample,
+    Values,
+    chunks,
+    join_samples,
+    join_values,
+    predict,
+    spread,
+)
 from mlpot.errors import InputError
 from mlpot.files import write_atomically
+from mlpot.networks.base import featured_term
+from mlpot.networks.last_layer import Calibration
 from mlpot.potential import Potential, device_of
 
 UNITS = {"energy": "eV/atom", "forces": "eV/Å", "stress": "eV/Å³"}
 # A row of `error_rows` takes no more than these, which pins its errors down to a percent or two.
 _MOST_FRAMES, _MOST_ATOMS = 5000, 500_000
-_ATOMS_PER_BATCH = 1000
 
 
 class Comparison(NamedTuple):
@@ -28,38 +39,53 @@ class Comparison(NamedTuple):
     group: str | None  # its config_type
     labels: Values
     predictions: Values
+    place: str  # the words that say where it came from
+    numbers: np.ndarray  # (atoms,)
+    uncertainties: np.ndarray | None  # (atoms,) eV/Å
+
+    @property
+    def force_errors(self) -> np.ndarray:
+        """(atoms,) eV/Å: the length of each atom's, or NaN without a label."""
+        return (self.predictions.forces - self.labels.forces).norm(dim=1).numpy()
 
 
 def compare(potential: Potential, frames: Frames) -> list[Comparison]:
-    return list(_comparisons(potential, LazySamples(frames, potential)))
+    """With the uncertainties, if the potential has any."""
+    network = featured_term(potential)
+    calibration = None if network is None else network.calibration()
+    return list(compare_samples(potential, LazySamples(frames, potential), calibration))
 
 
-def _comparisons(potential: Potential, samples: Iterable[Sample]) -> Iterator[Comparison]:
-    for chunk in _chunks(samples):
-        placed = join_samples(chunk).to(device_of(potential))
-        with torch.no_grad():
-            energy, forces, stress = (value.cpu() for value in predict(potential, placed.batch, placed.known))
-        sizes = [len(sample.batch.numbers) for sample in chunk]
-        each = map(Values, energy.split(1), forces.split(sizes), stress.split(1))
-        for sample, predictions in zip(chunk, each, strict=True):
+def compare_samples(
+    potential: Potential, samples: Iterable[Sample], calibration: Calibration | None = None
+) -> Iterator[Comparison]:
+    """With the uncertainties that `calibration` gives for the potential's network."""
+    for chunk in chunks(samples):
+        (energy, forces, stress), uncertainties = _predicted(potential, join_samples(chunk), calibration)
+        end = 0
+        for index, sample in enumerate(chunk):
+            structure, (place,) = sample.batch._structures[0], sample.places
+            atoms = slice(end, end := end + len(structure.numbers))
+            predictions = Values(energy[index : index + 1], forces[atoms], stress[index : index + 1])
             # Further on, NaN means "no label", so a NaN prediction would vanish from the errors.
             if not (predictions.energy.sum() + predictions.forces.sum()).isfinite():
-                raise InputError(f"{sample.places[0]}: the model's energy or forces are NaN or infinite")
-            group = sample.batch._structures[0].info.get("config_type")
-            yield Comparison(None if group is None else str(group), sample.labels, predictions)
+                raise InputError(f"{place}: the model's energy or forces are NaN or infinite")
+            group = None if (name := structure.info.get("config_type")) is None else str(name)
+            own = None if uncertainties is None else uncertainties[atoms]
+            yield Comparison(group, sample.labels, predictions, place, structure.numbers, own)
 
 
-def _chunks(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
-    chunk: list[Sample] = []
-    atoms = 0
-    for sample in samples:
-        atoms += len(sample.batch.numbers)
-        if chunk and atoms > _ATOMS_PER_BATCH:
-            yield chunk
-            chunk, atoms = [], len(sample.batch.numbers)
-        chunk.append(sample)
-    if chunk:
-        yield chunk
+@torch.no_grad()
+def _predicted(
+    potential: Potential, sample: Sample, calibration: Calibration | None
+) -> tuple[Values, np.ndarray | None]:
+    network, placed = featured_term(potential), sample.to(device_of(potential))
+    with nullcontext([]) if network is None else network.watching_features() as seen:
+        values = Values(*(value.cpu() for value in predict(potential, placed.batch, placed.known)))
+    if network is None or calibration is None:
+        return values, None
+    species = network.species_in(sample.batch.numbers.numpy())
+    return values, calibration.uncertainties(seen[-1].detach().cpu().numpy(), species)
 
 
 def error_rows(
@@ -68,15 +94,11 @@ def error_rows(
     """Rows for `format_table`. A huge split is judged by evenly spread frames, and its title says so."""
     rows = []
     for name, samples in splits.items():
-        size = np.mean([len(samples[index].batch.numbers) for index in _spread(len(samples), 50)])
-        chosen = _spread(len(samples), max(1, min(_MOST_FRAMES, int(_MOST_ATOMS / size))))
+        size = np.mean([len(samples[index].batch.numbers) for index in spread(len(samples), 50)])
+        chosen = spread(len(samples), max(1, min(_MOST_FRAMES, int(_MOST_ATOMS / size))))
         title = name if len(chosen) == len(samples) else f"{name} (a sample of {len(samples):,})"
-        rows.append((title, errors(list(_comparisons(potential, (samples[index] for index in chosen))))))
+        rows.append((title, errors(list(compare_samples(potential, (samples[index] for index in chosen))))))
     return rows
-
-
-def _spread(count: int, most: int) -> list[int]:
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
 
 
 def _pairs(comparisons: Sequence[Comparison]) -> dict[str, tuple[Tensor, Tensor]]:
@@ -108,7 +130,7 @@ def errors_by_group(comparisons: Sequence[Comparison]) -> dict[str, dict[str, An
 def format_table(rows: Sequence[tuple[str, dict[str, Any]]]) -> str:
     """Named results of `errors`, in meV."""
     quantities = [name for name in UNITS if any(f"{name}_mae" in row for _, row in rows)]
-    titles = [_printable(title) for title, _ in rows]
+    titles = [printable(title) for title, _ in rows]
     width = max(map(len, titles))
     lines = [
         " " * (width + 8) + "".join(f"{f'{name} (m{UNITS[name]})':>20}" for name in quantities),
@@ -124,7 +146,7 @@ def format_table(rows: Sequence[tuple[str, dict[str, Any]]]) -> str:
     return "\n".join(lines)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A file's own words must not move the terminal's cursor."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 

@@ -3,7 +3,7 @@
 import threading
 import time
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
@@ -61,6 +61,8 @@ class TermRunner:
         self._weights = dict(term.named_parameters()) | dict(term.named_buffers())
         self._graphs: dict[Hashable, _Graph] = {}
         self.local: LocalRunner | None = None
+        # What the local kernels are recorded from.
+        self._local_term = term
         # Two threads in one C++ stepper would corrupt its memory.
         self._lock = threading.Lock()
         self._is_local = mode is not False and term._local_form is not None and self._device.type == "cpu"
@@ -74,8 +76,9 @@ class TermRunner:
 
     def __call__(self, snapshot: Snapshot) -> Results:
         results = self._locally(snapshot) if self._is_local else None
-        if results is not None:
-            return results
+        return self._in_torch(snapshot) if results is None else results
+
+    def _in_torch(self, snapshot: Snapshot) -> Results:
         start = time.perf_counter()
         with torch.inference_mode(False), torch.no_grad():
             batch = snapshot.batch(self.term.cutoff, self._device)
@@ -103,7 +106,7 @@ class TermRunner:
                 if not pays and self._seconds_waited is not None:
                     return None
                 # What an earlier process has built is used from the first call.
-                local = LocalRunner(self.term, self._skin, may_build=pays)
+                local = LocalRunner(self._local_term, self._skin, may_build=pays)
             with self._lock:
                 results = local(snapshot)
             self.local, local.may_build = local, True
@@ -129,7 +132,7 @@ class TermRunner:
 
     def _evaluate(self, batch: Batch) -> Derivatives:
         if self.mode is False or self._is_local or batch.numbers.shape[0] == 1:
-            return differentiate_term(self.term, batch)
+            return self._received(self._outputs(self.term, batch))
         graph = self._graph_for(batch)
         inputs = self._inputs(batch)
         try:
@@ -139,14 +142,21 @@ class TermRunner:
                 kernel, graph.eager_seconds = self._compile(batch), 0.0
                 graph.kernels.append(kernel)
             if kernel is not None:
-                return Derivatives(*kernel(inputs))
+                return self._received(kernel(inputs))
         except CompileError as error:
             self._give_up(error)
         start = time.perf_counter()
-        derivatives = differentiate_term(self.term, batch)
+        derivatives = self._received(self._outputs(self.term, batch))
         # No single call decides: the first also pays for imports, and one large structure is not a run.
         graph.eager_seconds += min(time.perf_counter() - start, COMPILE_SECONDS / 4)
         return derivatives
+
+    def _outputs(self, energy: Callable[[Batch], Tensor], batch: Batch) -> Sequence[Tensor]:
+        """What is compiled. A subclass may add to it, and take its part back in `_received`."""
+        return differentiate_term(energy, batch)
+
+    def _received(self, outputs: Sequence[Tensor]) -> Derivatives:
+        return Derivatives(*outputs)
 
     def _graph_for(self, batch: Batch) -> _Graph:
         # Inductor builds the thread count into its loops.
@@ -165,9 +175,9 @@ class TermRunner:
         fixed_size = term._graph_key(batch) is not None
         batch_axes = [() if fixed_size else axes for axes in batch._axis_names()]
 
-        def evaluate(*tensors: Tensor) -> Derivatives:
+        def evaluate(*tensors: Tensor) -> Sequence[Tensor]:
             energy = partial(torch.func.functional_call, term, dict(zip(names, tensors, strict=False)))
-            return differentiate_term(energy, batch._with_tensors(tensors[len(names) :]))
+            return self._outputs(energy, batch._with_tensors(tensors[len(names) :]))
 
         # The forces in a perfect crystal are zero, which a wrong graph might get right.
         noise = torch.randn(

@@ -58,6 +58,10 @@ class Snapshot:
     def __init__(self, atoms: Atoms, state: State, caches: list[NeighborCache], wants_stress: bool) -> None:
         self._atoms, self.state, self._caches, self._wants_stress = atoms, state, caches, wants_stress
 
+    @property
+    def numbers(self) -> np.ndarray:
+        return self._atoms.numbers
+
     @cached_property
     def structure(self) -> Structure:
         return Structure.from_atoms(self._atoms)
@@ -73,3 +77,7 @@ class Snapshot:
 # Of one term or of their sum, in float64: the energy, each atom's energy, the (atoms, 3) forces, and the six
 # strain gradients. A plain tuple, since a small step is a few microseconds in all.
 Results = tuple[float, np.ndarray, np.ndarray, np.ndarray]
+
+
+def added(first: Results, second: Results) -> Results:
+    return first[0] + second[0], first[1] + second[1], first[2] + second[2], first[3] + second[3]

@@ -8,7 +8,8 @@ from dataclasses import fields
 
 def run(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
-        prog="mlpot evaluate", description="MAE and RMSE of a model, overall and per config_type."
+        prog="mlpot evaluate",
+        description="MAE and RMSE of a model, overall and per config_type, and labels that look wrong.",
     )
     parser.add_argument("model", help="a file written by `mlpot fit` or mlpot.save")
     parser.add_argument("data", nargs="+", help="labelled structures: files, DeePMD folders or glob patterns")
@@ -35,6 +36,7 @@ def run(arguments: list[str]) -> None:
     from mlpot.files import require_output
     from mlpot.placement import placed_copy
     from mlpot.store import load
+    from mlpot.uncertainty.suspects import find_suspects, format_suspects
 
     if options.plot:
         require_output(options.plot, inputs=[options.model, *source_files(options.data)])
@@ -46,9 +48,12 @@ def run(arguments: list[str]) -> None:
         warnings.warn(message, stacklevel=1)
     comparisons = evaluation.compare(potential, frames)
     overall, groups = evaluation.errors(comparisons), evaluation.errors_by_group(comparisons)
+    suspects = find_suspects(comparisons)
     if options.json:
-        print(json.dumps({"units": evaluation.UNITS, "overall": overall, "config_types": groups}, indent=2))
+        report = {"units": evaluation.UNITS, "overall": overall, "config_types": groups}
+        print(json.dumps(report | {"suspects": [suspect.to_json() for suspect in suspects]}, indent=2))
     else:
         print(evaluation.format_table([*groups.items(), ("overall", overall)]))
+        print(f"\n{format_suspects(suspects)}")
     if options.plot:
         evaluation.write_parity_plot(comparisons, options.plot)

@@ -25,6 +25,7 @@ from mlpot.legacy.base import WrappedFunction
 from mlpot.legacy.pair import wrap_pair
 from mlpot.legacy.site import wrap_site
 from mlpot.legacy.wrap import wrap
+from mlpot.networks.base import featured_term
 from mlpot.potential import Potential, Sum
 from mlpot.references import find_code
 from mlpot.store import describe, load, save
@@ -35,6 +36,7 @@ from mlpot.training.fine_tuning import last_network
 from mlpot.training.presets import preset_named
 from mlpot.training.progress import progress_callbacks
 from mlpot.training.stopping import handling_signals
+from mlpot.uncertainty.calibration import calibrate
 
 _LIST_OPTIONS = ("--data.train", "--data.validation", "--data.test", "--model.freeze")
 
@@ -263,13 +265,13 @@ def _fit(cli: FitCLI) -> None:
         except TrainingStopped as stop:
             # Other ranks leave quietly: were one to fail, its launcher would kill the first as it saves.
             if cli.trainer.is_global_zero:
-                raise MLPotError(_salvage(stop, module.potential, output)) from stop
+                raise MLPotError(_salvage(stop, module.potential, data, output)) from stop
         except SystemExit as error:
             # Lightning's answer to a KeyboardInterrupt.
             raise MLPotError(f"interrupted; {output} was not written") from error
         if not cli.trainer.is_global_zero:
             return
-        save(module.potential, output)
+        _save(module.potential, data, output)
     sys.stderr.flush()
     splits = {name: data._samples_of(name, module.potential) for name in data._names()}
     rows = evaluation.error_rows(module.potential, splits)
@@ -280,11 +282,23 @@ def _fit(cli: FitCLI) -> None:
     print(f"Saved the model to {output}")
 
 
-def _salvage(stop: TrainingStopped, potential: Potential, output: Path) -> str:
+def _save(potential: Potential, data: StructureDataModule, output: Path) -> None:
+    """First without the uncertainty, so that a kill in the seconds which that takes loses no training."""
+    save(potential, output)
+    if featured_term(potential) is not None:
+        try:
+            calibrated = calibrate(potential, data)
+        except MLPotError as error:
+            warnings.warn(f"the model has no uncertainty: {error}", stacklevel=1)
+        else:
+            save(calibrated, output)
+
+
+def _salvage(stop: TrainingStopped, potential: Potential, data: StructureDataModule, output: Path) -> str:
     """Save what is worth saving, and return the words that say where it is."""
     lines = [str(stop), f"There are no trained weights yet, so {output} was not written."]
     if stop.model_step:
-        save(potential, output)
+        _save(potential, data, output)
         lines[1] = f"Saved the best model so far, of step {stop.model_step}, to {output}"
     if stop.checkpoint is not None:
         lines.append(f"To resume, repeat the command with --ckpt_path {shlex.quote(str(stop.checkpoint))}")

@@ -1,19 +1,23 @@
 """What the networks share: elements, offsets, the repulsive core, and a linear readout."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from ase.data import chemical_symbols, covalent_radii
 from torch import Tensor, nn
 
 from mlpot.batch import Batch, Components
 from mlpot.networks.basis import envelope
+from mlpot.networks.last_layer import Calibration, digest_of
 from mlpot.potential import Potential
 from mlpot.terms.zbl import zbl_constants, zbl_energy
 
 # Below a pair's core distance repulsion sets in, and over this share of it the network levels off.
 _LEVELING_WIDTH = 0.4
+_CALIBRATION_KEYS = [f"uncertainty.{name}" for name in Calibration._fields]
 
 
 class Sites(NamedTuple):
@@ -69,6 +73,8 @@ class Network(Potential):
         numbers = list(self.elements or ())
         count = len(numbers)
         self.readout = random_weights(generator, count, width, fan_in=100 * width)
+        self._readout_input = nn.Identity()
+        self._calibration: Calibration | None = None
 
         # Set from the training data, and stored with the weights.
         radii = torch.from_numpy(covalent_radii[numbers]).float()
@@ -118,7 +124,54 @@ class Network(Potential):
         switch = envelope((sites.distances / core.clamp(max=self.radius)) ** 3)
         repulsion = sites.masked(switch * zbl_energy(sites.distances, *zbl)).sum(1) / 2
         pairs = self.pairs(sites)
-        learned = (self.features(sites, pairs) * self.readout[sites.species]).sum(-1)
+        learned = (self._readout_input(self.features(sites, pairs)) * self.readout[sites.species]).sum(-1)
         # An atom with no neighbors has exactly its isolated energy; the shift is gone once it has a bond.
         shift = self.isolated_shifts[sites.species] * torch.exp(-16 * pairs.weights.sum(1))
         return shift + (self.energy_scale * learned + repulsion)
+
+    @contextmanager
+    def watching_features(self) -> Iterator[list[Tensor]]:
+        """A list that gets the `features` of each evaluation inside, so that they need none of their own."""
+        seen: list[Tensor] = []
+        with self._readout_input.register_forward_hook(lambda _, __, values: seen.append(values.detach())):
+            yield seen
+
+    @torch.no_grad()
+    def descriptors(self, batch: Batch) -> np.ndarray:
+        """`features` as (atoms, width) float64, without the energy."""
+        sites = self.sites(batch)
+        return self.features(sites, self.pairs(sites)).double().cpu().numpy()
+
+    def species_in(self, numbers: np.ndarray) -> np.ndarray:
+        """(atoms,) indices into `elements`."""
+        return self.species_of.cpu().numpy()[numbers]
+
+    def calibration(self) -> Calibration | None:
+        """Of the uncertainty. None also once any weight has changed, so that none is ever out of date."""
+        stored = self._calibration
+        return stored if stored and torch.equal(stored.weights_digest, self.weights_digest()) else None
+
+    def weights_digest(self) -> Tensor:
+        return digest_of(self.state_dict(prefix="weights."))
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # A model file holds each term's own state. A checkpoint holds it as part of a larger one, whose
+        # keys must not come and go as the weights are trained.
+        if not prefix and (calibration := self.calibration()):
+            destination.update(zip(_CALIBRATION_KEYS, calibration, strict=True))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        keys = [prefix + key for key in _CALIBRATION_KEYS]
+        if all(key in state_dict for key in keys):
+            stored = Calibration(*(state_dict[key].cpu() for key in keys))
+            # One that does not fit is left for torch to report.
+            if stored.fits(*self.readout.shape):
+                self._calibration = stored
+                state_dict = {key: value for key, value in state_dict.items() if key not in keys}
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+def featured_term(potential: Potential) -> Network | None:
+    """The network whose features describe the atoms of `potential`: the last among its terms."""
+    return next((term for term in reversed(potential.terms) if isinstance(term, Network)), None)
