@@ -1,4 +1,7 @@
-"""Per-sample gradients of a Burgers-equation residual on a small MLP, against a loop over the samples."""
+"""Per-sample gradients of a Burgers-equation residual on a small MLP, against a loop over the samples.
+
+The loop runs the loss as written with `torch.autograd.grad`, which is the faster way for one sample.
+"""
 
 import argparse
 import math
@@ -61,20 +64,24 @@ def main() -> None:
     for width in options.widths:
         layers = nn.Linear(2, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1)
         model = nn.Sequential(*layers)
-        for loss in (with_autograd, with_func):
-            mlpot.func.per_sample_gradients(loss, model, t, x)
-            ratios = []
-            for _ in range(options.rounds):
-                slow, expected = timed(loop, loss, model, t, x)
+        seconds: dict[Callable[..., Tensor], list[float]] = {loop: [], with_autograd: [], with_func: []}
+        errors = []
+        for _ in range(options.rounds):
+            slow, expected = timed(loop, with_autograd, model, t, x)
+            seconds[loop].append(slow)
+            for loss in (with_autograd, with_func):
                 runs = [timed(mlpot.func.per_sample_gradients, loss, model, t, x) for _ in range(3)]
-                fast = statistics.median(seconds for seconds, _ in runs)
-                ratios.append(slow / fast)
-            error = ((runs[0][1] - expected).abs().max() / expected.abs().max()).item()
+                seconds[loss].append(statistics.median(fast for fast, _ in runs))
+                errors.append(((runs[0][1] - expected).abs().max() / expected.abs().max()).item())
+        print(
+            f"width {width}, {expected.shape[1]:,} parameters: "
+            f"loop {statistics.median(seconds[loop]):.2f} s, relative difference {max(errors):.0e}"
+        )
+        for loss in (with_autograd, with_func):
+            ratios = [slow / fast for slow, fast in zip(seconds[loop], seconds[loss], strict=True)]
             print(
-                f"width {width:>3}, {expected.shape[1]:>5,} parameters, {loss.__name__:<13}: "
-                f"loop {slow:.2f} s, mlpot {1000 * fast:.1f} ms, "
-                f"{statistics.median(ratios):.0f} times faster "
-                f"({min(ratios):.0f} to {max(ratios):.0f}), relative difference {error:.0e}",
+                f"  {loss.__name__:<13} {1000 * statistics.median(seconds[loss]):6.1f} ms, "
+                f"{statistics.median(ratios):.0f} times faster ({min(ratios):.0f} to {max(ratios):.0f})",
                 flush=True,
             )
 

@@ -3,7 +3,6 @@
 import copy
 import pickle
 import random
-import warnings
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -14,6 +13,7 @@ import pytorch_lightning as pl
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import mlpot
 from mlpot.compiler import kernel
@@ -355,6 +355,26 @@ def test_other_effects_happen_once_for_each_call(graphs):
     assert all(words in messages for words in ("changes 'log'", "writes to an argument", "random"))
 
 
+@pytest.mark.parametrize("kind", ["in place", "assigned", "running mean"])
+def test_an_update_that_torch_does_not_count_happens_once(graphs, kind):
+    def function(x, state):
+        if kind == "in place":
+            state.data.add_(x.detach().sum(0))
+        elif kind == "assigned":
+            state.data = state.data + x.detach().sum(0)
+        else:
+            nn.functional.batch_norm(x + 1, state, torch.ones_like(state), training=True)
+        return x * 2
+
+    states, batches = [], [0 * points(), points(), points()]
+    with pytest.warns(UserWarning, match="runs eagerly"):
+        for run in (compile(function), function):
+            states.append(torch.zeros(3, dtype=torch.float64))
+            for x in batches:
+                run(x, states[-1])
+    assert_close(*states)
+
+
 def test_a_cache_that_is_filled_once_does_not_stop_compilation(graphs):
     cache = {}
 
@@ -421,6 +441,8 @@ def test_it_works_under_torch_func_and_inside_itself(graphs):
         for f in (inner, model)
     ]
     assert_close(*hessians)
+    saved = checkpoint(inner, x, use_reentrant=False)
+    assert_close(torch.autograd.grad(saved.sum(), x), torch.autograd.grad(model(x).sum(), x))
 
 
 def test_it_decorates_a_method(graphs):
@@ -447,5 +469,5 @@ def test_errors_are_the_functions_own(graphs):
         compile(nn.Linear)
     compiled = compile(lambda x, index: x[index])
     compiled(points(), torch.tensor([0, 1]))
-    with warnings.catch_warnings(), pytest.raises(IndexError):
+    with pytest.raises(IndexError):
         compiled(points(), torch.tensor([0, 9]))

@@ -16,8 +16,8 @@ from mlpot.errors import CompileError, NotOneGraphError
 
 _logger = logging.getLogger("mlpot.compiler")
 
-# torch patches its own classes while it traces.
-_ONE_AT_A_TIME = threading.Lock()
+# torch patches its own classes while it traces, and `func.compile` puts stand-ins in the user's modules.
+ONE_AT_A_TIME = threading.RLock()
 # The first sizes that a kernel meets are compared with eager; more than one, to catch a size built in.
 _SIZES_TO_CHECK = 3
 
@@ -53,7 +53,7 @@ class Kernel:
         most_operations: A larger graph is refused.
     """
 
-    _tracer = Trace
+    _tracer: Callable[..., Trace] = Trace
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class Kernel:
         most_operations: int = MAXIMUM_OPERATIONS,
     ) -> None:
         self._function, self._axis_names, self._tolerance = function, axis_names, tolerance
-        with _ONE_AT_A_TIME:
+        with ONE_AT_A_TIME:
             self._trace = self._tracer(function, inputs, axis_names, most_operations)
             _logger.info("compiling a graph of %d operations", len(self._trace.graph.graph.nodes))
             self._compiled = self._build()

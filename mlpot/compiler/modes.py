@@ -13,13 +13,14 @@ from torch.autograd import forward_ad
 
 
 def is_transformed() -> bool:
-    """Whether `torch.func`, forward mode or a tracer is at work, and must see each operation."""
+    """Whether `torch.func`, forward mode, checkpointing or a tracer must see each operation."""
     return (
         torch.compiler.is_dynamo_compiling()
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack() > 0
         or forward_ad._current_level >= 0
         or torch.jit.is_tracing()
+        or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
     )
 
 
@@ -55,10 +56,19 @@ def allowing_requires_grad() -> Iterator[None]:
         _functorch.set_inplace_requires_grad_allowed(before)
 
 
-def write_counts(tensors: Sequence[Tensor]) -> list[int | None]:
+def write_counts(tensors: Sequence[Tensor]) -> list[tuple[int, int] | None]:
     """Changes when one of them, or its `.grad`, is written to."""
     gradients = [tensor.grad if tensor.is_leaf else None for tensor in tensors]
-    return [None if x is None or x.is_inference() else x._version for x in (*tensors, *gradients)]
+    return [
+        None if x is None or x.is_inference() else (x._version, x.data_ptr() if is_ordinary(x) else 0)
+        for x in (*tensors, *gradients)
+    ]
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Dense, real, and of no subclass."""
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return type(tensor) in (Tensor, torch.nn.Parameter) and is_dense and not tensor.is_complex()
 
 
 class RandomState(NamedTuple):

@@ -20,7 +20,7 @@ Flags = tuple[bool, ...]
 # Each order has about three times the operations of the last.
 _MOST_OPERATIONS = 15_000
 # Inductor picks some loops by size, so one graph of a derivative may not serve wherever its parent does.
-_MOST_GRAPHS = 4
+_MOST_GRAPHS = 6
 # Each set of outputs that gets a gradient has its own graph. `gradcheck` tries many sets, a few times each,
 # so all but the first few must show that they will repay the build.
 _PROMPT_SETS, _CALLS_TO_REPAY = 3, 200
@@ -40,6 +40,16 @@ class _PinnableTrace(Trace):
                 raise NotOneGraphError(
                     "it reads a tensor from a place that cannot be watched: pass that as an argument"
                 )
+        inputs = {_memory_of(node) for node in self.graph.graph.find_nodes(op="placeholder")} - {None}
+        for node in self.graph.graph.nodes:
+            schema = getattr(node.target, "_schema", None)
+            if schema and schema.is_mutable and _memory_of(node) in inputs:
+                raise NotOneGraphError("it updates a tensor in place")
+
+
+def _memory_of(node: torch.fx.Node) -> int | None:
+    value = node.meta.get("val")
+    return value.untyped_storage()._cdata if isinstance(value, Tensor) else None
 
 
 class _Graph(Kernel):
@@ -142,6 +152,8 @@ class Order:
                 self._builds_left -= 1
                 self.build(inputs)
                 graph = self._graphs[-1]
+            elif graph is None and self._graphs:
+                self._warn(f"it has needed graphs for {_MOST_GRAPHS} sets of sizes")
         except CompileError as error:
             self._give_up(str(error))
         try:

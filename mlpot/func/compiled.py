@@ -2,10 +2,9 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable, Sequence
 from functools import update_wrapper
+from itertools import starmap
 from operator import is_
 from types import MethodType
 from typing import Any, TypeVar, cast
@@ -13,20 +12,19 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from mlpot.compiler.kernel import compare
+from mlpot.compiler.kernel import ONE_AT_A_TIME
 from mlpot.compiler.modes import (
     RandomState,
-    for_autograd,
     is_autocast,
+    is_ordinary,
     is_transformed,
-    with_autograd,
     write_counts,
 )
-from mlpot.compiler.orders import Axes, Order, tolerance_for
+from mlpot.compiler.orders import Axes
 from mlpot.errors import CompileError, InputError, NotOneGraphError
 from mlpot.func.calls import SOURCE
+from mlpot.func.programs import IS_INSIDE, Arguments, Program
 from mlpot.func.reads import Reads
-from mlpot.func.trees import flatten, is_plain, kinds_in, plain_key, rebuild
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
@@ -34,8 +32,6 @@ _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 _MOST_VARIANTS = 8
 # A cache is filled once, but a counter or a log is written to at every call.
 _MOST_CALLS_THAT_WRITE = 3
-# A compiled function that another one calls is part of that one's graph.
-_IS_INSIDE: ContextVar[bool] = ContextVar("inside a compiled function", default=False)
 
 
 def compile(function: _Callable) -> _Callable:
@@ -95,129 +91,11 @@ def _sharing_attributes(kind: type[nn.Module], module: nn.Module) -> nn.Module:
     return twin
 
 
-@contextmanager
-def uncompiled() -> Iterator[None]:
-    """Within it, autograd is on, and compiled functions run as they were written."""
-    token = _IS_INSIDE.set(True)
-    try:
-        with with_autograd():
-            yield
-    finally:
-        _IS_INSIDE.reset(token)
-
-
-class _Call:
-    """The arguments of one call."""
-
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.function, self.arguments = function, (args, kwargs)
-        self.leaves, self.structure = flatten(self.arguments)
-        self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
-        objects = [leaf for leaf in self.leaves if _is_object(leaf)]
-        self.roots = [function, *objects, *kinds_in(self.structure)]
-        self.key = self.structure, _leaves_key(self.leaves)
-
-    def eagerly(self) -> tuple[Any, str]:
-        """The function's result, and what it did to its arguments, if anything."""
-        wants_graph = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-        with uncompiled():
-            copies = {id(x): x.detach().clone() for x in self.tensors if x.is_inference()}
-            leaves = [copies.get(id(leaf), leaf) for leaf in self.leaves]
-            args, kwargs = arguments = rebuild(self.structure, leaves) if copies else self.arguments
-            tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-            counts = write_counts(tensors)
-            result = self.function(*args, **kwargs)
-        after, structure = flatten(arguments)
-        effect = "" if structure == self.structure and all(map(is_, after, leaves)) else "changes an argument"
-        if write_counts(tensors) != counts:
-            effect = "writes to an argument"
-            with torch.inference_mode():
-                for original in (tensor for tensor in self.tensors if id(tensor) in copies):
-                    original.copy_(copies[id(original)])
-        outputs, structure = flatten(result)
-        if not wants_graph and any(isinstance(x, Tensor) and x.grad_fn is not None for x in outputs):
-            result = rebuild(structure, [x.detach() if isinstance(x, Tensor) else x for x in outputs])
-        return result, effect
-
-
-def _is_object(leaf: Any) -> bool:
-    return not (isinstance(leaf, Tensor) or is_plain(leaf))
-
-
-def _leaves_key(leaves: Sequence[Any]) -> tuple[Hashable, ...]:
-    return tuple([Tensor if isinstance(x, Tensor) else plain_key(x) if is_plain(x) else None for x in leaves])
-
-
-class _Program:
-    """One path through the function, from each distinct tensor that it reads to those that it returns."""
-
-    def __init__(self, call: _Call, reads: Reads, tensors: Sequence[Tensor], result: Any) -> None:
-        self._reads, self._structure = reads, call.structure
-        self._leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in call.leaves]
-        position = {id(tensor): k for k, tensor in enumerate(tensors)}
-        self._arguments = [position[id(tensor)] for tensor in call.tensors]
-        self._captured = {id(tensor): position[id(tensor)] for tensor in reads.tensors}
-        # After the eager call, so with those that the function itself has made to require a gradient.
-        self._variables = [k for k, tensor in enumerate(tensors) if tensor.requires_grad]
-        outputs, self._result_structure = flatten(result)
-        for output in filter(_is_object, outputs):
-            raise NotOneGraphError(f"it returns a {type(output).__name__}, which a graph cannot make")
-        self._results = [Tensor if isinstance(output, Tensor) else output for output in outputs]
-
-    def build(
-        self, tensors: Sequence[Tensor], result: Any, varying: Axes, warn: Callable[[str], None]
-    ) -> None:
-        try:
-            with with_autograd():
-                outputs = self._run(*map(for_autograd, tensors))
-        except RuntimeError as error:
-            cause = str(error).partition("\n")[0]
-            raise NotOneGraphError(
-                f"it fails on tensors that are cut off from their history: {cause}"
-            ) from error
-        self.order = Order(self._run, varying, warn, tuple(output.requires_grad for output in outputs))
-        self.order.build(tensors)
-        # Only the real call shows what the function's own derivatives owe to the history of its arguments.
-        expected = [leaf.detach() for leaf in flatten(result)[0] if isinstance(leaf, Tensor)]
-        with torch.no_grad():
-            compare(self.order(tensors), expected, tolerance_for(expected, {x.dtype for x in tensors}))
-
-    def __call__(self, tensors: Sequence[Tensor]) -> Any:
-        if torch.is_grad_enabled():
-            tensors = [x.clone() if x.is_inference() else x for x in tensors]
-            for index in self._variables:
-                tensors[index].requires_grad_()
-        outputs = iter(self.order(tensors))
-        return rebuild(self._result_structure, [next(outputs) if x is Tensor else x for x in self._results])
-
-    def _run(self, *tensors: Tensor) -> list[Tensor]:
-        """The function as it was, even if a global has changed between a call and its backward pass."""
-        for index in self._variables:
-            if not tensors[index].requires_grad:
-                tensors[index].requires_grad_()
-        given = (tensors[index] for index in self._arguments)
-        with (
-            self._reads.places.restored({key: tensors[k] for key, k in self._captured.items()}),
-            uncompiled(),
-        ):
-            function, *rest = self._reads.roots
-            objects = iter(rest)
-            leaves = [
-                next(given) if x is Tensor else x if is_plain(x) else next(objects) for x in self._leaves
-            ]
-            args, kwargs = rebuild(self._structure, leaves)
-            outputs, structure = flatten(function(*args, **kwargs))
-        results = [Tensor if isinstance(output, Tensor) else output for output in outputs]
-        if structure != self._result_structure or _leaves_key(results) != _leaves_key(self._results):
-            raise NotOneGraphError("it returns Python values that change from call to call")
-        return [output for output in outputs if isinstance(output, Tensor)]
-
-
 class _Variant:
     """The programs for one set of Python values and kinds of tensors, which differ in their sizes."""
 
-    def __init__(self, call: _Call, tensors: Sequence[Tensor]) -> None:
-        self.programs: list[_Program] = []
+    def __init__(self, call: Arguments, tensors: Sequence[Tensor]) -> None:
+        self.programs: list[Program] = []
         self.is_closed = False
         self._shapes = [tensor.shape for tensor in tensors]
         # A guess, to spare a second build: the first axis of an argument is its batch.
@@ -249,16 +127,17 @@ class _Compiled:
         return compile, (self._function,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_transformed() or _IS_INSIDE.get():
+        if is_transformed() or IS_INSIDE.get():
             return self._function(*args, **kwargs)
-        call = _Call(self._function, args, kwargs)
+        call = Arguments(self._function, args, kwargs)
         if self._has_given_up:
             return call.eagerly()[0]
         if is_autocast():
             self._warn("autocast is on")
             return call.eagerly()[0]
         try:
-            reads = self._present_reads(call)
+            with ONE_AT_A_TIME:
+                reads = self._present_reads(call)
             every = [*call.tensors, *reads.tensors]
             tensors = list({id(tensor): tensor for tensor in every}.values())
             variant = self._variant(call, reads, every, tensors)
@@ -277,7 +156,7 @@ class _Compiled:
             return self._first_call(call, reads, tensors, variant)
         return call.eagerly()[0]
 
-    def _present_reads(self, call: _Call) -> Reads:
+    def _present_reads(self, call: Arguments) -> Reads:
         last = self._reads
         if last is not None and len(last.roots) == len(call.roots) and all(map(is_, last.roots, call.roots)):
             if last.places.are_unchanged():
@@ -289,7 +168,7 @@ class _Compiled:
             self._reads = Reads(call.roots, () if last is None else last.names)
         return self._reads
 
-    def _variant(self, call: _Call, reads: Reads, every: list[Tensor], tensors: list[Tensor]) -> _Variant:
+    def _variant(self, call: Arguments, reads: Reads, every: list[Tensor], tensors: list[Tensor]) -> _Variant:
         values = call.key, reads.key
         if (found := self._variants.get(values)) is None:
             if len(self._variants) == _MOST_VARIANTS:
@@ -302,16 +181,18 @@ class _Compiled:
         key = torch.get_default_dtype(), repeats, *kinds
         return found[1].get(key) or found[1].setdefault(key, _Variant(call, tensors))
 
-    def _first_call(self, call: _Call, reads: Reads, tensors: list[Tensor], variant: _Variant) -> Any:
+    def _first_call(self, call: Arguments, reads: Reads, tensors: list[Tensor], variant: _Variant) -> Any:
         """The function runs for real first, so that whatever else it does is done once, and is seen."""
         state, counts = RandomState.now(), write_counts(reads.tensors)
+        # Writes through `.data`, and those of batch norm's kernel, are not counted.
+        before = [(tensor, tensor.detach().clone()) for tensor in tensors if is_ordinary(tensor)]
         result, effect = call.eagerly()
         try:
             if reads.obstacle or RandomState.now() != state:
                 raise NotOneGraphError(
                     reads.obstacle or "it draws random numbers, as dropout does in training"
                 )
-            if effect or write_counts(reads.tensors) != counts:
+            if effect or write_counts(reads.tensors) != counts or not all(starmap(_same_values, before)):
                 raise NotOneGraphError(
                     f"it {effect or 'updates a tensor in place, as batch norm does in training'}"
                 )
@@ -321,9 +202,9 @@ class _Compiled:
                     self._give_up(f"it changes {reads.places.first_change()} as it runs")
                 return result
             self._calls_that_wrote = 0
-            if not tensors or not all(map(_is_ordinary, tensors)):
+            if not tensors or not all(map(is_ordinary, tensors)):
                 raise NotOneGraphError("it takes no tensor, or one that is sparse, complex or of a subclass")
-            program = _Program(call, reads, tensors, result)
+            program = Program(call, reads, tensors, result)
             program.build(tensors, result, variant.varying_axes(tensors), self._warn)
         except CompileError as error:
             variant.is_closed = True
@@ -342,6 +223,5 @@ class _Compiled:
             warnings.warn(f"{self._name} runs eagerly: {reason}", stacklevel=4)
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
-    is_dense = tensor.layout == torch.strided and not tensor.is_nested
-    return type(tensor) in (Tensor, nn.Parameter) and is_dense and not tensor.is_complex()
+def _same_values(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())

@@ -15,12 +15,12 @@ from mlpot.compiler.modes import RandomState, allowing_requires_grad, for_autogr
 from mlpot.compiler.orders import tolerance_for
 from mlpot.compiler.products import factored_gradients
 from mlpot.errors import InputError
-from mlpot.func.compiled import uncompiled
 from mlpot.func.places import Places
+from mlpot.func.programs import uncompiled
 from mlpot.func.trees import flatten, rebuild
 
 # By default a chunk has no more samples than this, and no more entries in its rows.
-_MOST_SAMPLES, _MOST_ENTRIES = 4096, 2**25
+_MOST_SAMPLES, _MOST_ENTRIES = 2048, 2**23
 # Products are formed in blocks that stay in the processor's cache until they are copied to their columns.
 _ENTRIES_PER_BLOCK = 2**17
 
@@ -80,7 +80,11 @@ def empty_rows(count: int, module: nn.Module) -> Tensor:
     if not any(parameter.requires_grad and parameter.numel() for parameter in parameters):
         raise InputError(f"{type(module).__name__} has no parameter that requires a gradient")
     dtype = reduce(torch.promote_types, (parameter.dtype for parameter in parameters))
-    return parameters[0].new_empty((count, sum(parameter.numel() for parameter in parameters)), dtype=dtype)
+    shape = count, sum(parameter.numel() for parameter in parameters)
+    if parameters[0].is_cpu and dtype in (torch.float32, torch.float64):
+        # NumPy asks Linux for huge pages. With small ones, first touching the rows takes half of the time.
+        return torch.from_numpy(np.empty(shape, f"f{dtype.itemsize}"))
+    return parameters[0].new_empty(shape, dtype=dtype)
 
 
 def gradient_row(loss: Any, parameters: Sequence[Tensor]) -> Tensor:

@@ -8,7 +8,7 @@ import dis
 import logging
 import random
 import sys
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property, lru_cache, partial
 from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -94,7 +94,7 @@ class Reads:
             known = len(self.names)
             self.places, self.obstacle = Places(), ""
             self.tensors: list[Tensor] = []
-            self._tokens: list[Hashable] = []
+            self._tokens: list[Any] = []
             self._seen: dict[int, tuple[int, Any]] = {}
             try:
                 self._visit(roots, "an argument")

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from enum import Enum
 from types import EllipsisType, NoneType, SimpleNamespace
 from typing import Any
@@ -24,7 +24,7 @@ def is_plain(value: Any) -> bool:
     return isinstance(value, _PLAIN)
 
 
-def plain_key(value: Any) -> Hashable:
+def plain_key(value: Any) -> tuple[type, Any]:
     """Tells 1 from 1.0 and 0.0 from -0.0, and takes one NaN for another."""
     return type(value), repr(value) if isinstance(value, float | complex | np.inexact) else value
 

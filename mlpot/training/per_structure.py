@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import TypeAlias
 
 import torch
 from ase import Atoms
@@ -18,7 +19,7 @@ from mlpot.func.per_sample import empty_rows, gradient_row
 from mlpot.geometry import Structure
 from mlpot.potential import Potential, device_of
 
-Source = Atoms | Iterable[Atoms] | str | os.PathLike[str]
+Source: TypeAlias = Atoms | Iterable[Atoms] | str | os.PathLike[str]
 Quantities = dict[str, Tensor]
 
 
