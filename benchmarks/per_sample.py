@@ -70,9 +70,10 @@ def main() -> None:
             slow, expected = timed(loop, with_autograd, model, t, x)
             seconds[loop].append(slow)
             for loss in (with_autograd, with_func):
-                runs = [timed(mlpot.func.per_sample_gradients, loss, model, t, x) for _ in range(3)]
-                seconds[loss].append(statistics.median(fast for fast, _ in runs))
-                errors.append(((runs[0][1] - expected).abs().max() / expected.abs().max()).item())
+                arguments = mlpot.func.per_sample_gradients, loss, model, t, x
+                errors.append(((timed(*arguments)[1] - expected).abs().max() / expected.abs().max()).item())
+                # Each result is let go, as in training. Memory never touched before costs more than the work.
+                seconds[loss].append(statistics.median(timed(*arguments)[0] for _ in range(3)))
         print(
             f"width {width}, {expected.shape[1]:,} parameters: "
             f"loop {statistics.median(seconds[loop]):.2f} s, relative difference {max(errors):.0e}"
