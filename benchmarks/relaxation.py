@@ -3,7 +3,7 @@
 python benchmarks/relaxation.py MODEL MOLECULES
 
 Both sides load the model, read the file and write the results, in one process that has torch imported and the
-kernels cached. They take turns, on one thread.
+kernels cached. They take turns, on one thread. With the `accurate` network, one round takes minutes.
 """
 
 import argparse

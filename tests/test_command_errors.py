@@ -21,10 +21,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 ARGUMENTS = {
     "check": "{model} {structures} --no-compile",
-    "fit": "--model.start_from {model} --data.train {structures} --data.test {test} --trainer.max_steps 1",
+    "fit": "--model.start_from {model} --data.train {structures} --data.test {test} --trainer.max_steps 1"
+    " --trainer.enable_progress_bar false",
     "evaluate": "{model} {structures}",
     "predict": "{model} {structures}",
-    "select": "{model} {structures}",
+    "select": "{model} {model} {structures}",
     "md": "{model} {structures} --steps 1",
     "relax": "{model} {structures}",
     "lammps": "{model} --elements Si {element}",
@@ -55,7 +56,8 @@ def refusal(command, capsys, **changes):
     lines = capsys.readouterr().err.splitlines()
     assert status != 0
     assert len(lines) == 1 and lines[0].startswith(f"mlpot {command}: error: "), lines
-    assert not [name for name in set(os.listdir()) - before if os.path.isfile(name)]
+    # What `fit` has trained is kept, even if its test data then prove unusable.
+    assert command == "fit" or not [name for name in set(os.listdir()) - before if os.path.isfile(name)]
     return lines[0]
 
 

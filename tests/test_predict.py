@@ -13,7 +13,10 @@ import mlpot
 from mlpot.cli import main
 from mlpot.simulation import batching
 from mlpot.simulation.batching import BatchPredictor
+from mlpot.training import StructureDataModule
+from mlpot.uncertainty import calibrate
 from tests.helpers import (
+    ETHANOL_TEST,
     Gaussians,
     assert_same,
     evaluate,
@@ -96,9 +99,31 @@ def test_predictions_are_read_back_with_every_digit(output, capsys):
             )
 
 
+def test_a_calibrated_model_also_gives_its_uncertainties():
+    data = StructureDataModule(mlpot.read(ETHANOL_TEST))
+    potential = calibrate(morse_pair() + network((1, 6, 8)).double(), data)
+    mlpot.save(potential, "trained.mlpot")
+    frames = ase.io.read(ETHANOL_TEST, "::18")
+    for atoms, periodic in zip(frames, ([0, 0, 0], [1, 1, 1], [0, 0, 0], [1, 1, 1], [1, 1, 1]), strict=True):
+        atoms.cell, atoms.pbc = [7, 7, 7], periodic
+    ase.io.write("in.xyz", frames)
+    assert main(["predict", "trained.mlpot", "in.xyz", "--trust-code", "--no-compile"]) == 0
+    calculator = mlpot.MLPotCalculator(potential, compile=False)
+    for found in ase.io.read("predicted.xyz", ":"):
+        expected = calculator.get_property("uncertainties", found)
+        np.testing.assert_allclose(found.arrays["uncertainties"], expected, rtol=1e-5)
+        assert found.info["uncertainty"] == found.arrays["uncertainties"].max() > 0
+
+
 def test_no_old_label_survives_and_all_else_does():
     atoms = silicon_carbide()
-    old = {"REF_energy": 1.0, "dft_energy": np.nan, "energy_method": "pbe", "dft_virial": np.ones(9)}
+    old = {
+        "REF_energy": 1.0,
+        "dft_energy": np.nan,
+        "energy_method": "pbe",
+        "dft_virial": np.ones(9),
+        "uncertainty": 0.1,
+    }
     kept = {"config_type": "bulk", "energy_weight": 2.0, "force_field": "none", "charge": 0}
     atoms.info = old | kept | {"energy_unit": "kcal/mol", "stress_unit": "GPa"}
     atoms.arrays |= {"force": np.ones((8, 3)), "REF_forces": np.ones((8, 3)), "site": np.arange(8)}

@@ -93,6 +93,15 @@ def test_the_guess_is_the_hessian_of_its_springs():
     assert model_hessian(cluster(0)) is None and model_hessian(Icosahedron("Cu", 2)) is None
 
 
+def test_the_guess_keeps_a_conjugated_molecule_flat_and_lets_it_turn():
+    atoms = molecule("butadiene")
+    springs = model_hessian(atoms) - 1.5 * np.eye(3 * len(atoms))
+    # Bonds and angles alone would leave every motion out of the plane free.
+    assert (np.linalg.eigvalsh(springs) < 1e-9).sum() == 6
+    for axis in np.eye(3):
+        np.testing.assert_allclose(springs @ np.cross(axis, atoms.positions).ravel(), 0, atol=1e-9)
+
+
 def test_a_guess_that_misleads_is_dropped_for_ases_steps():
     ours, theirs = (Atoms("Cu3", [[0, 0, 0], [2.4, 0, 0], [1, 2.1, 0]], calculator=EMT()) for _ in range(2))
     optimizer, reference = InverseBFGS(ours, 500 * np.eye(9)), BFGS(theirs, logfile=None)

@@ -29,13 +29,19 @@ def run(arguments: list[str]) -> None:
     if not holds_labels(options.output):
         raise InputError(f"cannot write labels to {options.output}: use .xyz or .traj")
     require_frame_output(options)
-    predictor = BatchPredictor(potential_from(options), options.compile, wants_stress=True)
+    predictor = BatchPredictor(
+        potential_from(options), options.compile, wants_stress=True, wants_uncertainties=True
+    )
     count = 0
     with tqdm(unit="frame", disable=None, leave=False) as bar, writing_frames(options.output) as write:
         for group in in_groups(frames_from(options), _ATOMS_AT_ONCE, lambda frame: len(frame.atoms)):
             for frame, found in zip(group, predictor([frame.atoms for frame in group]), strict=True):
                 if isinstance(found, MLPotError):
                     raise InputError(f"{frame.place}: {found}")
+                if found.uncertainties is not None:
+                    frame.atoms.info["uncertainty"] = found.uncertainties.max()
+                    if not options.output.lower().endswith(".traj"):
+                        frame.atoms.arrays["uncertainties"] = found.uncertainties
                 write(labelled(frame.atoms, found))
             count += len(group)
             bar.update(len(group))

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from itertools import accumulate, repeat
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
-from mlpot.batch import join_batches, search_batch
+from mlpot.batch import Batch, join_batches, search_batch
 from mlpot.calculator import MLPotCalculator
 from mlpot.derivatives import differentiate
 from mlpot.errors import CompileError, InputError, MLPotError
 from mlpot.geometry import Structure
-from mlpot.networks.base import Network
+from mlpot.networks.base import Network, featured_term
 from mlpot.placement import placed_copy
 from mlpot.potential import Potential, cutoffs_of, device_of
 from mlpot.serving import CompileMode
@@ -33,11 +34,13 @@ class Prediction(NamedTuple):
     energy: float  # eV
     forces: np.ndarray  # (atoms, 3) eV/Å, whatever the constraints
     stress: np.ndarray | None  # (6,) eV/Å³
+    uncertainties: np.ndarray | None = None  # (atoms,) eV/Å
 
 
 def labelled(atoms: Atoms, prediction: Prediction) -> Atoms:
     """The same `atoms`, now with the prediction as its calculator's results."""
-    atoms.calc = SinglePointCalculator(atoms, free_energy=prediction.energy, **prediction._asdict())
+    energy, forces, stress, _ = prediction
+    atoms.calc = SinglePointCalculator(atoms, energy=energy, free_energy=energy, forces=forces, stress=stress)
     return atoms
 
 
@@ -68,12 +71,22 @@ class BatchPredictor:
 
     Args:
         wants_stress: Also find the stress, of periodic frames that have one.
+        wants_uncertainties: Also find these, if the potential has them.
     """
 
     def __init__(
-        self, potential: Potential, compile: CompileMode = "auto", wants_stress: bool = False
+        self,
+        potential: Potential,
+        compile: CompileMode = "auto",
+        *,
+        wants_stress: bool = False,
+        wants_uncertainties: bool = False,
     ) -> None:
-        self._terms = [_TermPredictor(term, compile, wants_stress) for term in potential.terms]
+        network = featured_term(potential) if wants_uncertainties else None
+        estimator = network if network is not None and network.calibration() else None
+        self._terms = [
+            _TermPredictor(term, compile, wants_stress, term is estimator) for term in potential.terms
+        ]
 
     def __call__(self, frames: Sequence[Atoms]) -> Sequence[Prediction | MLPotError]:
         try:
@@ -90,11 +103,20 @@ class BatchPredictor:
 
 def _added(first: Prediction, second: Prediction) -> Prediction:
     stress = None if first.stress is None or second.stress is None else first.stress + second.stress
-    return Prediction(first.energy + second.energy, first.forces + second.forces, stress)
+    uncertainties = second.uncertainties if first.uncertainties is None else first.uncertainties
+    return Prediction(first.energy + second.energy, first.forces + second.forces, stress, uncertainties)
+
+
+def _split(values: np.ndarray | None, sizes: list[int]) -> list[Any]:
+    """Each structure's rows. `np.split` takes ten times as long."""
+    if values is None:
+        return [None] * len(sizes)
+    return [values[end - size : end] for end, size in zip(accumulate(sizes), sizes, strict=True)]
 
 
 class _TermPredictor:
-    def __init__(self, term: Potential, compile: CompileMode, wants_stress: bool) -> None:
+    def __init__(self, term: Potential, compile: CompileMode, wants_stress: bool, estimates: bool) -> None:
+        self._estimates = estimates
         self._term, self._compile, self._wants_stress = placed_copy(term), compile, wants_stress
         has_kernels = term._local_form is not None and compile is not False and device_of(term).type == "cpu"
         # A user's torch model may sum over a whole structure without saying so, so its `reach` is no proof.
@@ -131,22 +153,20 @@ class _TermPredictor:
         if key not in self._calculators:
             self._calculators[key] = MLPotCalculator(self._term, compile=self._compile)
         calculator = self._calculators[key]
-        calculator.calculate(atoms, ["stress"] * wants_stress)
+        calculator.calculate(atoms, ["stress"] * wants_stress + ["uncertainties"] * self._estimates)
         return calculator.results
 
     def _alone(self, atoms: Atoms) -> Prediction:
         wants_stress = self._wants_stress and bool(atoms.pbc.any())
         results = self._results(atoms, wants_stress)
-        return Prediction(
-            results["energy"], results["forces"], results.get("stress") if wants_stress else None
-        )
+        stress = results.get("stress") if wants_stress else None
+        return Prediction(results["energy"], results["forces"], stress, results.get("uncertainties"))
 
     def _spread_out(self, molecules: list[Atoms]) -> list[Prediction]:
         """As one structure, on a grid so wide that they are not neighbors. That suits compiled code too."""
         parts = [atoms.arrays for atoms in molecules]
         sizes = [len(part["numbers"]) for part in parts]
-        ends = np.cumsum(sizes)
-        starts = ends - sizes
+        starts = np.cumsum(sizes) - sizes
         positions = np.concatenate([part["positions"] for part in parts])
         positions -= np.repeat(np.add.reduceat(positions, starts) / np.c_[sizes], sizes, axis=0)
         width = 2 * abs(positions).max()
@@ -163,11 +183,9 @@ class _TermPredictor:
             if name in parts[0]
         } | {"positions": positions + np.repeat(spacing * sites, sizes, axis=0)}
         results = self._results(whole, False)
-        energies, forces = np.add.reduceat(results["energies"], starts).tolist(), results["forces"]
-        return [
-            Prediction(energy, forces[start:end], None)
-            for energy, start, end in zip(energies, starts.tolist(), ends.tolist(), strict=True)
-        ]
+        energies = np.add.reduceat(results["energies"], starts).tolist()
+        forces, uncertainties = (_split(results.get(name), sizes) for name in ("forces", "uncertainties"))
+        return list(map(Prediction, energies, forces, repeat(None), uncertainties))
 
     def _joined(self, frames: list[Atoms]) -> list[Prediction]:
         """As one batch, eagerly."""
@@ -180,9 +198,17 @@ class _TermPredictor:
         forces, strains = found.forces.cpu().numpy(), found.strain_gradients.cpu().numpy()
         if not np.isfinite(energies.sum() + forces.sum()):
             raise InputError(f"{term._label} gives a NaN or infinite energy or force")
-        each = np.split(forces, np.cumsum([len(atoms) for atoms in frames[:-1]]))
-        stresses = map(self._stress, structures, strains)
-        return list(map(Prediction, energies.tolist(), each, stresses))
+        sizes, stresses = list(map(len, frames)), map(self._stress, structures, strains)
+        uncertainties = _split(self._uncertainties(batch), sizes)
+        return list(map(Prediction, energies.tolist(), _split(forces, sizes), stresses, uncertainties))
+
+    def _uncertainties(self, batch: Batch) -> np.ndarray | None:
+        term = self._term
+        if not (self._estimates and isinstance(term, Network) and (calibration := term.calibration())):
+            return None
+        return calibration.uncertainties(
+            term.descriptors(batch), term.species_in(batch.numbers.cpu().numpy())
+        )
 
     def _stress(self, structure: Structure, strain_gradient: np.ndarray) -> np.ndarray | None:
         if not (self._wants_stress and self._term.has_stress and structure.pbc.any() and structure.volume):

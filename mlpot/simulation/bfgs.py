@@ -10,7 +10,7 @@ from scipy.linalg.blas import dsymv, dsyr2
 _CURVATURE, _LONGEST_MOVE = 70.0, 0.2
 _NO_MOVE = 1e-7
 # A guess is dropped if the curvature along the first step differs from it by a larger factor.
-_TOLERATED_FACTOR = 2.0
+_TOLERATED_FACTOR = 3.0
 # In eV: above the rounding of a float32 network.
 _ENERGY_NOISE = 1e-4
 _ONES = np.ones(3)
