@@ -28,7 +28,8 @@ def launcher(environment: Path, ranks: int, folder: Path) -> str:
         f"""#!/bin/sh
 export PATH={shlex.quote(str(environment.resolve() / "bin"))}:"$PATH"
 export PYTHONPATH={shlex.quote(":".join(packages))}
-exec {mpirun} --mca pml ob1 --mca btl self,sm lmp "$@"
+cat > input
+exec {mpirun} --mca pml ob1 --mca btl self,sm lmp -in input "$@"
 """
     )
     script.chmod(0o755)

@@ -1,6 +1,6 @@
 """Make charged_dimers_train.xyz and charged_dimers_test.xyz: two ions far apart, labelled by GFN2-xTB.
 
-Needs tblite: pip install ".[xtb]". It takes under a minute.
+Needs tblite: pip install ".[xtb]". It takes about a minute.
 """
 
 from collections.abc import Iterator

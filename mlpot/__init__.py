@@ -1,7 +1,7 @@
 """Machine-learning interatomic potentials that build on your NumPy energy functions.
 
-The names in `__all__` are public, with those that `mlpot.func`, `mlpot.testing` and `mlpot.training` list in
-theirs. Every other module is private. Units are ASE's: eV and Å.
+The names in `__all__` are public, with those that `func`, `terms`, `testing`, `training`, `uncertainty` and
+`adapters.dgl` list in theirs. Every other module is private. Units are ASE's: eV and Å.
 """
 
 from importlib import import_module
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from mlpot.legacy.wrap import wrap
     from mlpot.potential import Potential
     from mlpot.store import load, save
+    from mlpot.terms.subset import Subset
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "MLPotCalculator",
     "MLPotError",
     "Potential",
+    "Subset",
     "check",
     "elastic_constants",
     "estimate_laplacian",
@@ -47,6 +49,7 @@ _HOMES = {
     "MLPotCalculator": "calculator",
     "MLPotError": "errors",
     "Potential": "potential",
+    "Subset": "terms.subset",
     "check": "checking",
     "elastic_constants": "curvature.elasticity",
     "estimate_laplacian": "curvature.hessians",
@@ -60,7 +63,7 @@ _HOMES = {
     "wrap_site": "legacy.site",
     "wrap_pair": "legacy.pair",
 }
-_PACKAGES = ("func", "terms", "testing", "training")
+_PACKAGES = ("func", "terms", "testing", "training", "uncertainty")
 
 
 def __getattr__(name: str) -> Any:

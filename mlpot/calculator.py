@@ -3,6 +3,8 @@
 import math
 import os
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import iadd, itruediv
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,8 @@ from ase import Atoms
 from ase.calculators.calculator import BaseCalculator, PropertyNotImplementedError, all_changes
 from ase.outputs import Properties, all_outputs
 
+from mlpot.atom_stress import atom_stresses
+from mlpot.curvature.hessians import hessian
 from mlpot.errors import InputError
 from mlpot.neighbors import NeighborCache
 from mlpot.networks.base import featured_term
@@ -19,19 +23,21 @@ from mlpot.potential import Potential, cutoffs_of, device_of
 from mlpot.serving import CompileMode, TermRunner, require_compile_mode
 from mlpot.snapshot import Results, Snapshot, State, added, state_of
 from mlpot.store import load
+from mlpot.terms.coulomb import Coulomb, charges_and_dipole
 from mlpot.uncertainty.runners import Committee, NetworkRunner
 
 Model = Potential | str | os.PathLike[str]
 
 _PROPERTIES = frozenset(["energy", "free_energy", "forces", "energies", "stress"])
 # These are computed only for those who ask.
-_ON_REQUEST = frozenset(["uncertainties", "descriptors"])
+_ON_REQUEST = frozenset(["stresses", "charges", "dipole", "hessian", "uncertainties", "descriptors"])
 _EAGER_SKIN = 0.5
 
 
 class MLPotCalculator(BaseCalculator):
     """Serves `energy`, `free_energy`, `energies`, `forces` and `stress`.
 
+    On request it also gives `stresses` and `hessian`, and with a Coulomb term `charges` and `dipole`.
     Through `get_property`, a calibrated network or a committee also gives `uncertainties`, (atoms,) eV/Å,
     which come with all later forces once they have been asked for. A network gives `descriptors`,
     (atoms, width).
@@ -66,7 +72,7 @@ class MLPotCalculator(BaseCalculator):
         models = potential if isinstance(potential, list | tuple) else [potential]
         if not models:
             raise InputError("a committee needs at least one model")
-        # One potential, or those of a committee. Every property is their mean, but for the two on request.
+        # One potential, or those of a committee. Every property is their mean, or tells of its spread.
         self._members = [placed_copy(_loaded(model, trust_code), device, dtype) for model in models]
         if len({device_of(member) for member in self._members}) > 1:
             raise InputError("the committee's models are on different devices: choose one with `device`")
@@ -77,9 +83,16 @@ class MLPotCalculator(BaseCalculator):
 
     @property
     def implemented_properties(self) -> list[str]:
+        has_energies = all(term.has_atom_energies for term in self._terms)
+        has_stress = all(term.has_stress for term in self._terms)
+        has_charges = all(any(isinstance(term, Coulomb) for term in each.terms) for each in self._members)
         optional = {
-            "energies": all(term.has_atom_energies for term in self._terms),
-            "stress": all(term.has_stress for term in self._terms),
+            "energies": has_energies,
+            "stress": has_stress,
+            "stresses": has_energies and has_stress,
+            "charges": has_charges,
+            "dipole": has_charges,
+            "hessian": True,
             "uncertainties": self._estimator is not None,
             "descriptors": bool(self._networks),
         }
@@ -180,6 +193,16 @@ class MLPotCalculator(BaseCalculator):
         value = self.results[name]
         return value if type(value) is float else value.copy()
 
+    def get_hessian(self, atoms: Atoms | None = None) -> np.ndarray:
+        """(3 atoms, 3 atoms) eV/Å², as `VibrationsData.from_2d` takes it. Constraints are ignored."""
+        return self.get_property("hessian", atoms)
+
+    def get_force_constants(self, atoms: Atoms | None = None) -> np.ndarray:
+        """The Hessian as (atoms, atoms, 3, 3), as phonopy takes it."""
+        matrix = self.get_hessian(atoms)
+        count = len(matrix) // 3
+        return np.ascontiguousarray(matrix.reshape(count, 3, count, 3).transpose(0, 2, 1, 3))
+
     def _on_request(self, name: str, atoms: Atoms | None, allow_calculation: bool) -> np.ndarray | None:
         if name not in _ON_REQUEST:
             raise PropertyNotImplementedError(f"{name} is not implemented")
@@ -187,21 +210,33 @@ class MLPotCalculator(BaseCalculator):
             if not allow_calculation:
                 return None
             self._provide(name, atoms)
-        return self.results[name].copy()
+        # A Hessian may be gigabytes, and ASE would write it into every file.
+        return self.results.pop(name) if name == "hessian" else self.results[name].copy()
 
     def _provide(self, name: str, atoms: Atoms | None) -> None:
         """Put one of `_ON_REQUEST` into `results`, with no more evaluation than it takes."""
         if name == "uncertainties":
             self._want_uncertainties()
-        elif not self._networks:
-            raise PropertyNotImplementedError(self._why_missing(name))
         atoms = self.atoms if atoms is None else atoms
-        if atoms is None or self.check_state(atoms):
+        if name == "stresses":
+            self.get_property("stress", atoms)
+        elif atoms is None or self.check_state(atoms):
             self._calculate(atoms, None, False)
+        # Asked only now, since wrapped code shows what it has when it is first called.
+        if name not in self.implemented_properties:
+            raise PropertyNotImplementedError(self._why_missing(name))
+        assert self._state is not None and atoms is not None
         if name == "descriptors":
-            assert self._state is not None and atoms is not None
             snapshot = Snapshot(atoms, self._state, self._caches, False)
             self.results[name] = np.hstack([network.descriptors(snapshot) for network in self._networks])
+        elif name != "uncertainties":
+            total = reduce(iadd, (self._of_member(name, member, atoms) for member in self._members))
+            self.results[name] = itruediv(total, len(self._members))
+
+    def _of_member(self, name: str, member: Potential, atoms: Atoms) -> np.ndarray:
+        if name == "hessian":
+            return hessian(member, atoms, compile=self._mode)
+        return atom_stresses(member, atoms) if name == "stresses" else charges_and_dipole(member, atoms)[name]
 
     def _want_uncertainties(self) -> None:
         if self._estimator is None:
@@ -217,7 +252,7 @@ class MLPotCalculator(BaseCalculator):
         """Fill `results` with every property at once, since they come from one gradient."""
         if "uncertainties" in properties:
             self._want_uncertainties()
-        self._calculate(atoms, None, "stress" in properties)
+        self._calculate(atoms, None, "stress" in properties or "stresses" in properties)
         for name in _ON_REQUEST.intersection(properties):
             self._provide(name, atoms)
 
@@ -240,7 +275,7 @@ class MLPotCalculator(BaseCalculator):
 
     def _why_missing(self, name: str) -> str:
         if name == "descriptors":
-            return "descriptors are a network's features, and no term of this potential is a network"
+            return "descriptors are a network's features: no term of this potential is a network on all atoms"
         if name == "uncertainties" and self._networks:
             return (
                 "this network's uncertainty is not calibrated, or its weights have changed since. "
@@ -248,13 +283,13 @@ class MLPotCalculator(BaseCalculator):
                 "other network. A committee of several models needs neither."
             )
         if name == "uncertainties":
-            return (
-                "no term of this potential is a network, so uncertainties take a committee of several models"
-            )
+            return "no term of this potential is a network on all atoms, so uncertainties take a committee"
+        if name in ("charges", "dipole"):
+            return "charges and the dipole come from an mlpot.terms.Coulomb on all atoms, and there is none"
         for term in self._terms:
             if name == "stress" and not term.has_stress:
                 return f"{term._label} has no stress, because it does not take the cell, or cannot strain it"
-            if name == "energies" and not term.has_atom_energies:
+            if name in ("energies", "stresses") and not term.has_atom_energies:
                 return f"{term._label} gives the energy of a whole structure, not of each atom"
         return "stress needs a cell with a volume, and a finite derivative by it"
 

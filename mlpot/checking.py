@@ -158,8 +158,7 @@ class _Examination:
         seconds = self._seconds_per_call()
         results = self._results(self._shaken, *["stress"] * (self._shaken.volume > 0))
         route, reason = self._route()
-        if hasattr(type(self._term), "_explain_route"):
-            reason = self._term._explain_route(route, reason)
+        reason = self._term._explain_route(route, reason)
         energy, faults = self._energy(self._shaken), []
         if abs(results["energy"] - energy) > 1e-9 * abs(energy) + 1e-8:
             faults.append(f"its energy is off by {results['energy'] - energy:.3g} eV")

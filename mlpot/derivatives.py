@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,10 @@ from mlpot.errors import InputError
 from mlpot.potential import Potential
 
 VOIGT_ROWS, VOIGT_COLUMNS = [0, 1, 2, 1, 0, 0], [0, 1, 2, 2, 2, 1]
+# (6, 3, 3), in Voigt's order. A shear is halved, so that the slope along each is a strain gradient.
+UNIT_STRAINS = np.zeros((6, 3, 3))
+UNIT_STRAINS[range(6), VOIGT_ROWS, VOIGT_COLUMNS] += 0.5
+UNIT_STRAINS[range(6), VOIGT_COLUMNS, VOIGT_ROWS] += 0.5
 
 
 class Derivatives(NamedTuple):
@@ -86,14 +91,13 @@ def differentiate_term(energy: Callable[[Batch], Tensor], batch: Batch) -> Deriv
     return Derivatives(energies, forces, strain)
 
 
-def atom_strain_gradients(term: Potential, batch: Batch) -> Tensor | None:
+def shared_pair_virials(term: Potential, batch: Batch) -> Tensor | None:
     """(atoms, 6) eV, with half of each pair's virial on either atom. `batch` is narrowed to the term.
 
     None for a term that reads positions or the cell themselves, which has no such split.
     """
     if term.cutoff is None:
         return None
-    term._admit(batch)
     table = batch._table(term.cutoff)
     vectors = pair_vectors(batch, table)
     (by_position, by_cell, *by_vector), _ = _gradients(term, batch, vectors)

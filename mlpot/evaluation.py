@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -80,7 +80,8 @@ def _predicted(
     potential: Potential, sample: Sample, calibration: Calibration | None
 ) -> tuple[Values, np.ndarray | None]:
     network, placed = featured_term(potential), sample.to(device_of(potential))
-    with nullcontext([]) if network is None else network.watching_features() as seen:
+    with ExitStack() as stack:
+        seen = [] if network is None else stack.enter_context(network.watching_features())
         values = Values(*(value.cpu() for value in predict(potential, placed.batch, placed.known)))
     if network is None or calibration is None:
         return values, None

@@ -53,6 +53,10 @@ class Potential(nn.Module):
     _function_reference: CodeReference | None = None
     # Whether it may read more of an `Atoms` than a `Batch` shows, so that any change needs a new result.
     _reads_details = False
+    # False where no graph should ever be tried.
+    _can_compile = True
+    # Why its code is a black box, whose derivatives are its own or numerical ones.
+    _opaque_reason: str | None = None
     # Goes up when the graphs compiled from it so far no longer hold.
     _graph_version = 0
     # For a term that has `_local_energy`: what that is the energy of, and which of "numbers" and "charges"
@@ -124,6 +128,10 @@ class Potential(nn.Module):
     def _differentiate(self, batch: Batch, engine: Callable[[Batch], "Derivatives"]) -> "Derivatives":
         """The place for a term to check what `engine` gives for it, or to get its derivatives elsewhere."""
         return engine(batch)
+
+    def _explain_route(self, route: str, reason: str) -> str:
+        """For `check`: the reason for `route`, where the term knows a better one than `reason`."""
+        return reason
 
     def _is_outdated(self) -> bool:
         """Whether something that it reads has just been found changed, so that it must be admitted again."""

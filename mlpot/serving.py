@@ -21,6 +21,7 @@ from mlpot.geometry import refuse_coincident_atoms
 from mlpot.potential import Potential, device_of
 from mlpot.snapshot import Results, Snapshot
 from mlpot.stepping.runner import LocalRunner
+from mlpot.weights import call_with, weights_of
 
 CompileMode = bool | Literal["auto"]
 
@@ -58,7 +59,7 @@ class TermRunner:
         # Why it has given up compiling, if it has.
         self.obstacle: str | None = None
         # Inputs of the graph rather than constants in it, so that a changed weight is never missed.
-        self._weights = dict(term.named_parameters()) | dict(term.named_buffers())
+        self._weights = weights_of(term)
         self._graphs: dict[Hashable, _Graph] = {}
         self.local: LocalRunner | None = None
         # What the local kernels are recorded from.
@@ -176,7 +177,7 @@ class TermRunner:
         batch_axes = [() if fixed_size else axes for axes in batch._axis_names()]
 
         def evaluate(*tensors: Tensor) -> Sequence[Tensor]:
-            energy = partial(torch.func.functional_call, term, dict(zip(names, tensors, strict=False)))
+            energy = partial(call_with, term, dict(zip(names, tensors, strict=False)))
             return self._outputs(energy, batch._with_tensors(tensors[len(names) :]))
 
         # The forces in a perfect crystal are zero, which a wrong graph might get right.

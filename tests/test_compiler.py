@@ -19,7 +19,7 @@ from mlpot.compiler.tracing import Trace
 from mlpot.errors import CompileError, NotOneGraphError
 from mlpot.legacy.pair import PairSum
 from mlpot.networks.local import LocalNetwork
-from tests.helpers import ROOT, assert_same, evaluate, morse_pair, network, served, silicon_carbide
+from tests.helpers import ROOT, Gaussians, assert_same, evaluate, morse_pair, network, served, silicon_carbide
 
 
 @pytest.fixture(autouse=True)
@@ -193,3 +193,12 @@ assert sum("no C++ compiler" in str(warning.message) for warning in caught) == 1
 """
     environment = os.environ | {"CXX": "no-such-compiler", "MLPOT_CACHE": str(tmp_path)}
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment).returncode == 0
+
+
+def test_a_layer_with_two_names_keeps_its_own_weights(without_inductor):
+    potential = Gaussians(4.0).double()
+    potential.alias = potential.layer
+    expected = evaluate(potential, silicon_carbide())
+    calculator = mlpot.MLPotCalculator(potential, compile=True)
+    assert_same(served(calculator, silicon_carbide()), expected)
+    assert type(calculator._potential.layer.weight) is torch.nn.Parameter

@@ -269,7 +269,7 @@ def test_a_calculator_notices_a_new_total_charge():
     assert atoms.get_potential_energy() == evaluate(learned(), atoms)["energy"] != neutral
 
 
-@pytest.mark.parametrize("distance", [3.0, 4.0], ids=["leveling", "charge_cutoff"])
+@pytest.mark.parametrize("distance", [5.0, 4.0], ids=["leveling", "charge_cutoff"])
 def test_learned_charges_are_smooth(distance):
     sides = (Atoms("NaCl", [[0, 0, 0], [distance + step, 0, 0]]) for step in (-1e-7, 1e-7))
     inside, outside = (evaluate(learned(), atoms, dtype="float64") for atoms in sides)

@@ -14,12 +14,21 @@ from ase.calculators.singlepoint import SinglePointCalculator
 import mlpot
 from mlpot.compiler import kernel
 from mlpot.training import PotentialModule, StructureDataModule, TrainingStopped
-from tests.helpers import ETHANOL_TEST, ROOT, evaluate, morse_pair, network, quiet_trainer, silicon_carbide
+from tests.helpers import (
+    ETHANOL_TEST,
+    ROOT,
+    Gaussians,
+    evaluate,
+    morse_pair,
+    network,
+    quiet_trainer,
+    silicon_carbide,
+)
 from tests.test_stopping import Mishap, tensors_in
 
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-# The optimizer's first steps amplify rounding, so they are kept tiny, and gradients are compared.
-TWO_STEPS = {"max_steps": 2, "rate": 1e-12}
+# The schedule starts at zero, so the first step changes no weight. The other two do.
+THREE_STEPS = {"max_steps": 3, "terms": True}
 MISHAPS = [("SIGINT", 0), ("SIGTERM", 1), ("NaN", 1)]
 
 
@@ -40,20 +49,32 @@ def unequal_frames():
 
 class Record(pl.Callback):
     def __init__(self):
-        self.gradients, self.rates = [], []
+        self.gradients, self.rates, self.updates = [], [], []
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         self.gradients.append([parameter.grad.clone() for parameter in module.parameters()])
         self.rates.append(optimizer.param_groups[0]["lr"])
+        self.before = [parameter.detach().clone() for parameter in module.parameters()]
+
+    def on_train_batch_end(self, trainer, module, *arguments):
+        self.updates.append(
+            [p.detach() - old for p, old in zip(module.parameters(), self.before, strict=True)]
+        )
 
 
-def fit(ranks, *callbacks, compile=False, rate=None, **options):
+def other_terms():
+    """One for each of the optimizer's other rules. The torch model has a weight that it never uses."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = Gaussians(4.0)
+    model.unused = torch.nn.Parameter(torch.ones(2))
+    return morse_pair(params={"depth": 0.5}, trainable=["depth"]) + model.double()
+
+
+def fit(ranks, *callbacks, compile=False, terms=False, **options):
     """Each step takes all the frames."""
-    module, frames, record = (
-        PotentialModule(network().double(), compile=compile, learning_rate=rate),
-        unequal_frames(),
-        Record(),
-    )
+    model = other_terms() + network().double() if terms else network().double()
+    module, frames, record = PotentialModule(model, compile=compile), unequal_frames(), Record()
     options |= {"devices": 2, "strategy": "ddp"} if ranks == 2 else {}
     trainer, stop = quiet_trainer(callbacks=[record, *callbacks], **options), None
     try:
@@ -63,6 +84,7 @@ def fit(ranks, *callbacks, compile=False, rate=None, **options):
     metrics = {name: value for name, value in trainer.callback_metrics.items() if "validation" in name}
     return {
         "gradients": record.gradients,
+        "updates": record.updates,
         "rates": record.rates,
         "weights": module.state_dict(),
         "metrics": metrics,
@@ -72,7 +94,7 @@ def fit(ranks, *callbacks, compile=False, rate=None, **options):
 
 def run_rank(folder):
     kernel._build = lambda trace, **_: trace.graph
-    results = {"eager": fit(2, **TWO_STEPS), "compiled": fit(2, compile=True, **TWO_STEPS)}
+    results = {"eager": fit(2, **THREE_STEPS), "compiled": fit(2, compile=True, **THREE_STEPS)}
     rank = torch.distributed.get_rank()
     for kind, victim in MISHAPS:
         mishap = Mishap(2 if rank == victim else -1, kind)
@@ -104,10 +126,13 @@ def both(folder, case):
 
 @pytest.mark.parametrize("case", ["eager", "compiled"])
 def test_two_ranks_update_and_score_as_one_on_the_joined_batch(folder, case):
-    alone = fit(1, **TWO_STEPS)
+    alone = fit(1, **THREE_STEPS)
+    assert sum(update.abs().max() > 1e-4 for update in alone["updates"][1]) == len(alone["updates"][1]) - 1
     assert "validation_stress_rmse" in alone["metrics"]
     for found in both(folder, case):
-        torch.testing.assert_close(found["gradients"], alone["gradients"], rtol=1e-7, atol=1e-8)
+        torch.testing.assert_close(found["gradients"][0], alone["gradients"][0], rtol=1e-7, atol=1e-8)
+        torch.testing.assert_close(found["updates"], alone["updates"], rtol=0, atol=1e-9)
+        torch.testing.assert_close(found["weights"], alone["weights"], rtol=0, atol=1e-7)
         torch.testing.assert_close(found["metrics"], alone["metrics"], rtol=1e-6, atol=0)
 
 

@@ -15,7 +15,7 @@ from mlpot.cli.potentials import (
     potentials_from,
 )
 from mlpot.errors import InputError
-from mlpot.simulation.md.settings import BAROSTATS, ENSEMBLES, THERMOSTATS, Settings
+from mlpot.simulation.md.settings import BAROSTATS, DEFAULT_MAX_UNCERTAINTY, ENSEMBLES, THERMOSTATS, Settings
 
 # A shell reports a process that a signal has ended as this plus the signal's number.
 _SIGNALLED = 128
@@ -91,7 +91,12 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("when to give up; inf for never").add_argument
     add("--max-temperature", type=float, metavar="K", help="by default ten times the start's, 5000 at least")
-    add("--max-uncertainty", type=float, metavar="eV/Å", help="of any force, where it is known; 1 by default")
+    add(
+        "--max-uncertainty",
+        type=float,
+        metavar="eV/Å",
+        help=f"of any one force, where the potential has one; {DEFAULT_MAX_UNCERTAINTY:g} by default",
+    )
 
     group = parser.add_argument_group("output")
     add = group.add_argument

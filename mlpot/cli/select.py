@@ -14,7 +14,7 @@ from mlpot.errors import InputError
 def run(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
     # Of two lists in a row, argparse leaves the second one word. Files of the same kind belong with it.
-    while len(options.potential) > 1 and _kind(options.potential[-1]) == _kind(options.structures[0]):
+    while _kind(options.potential[0]) != _kind(options.potential[-1]) == _kind(options.structures[0]):
         options.structures.insert(0, options.potential.pop())
     if options.count < 1:
         raise InputError(f"--count must be at least 1, not {options.count}")

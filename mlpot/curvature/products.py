@@ -16,10 +16,11 @@ from mlpot.batch import Batch, search_batch
 from mlpot.compiler.kernel import Kernel, Tolerance, require_compiler
 from mlpot.curvature.memory import Built
 from mlpot.curvature.smoothness import is_contradicted, is_smooth
-from mlpot.derivatives import VOIGT_COLUMNS, VOIGT_ROWS, Derivatives, differentiate, differentiate_term
+from mlpot.derivatives import UNIT_STRAINS, Derivatives, differentiate, differentiate_term
 from mlpot.errors import CompileError, InputError, MLPotError, NotOneGraphError
 from mlpot.potential import Potential
 from mlpot.serving import COMPILE_SECONDS, CompileMode
+from mlpot.weights import call_with, weights_of
 
 # In Å. Large enough for the noise of a self-consistent code, and the error is still about 1e-5 of the result.
 DIFFERENCE_STEP = 1e-3
@@ -27,15 +28,13 @@ DIFFERENCE_STEP = 1e-3
 _PAIRS_AT_ONCE = 20_000
 _MOST_OPERATIONS = 9000
 
-# A direction is a row: the atoms' displacements, then six strains in Voigt's order, with shears doubled.
-# Its product is the change in minus the forces, then that in the six strain gradients.
-_STRAINS = np.zeros((6, 3, 3))
-_STRAINS[range(6), VOIGT_ROWS, VOIGT_COLUMNS] += 0.5
-_STRAINS[range(6), VOIGT_COLUMNS, VOIGT_ROWS] += 0.5
-
 
 class GeneralCurvature:
-    """Of one term at one structure. Only if `strained` do the strains of a direction count."""
+    """Of one term at one structure. Only if `strained` do the strains of a direction count.
+
+    A direction is a row: the atoms' displacements, then six strains in Voigt's order, with shears doubled.
+    Its product is the change in minus the forces, then that in the six strain gradients.
+    """
 
     def __init__(
         self, term: Potential, batch: Batch, built: Built, mode: CompileMode, strained: bool
@@ -49,7 +48,7 @@ class GeneralCurvature:
         self.derivatives = differentiate([term], self._batch)[0]
         if not bool((self.derivatives.energies.sum() + self.derivatives.forces.sum()).isfinite()):
             raise InputError(f"{term._label} gives a NaN or infinite energy or force")
-        self._exact = not any(getattr(part, "_opaque_reason", None) for part in term.modules())
+        self._exact = not any(part._opaque_reason for part in term.modules() if isinstance(part, Potential))
         if self._exact and not is_smooth(term) and (obstacle := self._obstacle()):
             warnings.warn(
                 f"{term._label} gets its second derivatives from differences of its forces: {obstacle}",
@@ -99,7 +98,7 @@ class GeneralCurvature:
 
     def _eagerly(self, chunk: np.ndarray) -> np.ndarray:
         batch, rows = self._batch, self._batch.positions.new_tensor(chunk)
-        strains = torch.einsum("dk,kab->dab", rows[:, -6:], rows.new_tensor(_STRAINS))
+        strains = torch.einsum("dk,kab->dab", rows[:, -6:], rows.new_tensor(UNIT_STRAINS))
         moves = rows[:, :-6].unflatten(1, (-1, 3)) + batch.positions @ strains
 
         def gradient(positions: Tensor, cells: Tensor) -> Tensor:
@@ -112,7 +111,7 @@ class GeneralCurvature:
 
     def _gradient_at(self, direction: np.ndarray) -> np.ndarray:
         structure, cutoff = self._structure, self._term.cutoff
-        deformation = np.eye(3) + np.tensordot(direction[-6:], _STRAINS, 1)
+        deformation = np.eye(3) + np.tensordot(direction[-6:], UNIT_STRAINS, 1)
         positions = structure.positions @ deformation + direction[:-6].reshape(-1, 3)
         moved = replace(structure, positions=positions, cell=structure.cell @ deformation)
         batch = search_batch(moved, [] if cutoff is None else [cutoff]).to(self._batch.positions.device)
@@ -134,12 +133,9 @@ class GeneralCurvature:
         # Inductor builds the thread count into its loops.
         return self._term._graph_key(self._batch), torch.get_num_threads()
 
-    def _weights(self) -> dict[str, Tensor]:
-        return dict(self._term.named_parameters()) | dict(self._term.named_buffers())
-
     def _inputs(self, direction: np.ndarray) -> list[Tensor]:
         moves = self._batch.positions.new_tensor(direction[:-6].reshape(-1, 3))
-        return [*(each.detach() for each in self._weights().values()), *self._batch._tensors(), moves]
+        return [*(each.detach() for each in weights_of(self._term).values()), *self._batch._tensors(), moves]
 
     def _compiled(self, kernel: Kernel, chunk: np.ndarray) -> np.ndarray:
         rows = [kernel(self._inputs(direction))[0].flatten().cpu().numpy() for direction in chunk]
@@ -147,7 +143,8 @@ class GeneralCurvature:
 
     def _kernel(self) -> Kernel | None:
         built, term, batch = self._built, self._term, self._batch
-        if self._mode is False or self._strained or not built.has_graphs or len(batch.numbers) == 1:
+        has_graphs = built.has_graphs and term._can_compile and len(batch.numbers) > 1
+        if self._mode is False or self._strained or not has_graphs:
             return None
         example = self._inputs(np.random.default_rng(0).normal(size=batch.positions.numel() + 6))
         kernel = built.graphs.get(self._key())
@@ -156,7 +153,7 @@ class GeneralCurvature:
         # This graph takes about twice as long to build as that of the forces.
         if self._mode is not True and built.eager_seconds < 2 * COMPILE_SECONDS:
             return None
-        fixed_size, weights = term._graph_key(batch) is not None, list(self._weights())
+        fixed_size, weights = term._graph_key(batch) is not None, list(weights_of(self._term))
         axes = [() if fixed_size else names for names in [*batch._axis_names(), ("atoms",)]]
         function = partial(_product, weakref.ref(term), weights, batch)
         try:
@@ -180,7 +177,7 @@ def _tolerance(term: Potential) -> Tolerance:
 
 def _product(term: Callable[[], Any], names: list[str], like: Batch, *tensors: Tensor) -> list[Tensor]:
     """From the weights, a batch's tensors and the displacements; in reverse mode, by symmetry."""
-    energy = partial(torch.func.functional_call, term(), dict(zip(names, tensors, strict=False)))
+    energy = partial(call_with, term(), dict(zip(names, tensors, strict=False)))
     batch = like._with_tensors(tensors[len(names) : -1])
 
     def slope(positions: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class Calibration(NamedTuple):
             by_each = (centered @ whitenings.transpose(0, 1).flatten(1)).reshape(count, width)
             squares = (by_each.square().sum(1) * torch.eye(count, dtype=features.dtype)[species]).sum(1)
         else:
-            squares = sum(_squares_by_lookup(centered, whitenings, species))
+            squares = torch.stack(list(_squares_by_lookup(centered, whitenings, species))).sum(0)
         return scales[species] * squares ** (self.power.item() / 2)
 
     def fits(self, elements: int, width: int) -> bool:

@@ -22,9 +22,11 @@ from mlpot.terms.long_range import LongRangeTerm, each_structure, import_extra
 
 _COULOMB_CONSTANT = Hartree * Bohr  # eV·Å/e²
 _BEST_ACCURACY, _WORST_ACCURACY = 1e-12, 1e-2
-# In Å, and part of the model format. Closer than this, the energy of two learned charges levels off: a
-# network beside them describes bonds better, and would otherwise have to undo a steep attraction.
-_LEVELING_RADIUS = 3.0
+# In Å, and part of the model format. Closer than this, the energy of two learned charges levels off, and
+# each has half of that level as its energy with itself. Moving charge along a bond then costs very little,
+# so the charges are learned from distant atoms, and the network beside them has nothing steep to undo.
+_LEVELING_RADIUS = 5.0
+_LEVEL = 35 / (16 * _LEVELING_RADIUS)
 _CHARGE_CUTOFF = 4.0
 # All pairs of a molecule are in memory at once, which takes about 2 GB for so many atoms.
 _LARGEST_MOLECULE = 5000
@@ -148,6 +150,8 @@ class Coulomb(LongRangeTerm):
             potentials = potentials + chosen * self._from_neighbors(batch, charges)
         if not all(periodic):
             potentials = potentials + self._within_molecules(batch, charges)
+        if self.network is not None:
+            potentials = potentials + _LEVEL * charges
         return _COULOMB_CONSTANT / 2 * charges * potentials
 
     def _kernel(self, distances: Tensor) -> Tensor:
@@ -155,7 +159,7 @@ class Coulomb(LongRangeTerm):
         if self.network is None:
             return 1 / distances
         squares = (distances / _LEVELING_RADIUS) ** 2
-        leveled = (35 + squares * (-35 + squares * (21 - 5 * squares))) / (16 * _LEVELING_RADIUS)
+        leveled = _LEVEL * (1 - squares * (1 - squares * (3 / 5 - squares / 7)))
         return torch.where(distances < _LEVELING_RADIUS, leveled, 1 / distances)
 
     def _from_neighbors(self, batch: Batch, charges: Tensor) -> Tensor:

@@ -40,7 +40,6 @@ class LongRangeTerm(Potential):
         return differentiate_term(self, batch)
 
     def _explain_route(self, route: str, reason: str) -> str:
-        """For `check`."""
         return "it plans its sums for each structure, so it is never compiled"
 
 

@@ -89,7 +89,7 @@ class Subset(Potential):
 
     @property
     def _can_compile(self) -> bool:  # type: ignore[override]
-        return not isinstance(self.potential, Subset) and getattr(self.potential, "_can_compile", True)
+        return not isinstance(self.potential, Subset) and self.potential._can_compile
 
     @property
     def _graph_version(self) -> int:  # type: ignore[override]

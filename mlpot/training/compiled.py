@@ -16,6 +16,7 @@ from mlpot.potential import Potential
 from mlpot.terms.regions import RegionBatch
 from mlpot.terms.subset import Subset, innermost
 from mlpot.training.loss import Targets, loss_of
+from mlpot.weights import call_with
 
 # Force training makes about six operations of each one in the energy.
 _MOST_OPERATIONS = 15_000
@@ -27,7 +28,7 @@ _TOLERANCES = {torch.float32: Tolerance(1e-2, floor=1e-3), torch.float64: Tolera
 
 def can_compile(term: Potential) -> bool:
     """Wrapped functions have few parameters, and their own ways to be checked."""
-    if innermost(term)._wraps_function or not getattr(term, "_can_compile", True):
+    if innermost(term)._wraps_function or not term._can_compile:
         return False
     # A graph takes every structure to have a region.
     may_be_empty = isinstance(term, Subset) and term._selection.invert
@@ -96,7 +97,7 @@ class CompiledLoss:
 
             def loss(variables: Sequence[Tensor]) -> Tensor:
                 weights = dict(zip(names, (*variables[:trained], *constants), strict=True))
-                own = differentiate_term(partial(torch.func.functional_call, self.term, weights), inner)
+                own = differentiate_term(partial(call_with, self.term, weights), inner)
                 total = add_up([own, Derivatives(*variables[trained:])]) if varied > trained else own
                 return loss_of(total, inner, Targets(*tensors[-3:]))
 

@@ -54,8 +54,9 @@ def with_needed_offsets(
         are_wrapped = all(innermost(term)._wraps_function for term in learners)
         if network in potential.terms or (network is None and are_wrapped):
             return potential
-        size = _lacking(potential, data._representative_samples(potential), data._elements())[1]
-        if not agreed(size > (_LEARNABLE if network is None else _NEGLIGIBLE)):
+        _, size, scatter = _lacking(potential, data._representative_samples(potential), data._elements())
+        # With few frames, constants would also fit some of what is only yet to be learned.
+        if not agreed(size > (_LEARNABLE if network is None else max(_NEGLIGIBLE, 2 * scatter))):
             return potential
         _logger.warning(
             "The data's zeros of energy lie %.3g eV/atom from the model's, so it gets a last term with a "
@@ -83,16 +84,20 @@ def refit_zeros(potential: Potential, data: StructureDataModule) -> None:
 
 def _lacking(
     potential: Potential, samples: Sequence[Sample], elements: Sequence[int]
-) -> tuple[Tensor, float]:
-    """What a network's own offsets cannot take: in eV for each element, and its RMS in eV/atom."""
+) -> tuple[Tensor, float, float]:
+    """What no network's offsets can take: eV for each element; the RMS of that and of the rest, in eV/atom."""
     missing = residuals(potential, samples).energy
     structures = [sample.batch._structures[0] for sample in samples]
     sizes = torch.tensor([len(structure.numbers) for structure in structures])[:, None]
     known = missing.isfinite()
+    missing = missing[known]
     counts = np.array([(structure.numbers[:, None] == elements).sum(0) for structure in structures])
     fractions = (torch.from_numpy(counts).double() / sizes)[known]
     if (network := last_network(potential)) is not None:
         own = (element_counts(holder_of(network, potential), samples) / sizes)[known]
-        fractions = fractions - own @ (torch.linalg.pinv(own, rtol=1e-8) @ fractions)
-    change = torch.linalg.pinv(fractions, atol=1e-9, rtol=1e-8) @ missing[known]
-    return change, (fractions @ change).square().mean().sqrt().nan_to_num().item()
+        inverse = torch.linalg.pinv(own, rtol=1e-8)
+        fractions, missing = (each - own @ (inverse @ each) for each in (fractions, missing))
+    change = torch.linalg.pinv(fractions, atol=1e-9, rtol=1e-8) @ missing
+    parts = fractions @ change, missing - fractions @ change
+    size, scatter = (part.square().mean().sqrt().nan_to_num().item() for part in parts)
+    return change, size, scatter

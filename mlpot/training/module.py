@@ -19,6 +19,7 @@ from mlpot.terms.selection import Selection
 from mlpot.training.assembly import Assembly
 from mlpot.training.averaging import WeightAveraging
 from mlpot.training.checkpoints import read_checkpoint, rewind_unfinished_step, write_checkpoint
+from mlpot.training.cooling import EarlyCooling
 from mlpot.training.data import StructureDataModule
 from mlpot.training.energy_zeros import refit_zeros
 from mlpot.training.fine_tuning import freeze_matching
@@ -138,9 +139,9 @@ class PotentialModule(pl.LightningModule):
     def configure_callbacks(self) -> list[pl.Callback]:
         if self.trainer.state.fn != "fit":
             return []
-        self._averaging, self._signals = WeightAveraging(self), StopSignals()
+        self._averaging, self._signals, self._cooling = WeightAveraging(self), StopSignals(), EarlyCooling()
         self._has_started = self._has_finished = False
-        return [self._averaging, self._signals]
+        return [self._averaging, self._signals, self._cooling]
 
     def configure_optimizers(self) -> RotatedAdam:
         if not any(parameter.requires_grad for parameter in self.parameters()):
@@ -168,7 +169,8 @@ class PotentialModule(pl.LightningModule):
         )
 
     def on_train_batch_start(self, batch: Sample, batch_idx: int) -> None:
-        self._progress = run_progress(self.trainer, self._seconds_paused)
+        scheduled = run_progress(self.trainer, self._seconds_paused)
+        self._progress = self._cooling.progress(self.global_step, scheduled)
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = rate_factor(self._progress) * group.setdefault("peak_lr", group["lr"])
         if self.trainer.world_size > 1 and self.global_step % _STEPS_PER_BROADCAST == 0:

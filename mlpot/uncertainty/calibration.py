@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import scipy.linalg
@@ -66,7 +67,7 @@ def calibrate(potential: Potential, data: StructureDataModule) -> Potential:
     power = _power(groups)
     calibration = distances._replace(scales=_scales(groups, power), power=ones.new_tensor(power))
     calibrated = copy.deepcopy(potential)
-    calibrated.terms[potential.terms.index(network)]._calibration = calibration
+    cast(Network, featured_term(calibrated))._calibration = calibration
     return calibrated
 
 

@@ -33,6 +33,7 @@ class NetworkRunner(TermRunner):
 
     def start_estimating(self) -> None:
         """Have the local kernels compute the uncertainties too, from now on."""
+        assert self.calibration is not None
         if self._is_local and self._local_term is self.term:
             # A copy that shares the weights, since the term's `_local_energy` has other users.
             twin = copy.copy(self.term)

@@ -94,7 +94,7 @@ def _of_components(
     usual, is_telling = _usual(np.minimum(errors, if_negated), allowances, label)
     scores, unit = errors / usual, _UNITS[label]
     wrong_signs = (errors > _SIGN_LIMIT * if_negated) & (scores > _SIGN_LIMIT)
-    for k in np.flatnonzero(wrong_signs | (is_telling & (scores > _LIMIT))):
+    for k in np.flatnonzero(wrong_signs | (is_telling & (scores > _LIMIT))).tolist():
         reason = f"{label} off by {1000 * errors[k]:,.1f} {unit} RMS, "
         if wrong_signs[k]:
             reason += f"but by {1000 * if_negated[k]:,.1f} with the sign flipped"
@@ -116,7 +116,7 @@ def _of_energies(comparisons: Sequence[Comparison], allowances: np.ndarray) -> I
     errors = np.abs(excess) / np.sqrt(counts)
     usual, is_telling = _usual(errors, allowances, "energy")
     scores = errors / usual
-    for k in np.flatnonzero(is_telling & (scores > _LIMIT)):
+    for k in np.flatnonzero(is_telling & (scores > _LIMIT)).tolist():
         side = "high" if excess[k] > 0 else "low"
         reason = f"energy too {side} by {abs(excess[k]):,.3f} eV, {scores[k]:,.0f} times the usual"
         yield Suspect(comparisons[k].place, "energy", float(scores[k]), reason)

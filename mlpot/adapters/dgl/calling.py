@@ -17,6 +17,7 @@ from mlpot.adapters.dgl.stand_in import Rows, StandInGraph
 from mlpot.compiler.modes import allowing_requires_grad, with_autograd
 from mlpot.errors import NotOneGraphError, WrapError
 from mlpot.tracer.places import place_of
+from mlpot.weights import call_with
 
 _ENERGY_KEYS = ("energy", "energies", "total_energy", "e")
 
@@ -118,9 +119,7 @@ class Call:
             if interface.takes_gradients:
                 for context in (torch.enable_grad(), allowing_requires_grad(), OwnGradients()):
                     stack.enter_context(context)
-            result = torch.func.functional_call(
-                self.module, dict(self.weights), (graph, *arguments), keywords
-            )
+            result = call_with(self.module, dict(self.weights), graph, *arguments, **keywords)
         return self._picked(graph if result is None else result)
 
     def _picked(self, result: Any) -> Tensor:

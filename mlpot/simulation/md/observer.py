@@ -11,11 +11,9 @@ from ase.calculators.singlepoint import SinglePointCalculator
 
 from mlpot.errors import InputError, MLPotError
 from mlpot.simulation.md.ensembles import conserved_energy
-from mlpot.simulation.md.settings import Settings
+from mlpot.simulation.md.settings import DEFAULT_MAX_UNCERTAINTY, Settings
 from mlpot.simulation.md.start import RIGID_BONDS, constraint_names
 
-# In eV/Å, and about the size of the forces themselves at room temperature.
-DEFAULT_MAX_UNCERTAINTY = 1.0
 _RECENT_STEPS, _RECENT_ATOMS = 20, 2_000_000
 _GRAMS_PER_CM3 = 1e27 / units.kg
 

@@ -9,6 +9,8 @@ from mlpot.errors import InputError
 ENSEMBLES = ("nve", "nvt", "npt")
 THERMOSTATS = ("langevin", "bussi")
 BAROSTATS = ("isotropic", "full", "abc", "ab", "ac", "bc", "a", "b", "c")
+# In eV/Å: the strength of a bond. The worst atom of a sound silicon melt passes 1 now and then.
+DEFAULT_MAX_UNCERTAINTY = 5.0
 
 # These leave the trajectory as it is, and so may change at a restart.
 _ADJUSTABLE = ("steps", "max_temperature", "max_uncertainty", "checkpoint_seconds")
