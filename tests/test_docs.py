@@ -13,7 +13,7 @@ def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
-NEEDS = {"docs/dgl.md": ["dgl"], "docs/terms.md": ["torchpme", "dftd3"]}
+NEEDS = {"docs/dgl.md": ["dgl"]}
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 
 

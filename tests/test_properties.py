@@ -9,6 +9,8 @@ from ase.build import bulk, molecule
 from ase.calculators.calculator import PropertyNotImplementedError
 from ase.calculators.lj import LennardJones
 from ase.vibrations import Vibrations, VibrationsData
+from phonopy import Phonopy
+from phonopy.structure.atoms import PhonopyAtoms
 
 import mlpot
 from calculators.stillinger_weber import StillingerWeber
@@ -38,12 +40,9 @@ def test_frequencies_match_ases_vibrations(tmp_path):
 
 
 def test_force_constants_match_phonopys_own():
-    phonopy = pytest.importorskip("phonopy")
     cell, calculator = small_carbide(), MLPotCalculator(network().double(), compile=False)
-    unit = phonopy.structure.atoms.PhonopyAtoms(
-        list(cell.symbols), cell=cell.cell[:], positions=cell.positions
-    )
-    phonons = phonopy.Phonopy(unit, np.diag([1, 2, 1]), primitive_matrix=np.eye(3))
+    unit = PhonopyAtoms(list(cell.symbols), cell=cell.cell[:], positions=cell.positions)
+    phonons = Phonopy(unit, np.diag([1, 2, 1]), primitive_matrix=np.eye(3))
 
     def to_ase(each):
         return Atoms(each.symbols, each.positions, cell=each.cell, pbc=True)
@@ -66,7 +65,6 @@ def test_force_constants_match_phonopys_own():
 )
 @pytest.mark.parametrize("periodic", [False, True])
 def test_hessians_of_the_other_terms(make, periodic):
-    pytest.importorskip("torchpme"), pytest.importorskip("dftd3")
     potential, atoms = make(), small_carbide()
     atoms.pbc = periodic
     # Learned charges start at zero.
@@ -106,7 +104,6 @@ def test_atom_stresses_match_ases_lennard_jones():
     ids=["local", "message passing", "site", "coulomb"],
 )
 def test_atom_stresses_add_up_to_the_stress(make):
-    pytest.importorskip("torchpme")
     atoms = with_calculator(silicon_carbide(), make())
     stresses = atoms.get_stresses()
     assert stresses.shape == (8, 6) and stresses.std(0).min() > 1e-6
@@ -141,7 +138,6 @@ SILICON = StillingerWeber()
 
 
 def test_the_silicon_example_finds_stillinger_webers_properties(tmp_path, capsys):
-    pytest.importorskip("phonopy")
     mlpot.save(mlpot.wrap_site(silicon_site, SILICON.cutoff), model := tmp_path / "si.mlpot")
     silicon_properties.main(
         [str(model), "--trust-code", "--steps", "500", "--plot", str(tmp_path / "si.png")]

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +36,7 @@ class Embedded(Network):
         settings: The plain network's other arguments.
     """
 
-    _local_form = None
+    _local_form: Literal["pairs", "sites"] | None = None
 
     def __init__(self, elements: Sequence[int], electrostatic_cutoff: float, **settings: Any) -> None:
         require_electrostatic_cutoff(electrostatic_cutoff)

@@ -42,8 +42,8 @@ def model_hessian(atoms: Atoms) -> np.ndarray | None:
         rows, each = np.zeros((count, len(atoms), 3)), np.arange(count)
         for indices, gradients in springs:
             rows[each, indices] += gradients
-        rows = rows.reshape(count, len(hessian))
-        hessian += rows.T @ rows
+        flat = rows.reshape(count, len(hessian))
+        hessian += flat.T @ flat
     return hessian
 
 

@@ -172,7 +172,7 @@ class Coulomb(LongRangeTerm):
     def _within_molecules(self, batch: Batch, charges: Tensor) -> Tensor:
         """(atoms,) e/Å, and zero in periodic structures."""
         pairs = [
-            torch.triu_indices(*[len(structure.numbers)] * 2, offset=1, device=charges.device) + rows.start
+            torch.triu_indices(rows.stop - rows.start, rows.stop - rows.start, 1, device=charges.device) + rows.start
             for structure, rows, _ in each_structure(batch)
             if not structure.pbc.any()
         ]
@@ -204,7 +204,7 @@ def charges_and_dipole(potential: Potential, atoms: Atoms) -> dict[str, np.ndarr
     with torch.no_grad():
         for term in potential.terms:
             if isinstance(term, Coulomb):
-                batch = Batch.from_atoms(atoms, term.network and term.network.cutoff).to(device_of(term))
+                batch = Batch.from_atoms(atoms, term.cutoff).to(device_of(term))
                 term._admit(batch)
                 charges = charges + term._charges(batch).cpu().numpy()
     return {"charges": charges, "dipole": charges @ atoms.positions}

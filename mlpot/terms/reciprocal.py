@@ -1,6 +1,7 @@
 """The smooth part of an Ewald sum, through torch-pme. Only this file imports it."""
 
 import math
+from typing import Any
 
 import torch
 import torchpme
@@ -65,7 +66,7 @@ def _on_mesh(charges: Tensor, positions: Tensor, basis: Tensor, mesh: tuple[int,
     the splines along x, y and z, which is right only where the cell's vectors lie along those.
     """
     kernel, (reciprocal, volume) = torchpme.CoulombPotential(smearing=SMEARING), _reciprocal(basis)
-    like = {"dtype": basis.dtype, "device": basis.device}
+    like: dict[str, Any] = {"dtype": basis.dtype, "device": basis.device}
     splines = torchpme.lib.MeshInterpolator(
         torch.eye(3, **like), torch.tensor(mesh, device=basis.device), _SPLINE_POINTS, "P3M"
     )

@@ -131,7 +131,7 @@ class RegionFinder:
         if surroundings is not None and owners[0]:
             surroundings = surroundings._replace(indices=surroundings.indices + int(starts[owners[0]]))
         return RegionBatch(
-            **fields_of(batch) | {"_tables": {}, "_vectors": None},
+            **fields_of(replace(batch, _tables={}, _vectors=None)),
             members=torch.from_numpy(members).to(device),
             parts=tuple(region.structure for region in regions),
             owners=None if len(owners) == len(found) else owners,

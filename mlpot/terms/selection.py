@@ -85,7 +85,7 @@ class Selection:
 
 def _items(given: Any) -> list[Any]:
     """As Python's own numbers, from one or several of NumPy's, torch's or its own."""
-    items = given if isinstance(given, Iterable) and getattr(given, "ndim", 1) else [given]
+    items = given if isinstance(given, Iterable) and getattr(given, "ndim", 1) != 0 else [given]
     return [each.tolist() if hasattr(each, "tolist") else each for each in items]
 
 

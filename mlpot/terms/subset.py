@@ -36,6 +36,12 @@ class Subset(Potential):
         potential: The inner potential.
     """
 
+    potential: Potential
+    _selection: Selection
+    _finder: RegionFinder
+    _weight: float
+    _charge_cutoff: float | None
+
     def __new__(cls, potential: Any = None, *arguments: Any, **keywords: Any) -> Any:
         # Each term keeps its own cutoff, route and graph.
         if isinstance(potential, Sum):
@@ -61,7 +67,7 @@ class Subset(Potential):
             raise InputError(f"weight must be a number other than zero, not {weight!r}")
         self.potential, self._weight = potential, float(weight)
         self._selection = selection = Selection.of(atoms, tags, invert)
-        self._charge_cutoff: float | None = getattr(potential, "_electrostatic_cutoff", None)
+        self._charge_cutoff = getattr(potential, "_electrostatic_cutoff", None)
         self._finder = RegionFinder(selection, potential.cutoff, self._charge_cutoff)
         self._precision = potential._precision.clone()
         self._constructor_call = (potential,), selection.arguments() | {"weight": self._weight}

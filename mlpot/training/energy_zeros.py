@@ -77,7 +77,7 @@ def refit_zeros(potential: Potential, data: StructureDataModule) -> None:
     term, network = offsets_in(potential), last_network(potential)
     samples = data._representative_samples(potential) if term or network else []
     if term is not None:
-        term.offsets += _lacking(potential, samples, term.elements or ())[0].to(term.offsets.device)
+        term.offsets.add_(_lacking(potential, samples, term.elements or ())[0].to(term.offsets.device))
     if network is not None:
         refit_offsets(network, potential, samples)
 
@@ -85,7 +85,7 @@ def refit_zeros(potential: Potential, data: StructureDataModule) -> None:
 def _lacking(
     potential: Potential, samples: Sequence[Sample], elements: Sequence[int]
 ) -> tuple[Tensor, float, float]:
-    """What no network's offsets can take: eV for each element; the RMS of that and of the rest, in eV/atom."""
+    """What no network's offsets can take: eV per element; the RMS of that and of the rest, in eV/atom."""
     missing = residuals(potential, samples).energy
     structures = [sample.batch._structures[0] for sample in samples]
     sizes = torch.tensor([len(structure.numbers) for structure in structures])[:, None]

@@ -123,7 +123,7 @@ def from_dgl(
         Atoms(
             numbers[own], positions[own], cell=box, pbc=flags, charges=charges[own] if charges.any() else None
         )
-        for own, box, flags in zip(map(slice, starts, starts + sizes), boxes, pbc, strict=True)
+        for own, box, flags in zip(map(slice, starts, starts + sizes), boxes, np.asarray(pbc), strict=True)
     ]
     return Batch.from_atoms(frames, cutoff).to(graph.device)
 
