@@ -83,6 +83,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("output/ipi"), help="a folder for i-PI's files")
     parser.add_argument("--trust-code", action="store_true", help="import the code that the model names")
     options = parser.parse_args()
+    if (options.output / "start.xyz").resolve() == Path(options.structure).resolve():
+        parser.error("start.xyz in --output would replace the structure")
 
     program = shutil.which("i-pi", path=sysconfig.get_path("scripts")) or shutil.which("i-pi")
     if program is None:

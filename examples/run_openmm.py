@@ -59,6 +59,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("output/openmm.traj"))
     parser.add_argument("--trust-code", action="store_true", help="import the code that the model names")
     options = parser.parse_args()
+    if options.output.resolve() == Path(options.structure).resolve():
+        parser.error("--output would replace the structure")
 
     atoms = ase.io.read(options.structure, 0)
     if atoms.constraints or atoms.pbc.any() != atoms.pbc.all():
@@ -68,6 +70,8 @@ def main() -> None:
     # The potential sees this Atoms, so its charges reach the terms that read them.
     atoms.calc = MLPotCalculator(options.model, trust_code=options.trust_code)
     system = MLPotential("ase").createSystem(topology_of(atoms), aseAtoms=atoms)
+    for index, mass in enumerate(atoms.get_masses()):
+        system.setParticleMass(index, mass)
 
     integrator = openmm.LangevinMiddleIntegrator(
         options.temperature * unit.kelvin, 10 / unit.picosecond, options.timestep * unit.femtosecond

@@ -16,6 +16,7 @@ from ase.outputs import Properties, all_outputs
 from mlpot.atom_stress import atom_stresses
 from mlpot.curvature.hessians import hessian
 from mlpot.errors import InputError
+from mlpot.estimators import Committee, NetworkRunner
 from mlpot.neighbors import NeighborCache
 from mlpot.networks.base import featured_term
 from mlpot.placement import placed_copy
@@ -23,8 +24,7 @@ from mlpot.potential import Potential, cutoffs_of, device_of
 from mlpot.serving import CompileMode, TermRunner, require_compile_mode
 from mlpot.snapshot import Results, Snapshot, State, added, state_of
 from mlpot.store import load
-from mlpot.terms.coulomb import Coulomb, charges_and_dipole
-from mlpot.uncertainty.runners import Committee, NetworkRunner
+from mlpot.terms.coulomb import charges_and_dipole, only_coulomb
 
 Model = Potential | str | os.PathLike[str]
 
@@ -85,7 +85,7 @@ class MLPotCalculator(BaseCalculator):
     def implemented_properties(self) -> list[str]:
         has_energies = all(term.has_atom_energies for term in self._terms)
         has_stress = all(term.has_stress for term in self._terms)
-        has_charges = all(any(isinstance(term, Coulomb) for term in each.terms) for each in self._members)
+        has_charges = all(only_coulomb(member) is not None for member in self._members)
         optional = {
             "energies": has_energies,
             "stress": has_stress,
@@ -236,7 +236,11 @@ class MLPotCalculator(BaseCalculator):
     def _of_member(self, name: str, member: Potential, atoms: Atoms) -> np.ndarray:
         if name == "hessian":
             return hessian(member, atoms, compile=self._mode)
-        return atom_stresses(member, atoms) if name == "stresses" else charges_and_dipole(member, atoms)[name]
+        if name == "stresses":
+            return atom_stresses(member, atoms)
+        term = only_coulomb(member)
+        assert term is not None
+        return charges_and_dipole(term, atoms)[name]
 
     def _want_uncertainties(self) -> None:
         if self._estimator is None:
@@ -275,7 +279,7 @@ class MLPotCalculator(BaseCalculator):
 
     def _why_missing(self, name: str) -> str:
         if name == "descriptors":
-            return "descriptors are a network's features: no term of this potential is a network on all atoms"
+            return "descriptors are a network's features: this potential has none, or its last is on a subset"
         if name == "uncertainties" and self._networks:
             return (
                 "this network's uncertainty is not calibrated, or its weights have changed since. "
@@ -283,9 +287,9 @@ class MLPotCalculator(BaseCalculator):
                 "other network. A committee of several models needs neither."
             )
         if name == "uncertainties":
-            return "no term of this potential is a network on all atoms, so uncertainties take a committee"
+            return "this potential has no network, or its last is on a subset: uncertainties take a committee"
         if name in ("charges", "dipole"):
-            return "charges and the dipole come from an mlpot.terms.Coulomb on all atoms, and there is none"
+            return "charges and the dipole need exactly one mlpot.terms.Coulomb, which must cover all atoms"
         for term in self._terms:
             if name == "stress" and not term.has_stress:
                 return f"{term._label} has no stress, because it does not take the cell, or cannot strain it"

@@ -28,6 +28,8 @@ class Structure:
     # What only some wrapped code reads: masses, tags, magnetic moments, a total charge and the like.
     arrays: dict[str, np.ndarray]
     info: dict[str, Any]
+    # Whether atoms were left out, so that a total in `info` is not its own.
+    is_part: bool = False
 
     @classmethod
     def from_atoms(cls, atoms: Atoms) -> "Structure":
@@ -59,9 +61,9 @@ class Structure:
         """The atoms with these indices alone, in the same cell."""
         charges = None if self.charges is None else self.charges[members]
         arrays = {name: array[members] for name, array in self.arrays.items()}
-        return Structure(
-            self.positions[members], self.numbers[members], self.cell, self.pbc, charges, arrays, self.info
-        )
+        is_part = self.is_part or len(members) < len(self.numbers)
+        atoms = self.positions[members], self.numbers[members]
+        return Structure(*atoms, self.cell, self.pbc, charges, arrays, self.info, is_part)
 
     def details(self) -> tuple[Any, ...]:
         """`arrays` and `info`, in a form that can be compared and hashed."""

@@ -69,7 +69,7 @@ class Potential(nn.Module):
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Remembering the call lets `save` store any subclass with no help from its author.
         instance = super().__new__(cls)
-        instance.__dict__["_constructor_call"] = (args, kwargs)
+        instance.__dict__["_constructor_call"] = _copied((args, kwargs))
         return instance
 
     def __init__(self, cutoff: float | None = None, elements: Iterable[int] | None = None) -> None:
@@ -171,6 +171,15 @@ class Potential(nn.Module):
         for name, tensor in exact.items():
             setattr(self, name, tensor.to(self._precision.device))
         return self
+
+
+def _copied(value: Any) -> Any:
+    """Containers and arrays, which the caller may go on to change. All else keeps its identity."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 class Sum(Potential):

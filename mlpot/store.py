@@ -49,7 +49,8 @@ def save(potential: Potential, path: str | os.PathLike[str]) -> None:
         for index, term in enumerate(potential.terms)
         for name, tensor in term.state_dict().items()
     }
-    description["weights_sha256"] = _checksum(tensors)
+    _require_no_nan(tensors, f"{path} was not written")
+    description["sha256"] = _checksum(description, tensors)
     write_atomically(path, safetensors.torch.save(tensors, metadata={"mlpot": json.dumps(description)}))
 
 
@@ -73,9 +74,11 @@ def load(path: str | os.PathLike[str], *, trust_code: bool = False) -> Potential
         raise InputError(f"{file} is not an mlpot model, or is damaged ({error})") from error
     try:
         with torch.inference_mode(False):
+            _require_known_version(description)
+            if description["sha256"] != _checksum(description, tensors):
+                raise InputError("it is damaged: its settings and weights do not match their checksum")
+            _require_no_nan(tensors, "it cannot be used")
             potential = rebuild(description, file.resolve().parent, trust_code=trust_code)
-            if description["weights_sha256"] != _checksum(tensors):
-                raise InputError("its weights are damaged: they do not match their checksum")
             for index, term in enumerate(potential.terms):
                 prefix = f"{index}."
                 _restore(
@@ -99,13 +102,16 @@ def describe(potential: Potential, folder: Path) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "written_by": mlpot.__version__, "terms": terms}
 
 
-def rebuild(description: dict[str, Any], folder: Path, *, trust_code: bool) -> Potential:
-    """The potential that `describe` described, with untrained weights."""
+def _require_known_version(description: dict[str, Any]) -> None:
     if description["format_version"] > FORMAT_VERSION:
         raise InputError(
             f"it has format version {description['format_version']}, and this mlpot reads up to "
             f"{FORMAT_VERSION}: upgrade mlpot"
         )
+
+
+def rebuild(description: dict[str, Any], folder: Path, *, trust_code: bool) -> Potential:
+    """The potential that `describe` described, with untrained weights."""
     entries = description["terms"]
     named = [entry["code"] for entry in _with_nested(entries) if entry["code"]]
     if named and not trust_code:
@@ -190,17 +196,26 @@ def _rebuild_term(entry: dict[str, Any], folder: Path) -> Potential:
     return term if term.dtype == DTYPES[entry["dtype"]] else term.to(DTYPES[entry["dtype"]])
 
 
-def _checksum(tensors: dict[str, torch.Tensor]) -> str:
-    digest = hashlib.sha256()
+def _checksum(description: dict[str, Any], tensors: dict[str, torch.Tensor]) -> str:
+    layout = [[name, str(tensor.dtype), list(tensor.shape)] for name, tensor in sorted(tensors.items())]
+    digest = hashlib.sha256(json.dumps([description["terms"], layout]).encode())
     for name in sorted(tensors):
         digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()
 
 
+def _require_no_nan(tensors: dict[str, torch.Tensor], consequence: str) -> None:
+    for name, tensor in tensors.items():
+        if tensor.isnan().any():
+            raise InputError(f"the weights {name} hold NaN, so {consequence}")
+
+
 def _restore(term: Potential, tensors: dict[str, torch.Tensor]) -> None:
+    # A part may have been given another precision than its term, and loading would round to the term's.
+    for name, own in term.state_dict(keep_vars=True).items():
+        if name in tensors and own.is_floating_point() and tensors[name].is_floating_point():
+            own.data = own.data.to(tensors[name].dtype)
     term.load_state_dict(tensors)
-    if any(tensor.isnan().any() for tensor in tensors.values()):
-        raise InputError(f"the weights of {term._label} hold NaN")
 
 
 def _encode(value: Any, place: str, nested: Callable[[Potential], Any]) -> Any:

@@ -44,6 +44,9 @@ def chains(count):
 class Empty(mlpot.Potential):
     cutoff = 3.0
 
+    def forward(self, batch):
+        return 0 * batch.positions[:, 0]
+
 
 class Killed(Exception):
     pass

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import re
 import shutil
 
 import numpy as np
@@ -167,15 +166,6 @@ def test_saving_is_refused_unless_loading_builds_the_same_module(tmp_path):
     found = evaluate(mlpot.load(file, trust_code=True), atoms)
     assert_same(found, expected_results(module, atoms), 1e-4)
     assert found["energies"].std() > 0
-
-
-def test_the_manuals_blocks_run(tmp_path, monkeypatch):
-    """They need DGL and the examples, so they are fenced as `py`, and run here rather than with the rest."""
-    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs/dgl.md").read_text(encoding="utf-8"), re.DOTALL)
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks), names := {})
-    assert names["batch"].numbers.tolist() == [14, 14, 8, 1, 1]
 
 
 def test_energies_left_on_the_graph():

@@ -98,7 +98,7 @@ def test_atom_stresses_match_ases_lennard_jones():
     [
         lambda: network().double() + morse_pair(),
         lambda: message_passing().double(),
-        lambda: mlpot.wrap_site(lambda vectors: np.sum(vectors[:, 0] ** 2) ** 0.5, 3.0),
+        lambda: mlpot.wrap_site(lambda vectors: np.sum(vectors**2) ** 0.5, 3.0),
         lambda: Gaussians(4.0).double() + Coulomb(IONS),
     ],
     ids=["local", "message passing", "site", "coulomb"],

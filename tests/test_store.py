@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 
 import mlpot
+from mlpot import store
 from tests.helpers import Gaussians, assert_same, evaluate, morse_pair, network, silicon_carbide
 
 SOURCE = """
@@ -41,9 +42,9 @@ def rewrite(path, change):
     with safetensors.safe_open(path, "pt") as stored:
         description = json.loads(stored.metadata()["mlpot"])
     change(description)
-    path.write_bytes(
-        safetensors.torch.save(safetensors.torch.load(path.read_bytes()), {"mlpot": json.dumps(description)})
-    )
+    tensors = safetensors.torch.load(path.read_bytes())
+    description["sha256"] = store._checksum(description, tensors)
+    path.write_bytes(safetensors.torch.save(tensors, {"mlpot": json.dumps(description)}))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -143,3 +144,34 @@ def test_bad_files_are_named(tmp_path, damage, message):
     with pytest.raises(mlpot.MLPotError, match=message) as caught:
         mlpot.load(tmp_path / "model.mlpot")
     assert "model.mlpot" in str(caught.value)
+
+
+def test_a_changed_setting_is_damage(tmp_path):
+    mlpot.save(network(), path := tmp_path / "model.mlpot")
+    assert path.read_bytes().count(b": 4.5,") == 1
+    path.write_bytes(path.read_bytes().replace(b": 4.5,", b": 5.5,"))
+    with pytest.raises(mlpot.MLPotError, match="checksum"):
+        mlpot.load(path)
+
+
+def test_nan_weights_never_replace_a_model(tmp_path):
+    mlpot.save(model := network(), path := tmp_path / "model.mlpot")
+    model.readout.data[0, 0] = torch.nan
+    with pytest.raises(mlpot.MLPotError, match="readout hold NaN"):
+        mlpot.save(model, path)
+    assert mlpot.load(path).readout.isfinite().all()
+
+
+class Mixed(mlpot.Potential):
+    def __init__(self, factors):
+        super().__init__()
+        self.factor, self.layer = factors[0], torch.nn.Linear(1, 1)
+
+
+def test_arguments_are_saved_as_given_and_weights_in_their_own_precision(tmp_path):
+    model = Mixed(factors := [1.0])
+    factors[0] = 2.0
+    model.layer.double().weight.data.fill_(1000.123456789)
+    mlpot.save(model, tmp_path / "model.mlpot")
+    loaded = mlpot.load(tmp_path / "model.mlpot", trust_code=True)
+    assert (loaded.factor, loaded.layer.weight.item()) == (1.0, 1000.123456789)

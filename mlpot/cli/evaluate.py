@@ -23,7 +23,9 @@ def run(arguments: list[str]) -> None:
         parser.add_argument(
             f"--{label}-key", f"--{label}_key", metavar="KEY", help=f"the name of the {label} in the data"
         )
-    parser.add_argument("--units", help="of the data's energy and length, such as kcal/mol or Hartree,Bohr")
+    parser.add_argument(
+        "--units", "--data-units", help="of the data's energy and length, such as kcal/mol or Hartree,Bohr"
+    )
     parser.add_argument("--stress-unit", "--stress_unit", metavar="UNIT", help="such as GPa")
     parser.add_argument("--elements", help="for a file with type numbers, in their order, such as O,H")
     parser.add_argument("--format", help="of the data, where it is not recognized")

@@ -31,7 +31,9 @@ def frames_from(options: argparse.Namespace) -> Iterator["Frame"]:
         yield from read_unlabelled(options.structures, reading)
     except InputError as error:
         # --units is a wrapped function's.
-        raise InputError(str(error).replace("the units option", "--data-units")) from error
+        raise InputError(
+            str(error).replace("the units option", "--data-units").replace('units="', '"')
+        ) from error
 
 
 def counted_frames(options: argparse.Namespace) -> tuple[int, Iterable["Frame"]]:

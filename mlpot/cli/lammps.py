@@ -31,7 +31,7 @@ def run(arguments: list[str]) -> None:
 
     (name,), inputs = options.potential, potential_files(options)
     is_function = inputs != [name]
-    stem = name.rpartition(":")[2] if is_function else Path(name).stem
+    stem = _function_stem(name) if is_function else Path(name).stem
     output = options.output or Path(f"{stem}.lammps.pkl")
     word = _input_word(output)
     require_output(output, inputs)
@@ -44,7 +44,8 @@ def run(arguments: list[str]) -> None:
 
     potential = potential_from(options)
     require_local(potential)
-    symbols = options.elements or [chemical_symbols[number] for number in potential.elements or ()]
+    named = " ".join(options.elements or ()).replace(",", " ").split()
+    symbols = named or [chemical_symbols[number] for number in potential.elements or ()]
     if not symbols:
         raise InputError("name the element of each LAMMPS atom type, as in --elements Si C")
     for symbol in (symbol for symbol in symbols if symbol not in chemical_symbols):
@@ -63,6 +64,12 @@ def run(arguments: list[str]) -> None:
     print("# Needs `units metal`. These lines go after the box is made.")
     print(f"pair_style mliap unified {word} 0")
     print(f"pair_coeff * * {' '.join(symbols)}")
+
+
+def _function_stem(name: str) -> str:
+    """With its file's name, since many files call their function `energy`."""
+    source, _, function = name.rpartition(":")
+    return f"{Path(source).name.removesuffix('.py')}.{function}"
 
 
 def _input_word(path: Path) -> str:

@@ -32,6 +32,7 @@ def run(arguments: list[str]) -> int:
 
 
 def _simulate(options: argparse.Namespace) -> signal.Signals | None:
+    from mlpot.datasets.sources import source_files
     from mlpot.placement import dtype_name
     from mlpot.simulation.md.checkpoint import stored_run
     from mlpot.simulation.md.records import RunFiles
@@ -39,7 +40,7 @@ def _simulate(options: argparse.Namespace) -> signal.Signals | None:
 
     typed = {field.name: getattr(options, field.name) for field in fields(Settings)}
     files = RunFiles(options.output)
-    with files.claimed(inputs=[*potential_files(options), *options.structures]):
+    with files.claimed(inputs=[*potential_files(options), *source_files(options.structures)]):
         if files.existing() and not (options.restart or options.overwrite):
             raise InputError(
                 f"{files.existing()[0]} exists: add --restart to continue that run or --overwrite to replace "

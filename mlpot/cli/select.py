@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 import warnings
 from itertools import islice
 from pathlib import Path
@@ -13,8 +14,8 @@ from mlpot.errors import InputError
 
 def run(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
-    # Of two lists in a row, argparse leaves the second one word. Files of the same kind belong with it.
-    while _kind(options.potential[0]) != _kind(options.potential[-1]) == _kind(options.structures[0]):
+    # Of two lists in a row, argparse leaves the second one word.
+    while not _is_like_a_potential(options.potential[-1], options.potential[0]):
         options.structures.insert(0, options.potential.pop())
     if options.count < 1:
         raise InputError(f"--count must be at least 1, not {options.count}")
@@ -63,8 +64,14 @@ def run(arguments: list[str]) -> None:
     print(f"Wrote {len(picked):,} of {len(scores.uncertainties):,} frames to {options.output}")
 
 
-def _kind(name: str) -> tuple[str, bool]:
-    return Path(name).suffix.lower(), Path(name).is_dir()
+def _is_like_a_potential(word: str, first: str) -> bool:
+    is_function = re.search(r":[\w.]+$", word) and not Path(word).exists()
+    is_model = _suffix(word) in (".mlpot", _suffix(first)) and not Path(word).is_dir()
+    return word == first or is_model or bool(is_function)
+
+
+def _suffix(name: str) -> str:
+    return Path(name).suffix.lower()
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -74,10 +81,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     add_potential_arguments(parser, committee=True)
     add_frame_arguments(parser)
-    parser.add_argument("--count", "-n", type=int, default=20, help="how many frames; 20 by default")
-    parser.add_argument(
-        "--output", "-o", default="selected.xyz", help=".xyz or .traj; selected.xyz by default"
-    )
+    parser.add_argument("--count", type=int, default=20, help="how many frames; 20 by default")
+    parser.add_argument("--output", default="selected.xyz", help=".xyz or .traj; selected.xyz by default")
     parser.add_argument(
         "--max-uncertainty",
         type=float,

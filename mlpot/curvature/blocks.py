@@ -15,15 +15,13 @@ import torch
 from torch import Tensor
 
 from mlpot.batch import Batch
-from mlpot.compiler.lanes.kernel import LaneKernel, Recording, record
+from mlpot.compiler.lanes.kernel import REFERENCE_COUNTS, LaneKernel, Recording, record
 from mlpot.curvature.memory import Built
 from mlpot.curvature.smoothness import is_contradicted, is_smooth
 from mlpot.errors import NotOneGraphError
 from mlpot.potential import Potential, Surroundings
 
 _ENTRIES_AT_ONCE = 200_000
-# Counts of neighbors that equal no other size in most code. What differs between them depends on the count.
-_REFERENCE_COUNTS = (7, 11)
 
 
 class Group(NamedTuple):
@@ -129,7 +127,7 @@ class LocalCurvature:
 
             if self._only not in built.site_references:
                 radius = np.linalg.norm(vectors, axis=1).max()
-                made_up = [random.normal(size=(count, 3)) for count in _REFERENCE_COUNTS]
+                made_up = [random.normal(size=(count, 3)) for count in REFERENCE_COUNTS]
                 built.site_references[self._only] = [
                     recording(radius * each / np.linalg.norm(each, axis=1, keepdims=True)).source
                     for each in made_up

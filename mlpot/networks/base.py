@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from mlpot.batch import Batch, Components
 from mlpot.networks.basis import envelope
 from mlpot.networks.last_layer import Calibration, digest_of
+from mlpot.networks.zbl import zbl_constants, zbl_energy
 from mlpot.potential import Potential
-from mlpot.terms.zbl import zbl_constants, zbl_energy
 
 # Below a pair's core distance repulsion sets in, and over this share of it the network levels off.
 _LEVELING_WIDTH = 0.4
@@ -173,5 +173,9 @@ class Network(Potential):
 
 
 def featured_term(potential: Potential) -> Network | None:
-    """The network whose features describe the atoms of `potential`: the last among its terms."""
-    return next((term for term in reversed(potential.terms) if isinstance(term, Network)), None)
+    """The network whose features describe the atoms of `potential`: the last, if it is a term itself.
+
+    One within a subset sees only some atoms, and an earlier one knows nothing of its errors.
+    """
+    networks = [module for module in potential.modules() if isinstance(module, Network)]
+    return networks[-1] if networks and networks[-1] in potential.terms else None

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal
 
@@ -15,9 +16,17 @@ from mlpot.networks.base import Network, Pairs, Sites, random_weights
 from mlpot.networks.basis import radial_basis
 from mlpot.networks.local import LocalNetwork
 from mlpot.networks.message_passing import MessagePassingNetwork
-from mlpot.terms.surroundings import SOFT_CORE, SurroundedBatch
 
 _RADIAL, _FILTERS = 6, 8
+# In Å. A force field's hydrogen may have no repulsion of its own, and the inputs must stay bounded.
+SOFT_CORE = 0.7
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SurroundedBatch(Batch):
+    """A region, and what it feels of the atoms that were left out."""
+
+    electrostatics: Tensor  # (atoms, 4) float64: the potential in V, then the field in V/Å
 
 
 class _SurroundedSites(Sites):

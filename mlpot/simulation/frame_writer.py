@@ -39,9 +39,11 @@ def _is_xyz(path: Path) -> bool:
 
 def require_format_for(path: str, atoms: Atoms) -> None:
     """Raise unless ASE can write this one structure in the format that `path` names."""
+    if Path(path).suffix.lower() in (".db", ".json", ".aselmdb") and Path(path).exists():
+        raise InputError(f"cannot write {path}: the rows of that database would be lost")
     with TemporaryDirectory() as folder:
         try:
-            ase.io.write(Path(folder, Path(path).name), atoms, _ase_format(path))
+            _write_with_ase(Path(folder, Path(path).name), atoms, _ase_format(path))
         except Exception as error:
             # Each of ASE's writers fails in its own way.
             raise InputError(f"cannot write {path} ({type(error).__name__}: {error}): try .xyz") from error
@@ -52,7 +54,14 @@ def _ase_format(path: str) -> str:
     name = filetype(str(Path(path).absolute()), read=False)
     if name not in ioformats or not ioformats[name].can_write or name == "bundletrajectory":
         raise UnknownFileTypeError(f"ASE writes no file as {name}")
+    if name == "runnerdata":
+        raise UnknownFileTypeError("ASE takes .data for RuNNer's format; LAMMPS's ends in .lammps-data")
     return name
+
+
+def _write_with_ase(path: Path, atoms: Atoms, kind: str) -> None:
+    # Only the masses tell which element a type is.
+    ase.io.write(path, atoms, kind, **({"masses": True} if kind == "lammps-data" else {}))
 
 
 @contextmanager
@@ -69,7 +78,7 @@ def writing_frames(path: str) -> Iterator[Write]:
             with ase.io.Trajectory(partial, "w") as trajectory:
                 yield lambda atoms: trajectory.write(_noting_lost_arrays(atoms))
         else:
-            yield lambda atoms: ase.io.write(partial, atoms, _ase_format(path))
+            yield lambda atoms: _write_with_ase(partial, atoms, _ase_format(path))
         with partial.open("rb+") as written:
             os.fsync(written.fileno())
         partial.replace(target)

@@ -83,10 +83,11 @@ def _out_of_plane(bonds: _Bonds) -> Springs:
     triples = np.flatnonzero(bonds.counts[bonds.centers] == 3).reshape(-1, 3).T
     if not triples.size:
         return []
-    a, b, c = bonds.directions[triples]
-    # Of about unit length for a flat atom, and shorter for a pyramid.
-    normals = np.cross(b - a, c - a) / 2.6
-    tilts = np.sqrt(_OUT_OF_PLANE) * normals / bonds.lengths[triples]
+    directions = bonds.directions[triples]
+    # The gradient of their triple product, which no rotation changes. Of unit length for angles of 120°.
+    normals = np.cross(np.roll(directions, -1, axis=0), np.roll(directions, -2, axis=0)) / 0.866
+    across = normals - _dot(normals, directions) * directions
+    tilts = np.sqrt(_OUT_OF_PLANE) * across / bonds.lengths[triples]
     return [*zip(bonds.ends[triples], tilts, strict=True), (bonds.centers[triples[0]], -tilts.sum(axis=0))]
 
 

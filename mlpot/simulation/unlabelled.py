@@ -1,6 +1,7 @@
 """Every frame of any file as a structure to compute on: with its constraints, and without its old results."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
@@ -28,7 +29,7 @@ from mlpot.units import unit_size
 
 _RESULT = re.compile(r"energ|enthalp|force|gradient|stress|virial|dipole|hessian|uncertaint", re.IGNORECASE)
 _SETTING = re.compile(r"weight|sigma|cutoff", re.IGNORECASE)
-_WITHOUT_CONSTRAINTS = ("deepmd", "mtp", "n2p2", "npz", "lammps-dump-text")
+_WITHOUT_CONSTRAINTS = ("deepmd", "mtp", "n2p2", "npz", "lammps-dump-text", "lammps-data")
 
 
 class Frame(NamedTuple):
@@ -64,7 +65,10 @@ def _make_plain(atoms: Atoms, length: float) -> None:
         raise InputError("the frame has no atoms, or atoms that are not elements")
     for key in [key for key in atoms.info if key.lower().endswith(("_unit", "_units"))]:
         if key.lower().startswith("length_unit"):
-            length = unit_size(str(atoms.info.pop(key)), "length")
+            stated = atoms.info.pop(key)
+            given, length = length, unit_size(str(stated), "length")
+            if given != 1 and abs(given / length - 1) > 1e-6:
+                warnings.warn(f"the file's lengths are in {stated}, whatever units were given", stacklevel=1)
         elif _RESULT.search(key):
             del atoms.info[key]
     atoms.positions *= length

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mlpot.batch import bare_batch
-from mlpot.compiler.lanes.kernel import LaneKernel, record
+from mlpot.compiler.lanes.kernel import REFERENCE_COUNTS, LaneKernel, record
 from mlpot.compiler.lanes.source import Source
 from mlpot.errors import CompileError, NotOneGraphError
 from mlpot.geometry import Structure
@@ -20,8 +20,6 @@ from mlpot.stepping.recheck import Recheck
 
 # With fewer, waking a second thread takes longer than its share of the work.
 _ATOMS_PER_THREAD = {"pairs": 150, "sites": 40}
-# Counts of neighbors that equal no other size in most code. What differs between them depends on the count.
-_REFERENCE_COUNTS = (7, 11)
 _PAIR_SAMPLES = 512
 _FAILURES_TO_MENTION = 10
 
@@ -127,7 +125,7 @@ class KernelRunner:
         if self._references is None:
             try:
                 self._references = [
-                    record_site(self._made_up_site(count)).source for count in _REFERENCE_COUNTS
+                    record_site(self._made_up_site(count)).source for count in REFERENCE_COUNTS
                 ]
             except NotOneGraphError:
                 self._references = []

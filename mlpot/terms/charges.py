@@ -69,6 +69,11 @@ def total_charge(structure: Structure) -> float:
         totals.add(float(number))
     if len(totals) > 1:
         raise InputError(f"the structure has two total charges: {stated}")
-    if totals:
+    if totals and not structure.is_part:
         return totals.pop()
+    if any(totals) and structure.charges is None:
+        raise InputError(
+            f"the whole structure has {stated}, which does not say how much of that is on these atoms: "
+            "give the atoms initial charges"
+        )
     return 0.0 if structure.charges is None else float(initial_charges(structure).sum())

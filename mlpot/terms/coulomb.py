@@ -172,7 +172,8 @@ class Coulomb(LongRangeTerm):
     def _within_molecules(self, batch: Batch, charges: Tensor) -> Tensor:
         """(atoms,) e/Å, and zero in periodic structures."""
         pairs = [
-            torch.triu_indices(rows.stop - rows.start, rows.stop - rows.start, 1, device=charges.device) + rows.start
+            torch.triu_indices(rows.stop - rows.start, rows.stop - rows.start, 1, device=charges.device)
+            + rows.start
             for structure, rows, _ in each_structure(batch)
             if not structure.pbc.any()
         ]
@@ -195,16 +196,16 @@ def _reciprocal_sums() -> ModuleType:
     return import_extra("mlpot.terms.reciprocal", "Coulomb in a periodic cell", "coulomb")
 
 
-def charges_and_dipole(potential: Potential, atoms: Atoms) -> dict[str, np.ndarray]:
-    """ASE's "charges", (atoms,) e, and "dipole", (3,) e·Å, from the Coulomb terms of `potential`.
+def only_coulomb(potential: Potential) -> Coulomb | None:
+    """Its Coulomb term, if it has just one and that covers all atoms. Otherwise no charges are its own."""
+    found = [part for term in potential.terms for part in term.modules() if isinstance(part, Coulomb)]
+    return found[0] if len(found) == 1 and found[0] in potential.terms else None
 
-    The dipole is about the origin, and takes the positions as they are, without wrapping.
-    """
-    charges = np.zeros(len(atoms))
+
+def charges_and_dipole(term: Coulomb, atoms: Atoms) -> dict[str, np.ndarray]:
+    """ASE's "charges", (atoms,) e, and "dipole", (3,) e·Å: about the origin, and without wrapping."""
     with torch.no_grad():
-        for term in potential.terms:
-            if isinstance(term, Coulomb):
-                batch = Batch.from_atoms(atoms, term.cutoff).to(device_of(term))
-                term._admit(batch)
-                charges = charges + term._charges(batch).cpu().numpy()
+        batch = Batch.from_atoms(atoms, term.cutoff).to(device_of(term))
+        term._admit(batch)
+        charges = term._charges(batch).cpu().numpy().copy()
     return {"charges": charges, "dipole": charges @ atoms.positions}

@@ -1,23 +1,11 @@
 """The electrostatic potential and field that the charges around a region make at its atoms."""
 
-from dataclasses import dataclass
-
 import torch
 from ase.units import Bohr, Hartree
-from torch import Tensor
 
-from mlpot.batch import Batch, pair_vectors
+from mlpot.batch import pair_vectors
+from mlpot.networks.embedded import SOFT_CORE, SurroundedBatch
 from mlpot.terms.regions import RegionBatch, fields_of
-
-# In Å. A force field's hydrogen may have no repulsion of its own, and the inputs must stay bounded.
-SOFT_CORE = 0.7
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class SurroundedBatch(Batch):
-    """A region, and what it feels of the atoms that were left out."""
-
-    electrostatics: Tensor  # (atoms, 4) float64: the potential in V, then the field in V/Å
 
 
 def surrounded(batch: RegionBatch, cutoff: float) -> SurroundedBatch:

@@ -10,7 +10,7 @@ from mlpot.errors import InputError
 from mlpot.networks.embedded import require_electrostatic_cutoff, with_electrostatics
 from mlpot.potential import Potential
 from mlpot.terms.selection import Selection
-from mlpot.terms.subset import Subset, members_of, with_innermost
+from mlpot.terms.subset import Subset, innermost, members_of, with_innermost
 from mlpot.training.calibration import calibrate, recalibrate
 from mlpot.training.data import StructureDataModule
 from mlpot.training.energy_zeros import offsets_in, with_needed_offsets, with_offsets_for
@@ -55,7 +55,7 @@ class Assembly:
                 "a region and an electrostatic_cutoff are for a network, and there is none. "
                 "mlpot.Subset confines any other term"
             )
-        old = holder_of(network, potential)
+        old = _only_holder(network, potential)
         if self._electrostatic_cutoff is not None:
             network = with_electrostatics(network, self._electrostatic_cutoff)
         if self._region is not None:
@@ -152,7 +152,7 @@ class Assembly:
     def _adapted(self, potential: Potential, data: StructureDataModule) -> Potential:
         if (given := last_network(potential)) is None:
             return potential
-        holder, self.is_fine_tuning = holder_of(given, potential), is_calibrated(given)
+        holder, self.is_fine_tuning = _only_holder(given, potential), is_calibrated(given)
         elements = data._elements(None if holder is given else partial(members_of, holder))
         potential = covering(potential, data._elements(), elements)
         network, samples = last_network(potential) or given, data._representative_samples(potential)
@@ -161,3 +161,14 @@ class Assembly:
         else:
             calibrate(network, potential, samples)
         return potential
+
+
+def _only_holder(network: Potential, potential: Potential) -> Potential:
+    """Offsets and scales are fitted as if the network's energy counted exactly once."""
+    holder, *others = (term for term in potential.terms if innermost(term) is network)
+    if others or any(part._weight != 1 for part in holder.modules() if isinstance(part, Subset)):
+        raise InputError(
+            "a network cannot be trained while it stands in two terms, or in a Subset with a weight: "
+            "train it first, and build the sum afterwards"
+        )
+    return holder

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mlpot.datasets.samples import Sample
 from mlpot.potential import Potential, device_of
+from mlpot.terms.coulomb import Coulomb
 from mlpot.terms.offsets import Offsets
 from mlpot.terms.subset import innermost
 from mlpot.training.calibration import element_counts, refit_offsets, residuals
@@ -19,7 +20,7 @@ _logger = logging.getLogger("mlpot.training")
 
 # In eV/atom. A torch model can learn a cohesive energy by itself, and then stays the one term that it was.
 _LEARNABLE = 10.0
-# The same for the atoms outside a network's region, of which it can learn nothing.
+# The same for atoms outside a network's region, of which it can learn nothing, and for learned charges.
 _NEGLIGIBLE = 0.02
 
 
@@ -56,7 +57,8 @@ def with_needed_offsets(
             return potential
         _, size, scatter = _lacking(potential, data._representative_samples(potential), data._elements())
         # With few frames, constants would also fit some of what is only yet to be learned.
-        if not agreed(size > (_LEARNABLE if network is None else max(_NEGLIGIBLE, 2 * scatter))):
+        can_learn = network is None and not all(isinstance(innermost(term), Coulomb) for term in learners)
+        if not agreed(size > (_LEARNABLE if can_learn else max(_NEGLIGIBLE, 2 * scatter))):
             return potential
         _logger.warning(
             "The data's zeros of energy lie %.3g eV/atom from the model's, so it gets a last term with a "

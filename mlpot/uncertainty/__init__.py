@@ -9,7 +9,7 @@ __all__ = ["calibrate"]
 
 
 def __getattr__(name: str) -> Any:
-    # It needs Lightning, and the calculator, which imports this package, must start without that.
+    # It needs Lightning, which the commands that import this package can start without.
     if name == "calibrate":
         from mlpot.uncertainty.calibration import calibrate
 

@@ -14,6 +14,8 @@ from mlpot.compiler.lanes.recorder import Recorder
 from mlpot.compiler.lanes.source import Source, table_values, write_source
 from mlpot.errors import CompileError, MLPotError, NotOneGraphError
 
+# Counts of neighbors that equal no other size in most code. What differs between them depends on the count.
+REFERENCE_COUNTS = (7, 11)
 # The widest vector, in bytes.
 _ALIGNMENT = 64
 

@@ -9,23 +9,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 import ase.io
+import numpy as np
 from ase import Atoms
 from ase.io.formats import ioformats
 
 from mlpot.datasets.formats.common import (
     Records,
     errors_at,
-    numbers_of_types,
     open_text,
     place_of,
-    rows_of,
     uncompressed,
 )
-from mlpot.datasets.options import ReadOptions
 from mlpot.errors import InputError
 
 # These hold whatever numbers a user put in. For the output of a program, ASE knows the units.
 CONTAINERS = ("traj", "bundletrajectory")
+_FULLY_OCCUPIED = 0.99
 _ASE_UNITS = {"energy_unit": "eV", "length_unit": "Å", "forces_unit": "eV/Å", "stress_unit": "eV/Å³"}
 
 
@@ -85,7 +84,8 @@ def expose_results(atoms: Atoms) -> None:
 def read(path: Path, kind: str) -> Records:
     if kind in _MARKS:
         _check_steps(path, kind)
-    for atoms in _frames(path, kind):
+    for atoms in frames_of(path, kind):
+        _make_definite(atoms, kind)
         if kind not in CONTAINERS:
             # A program's other energy is an extrapolation, of which the forces are not the derivatives.
             if "free_energy" in atoms.info:
@@ -94,19 +94,16 @@ def read(path: Path, kind: str) -> Records:
         yield atoms, None
 
 
-def read_lammps_dump(path: Path, options: ReadOptions) -> Records:
-    """ASE takes type numbers for atomic numbers, assumes metal units, and makes up an energy of zero."""
-    options.require_units("a LAMMPS dump", "kcal/mol,Angstrom")
-    header = next((words for _, words in rows_of(path) if words[:2] == ["ITEM:", "ATOMS"]), [])
-    for atoms in _frames(path, "lammps-dump-text"):
-        if not {"element", "mass"} & set(header):
-            atoms.numbers = numbers_of_types(atoms.numbers, options.elements, first=1)
-        if atoms.info.get("energy") == 0:
-            del atoms.info["energy"]
-        yield atoms, None
+def _make_definite(atoms: Atoms, kind: str) -> None:
+    # The PDB standard's way to say that there is no cell.
+    if kind == "proteindatabank" and np.allclose(atoms.cell.array, np.eye(3)):
+        atoms.cell, atoms.pbc = None, False
+    for site in atoms.info.get("occupancy", {}).values() if kind == "cif" else ():
+        if max(site.values()) < _FULLY_OCCUPIED:
+            raise InputError(f"a site is partly occupied, by {site}: choose which atoms are there")
 
 
-def _frames(path: Path, kind: str) -> Iterator[Atoms]:
+def frames_of(path: Path, kind: str) -> Iterator[Atoms]:
     is_text = ioformats[kind].acceptsfd and not ioformats[kind].isbinary
     # ASE would open text in the locale's encoding, and stop at an accent in a run's title.
     with uncompressed(path) as plain, open_text(plain) if is_text else nullcontext(plain) as source:

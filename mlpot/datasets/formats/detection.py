@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ase.io.formats import UnknownFileTypeError, filetype, ioformats
 
-from mlpot.datasets.formats import ase_files, database, deepmd, extxyz, mtp, n2p2, npz
+from mlpot.datasets.formats import ase_files, database, deepmd, extxyz, lammps, mtp, n2p2, npz
 from mlpot.datasets.formats.common import Records, open_bytes, plain_name
 from mlpot.datasets.options import ReadOptions
 from mlpot.errors import InputError
@@ -18,7 +18,8 @@ _READERS: dict[str, Callable[[Path, ReadOptions], Records]] = {
     "n2p2": n2p2.read,
     "npz": npz.read,
     "db": database.read,
-    "lammps-dump-text": ase_files.read_lammps_dump,
+    "lammps-dump-text": lammps.read_dump,
+    "lammps-data": lammps.read_data,
 }
 _ALIASES = {"xyz": "extxyz", "runnerdata": "n2p2", "json": "db", "aselmdb": "db"}
 _SERVERS = ("postgresql", "mysql")
@@ -28,6 +29,7 @@ _BEGINNINGS = {
     "mtp": _TEXT_START + rb"begin_cfg\s",
     "n2p2": _TEXT_START + rb"begin\b.*\s+(?:comment|lattice|atom|energy|charge|#)",
     "extxyz": _TEXT_START + rb"\d+\s*[\r\n].*\b(?:properties|lattice)\s*=",
+    "lammps-data": rb"[^\n]*\n(?:\s|#.*\n)*\d+\s+atoms\s",
     "db": rb"SQLite format 3",
 }
 

@@ -1,0 +1,73 @@
+"""Structure files that ASE alone would misread without a word."""
+
+import ase.io
+import numpy as np
+import pytest
+from ase.build import molecule
+
+import mlpot
+from mlpot.cli import main
+from tests.helpers import ROOT, silicon_carbide
+
+MORSE = [f"{ROOT}/calculators/morse.py:smooth_pair_energy", "--kind=pair", "--cutoff=5", "--no-compile"]
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def labelled(*arguments):
+    assert main(["predict", MORSE[0], *arguments, *MORSE[1:]]) == 0
+    return ase.io.read("predicted.xyz")
+
+
+def test_a_lammps_data_file_needs_masses_or_elements(capsys):
+    atoms = silicon_carbide()
+    ase.io.write("bare.data", atoms, "lammps-data", specorder=["Si", "C"])
+    ase.io.write("masses.data", atoms, "lammps-data", masses=True)
+    for arguments in (["bare.data", "--elements=Si,C"], ["masses.data"]):
+        assert list(labelled(*arguments).symbols) == list(atoms.symbols)
+    assert main(["predict", MORSE[0], "bare.data", *MORSE[1:]]) == 1
+    assert "no elements are named" in capsys.readouterr().err
+
+
+def test_velocities_are_kept_only_in_metal_units(tmp_path, capsys):
+    atoms = silicon_carbide()
+    atoms.set_velocities(np.full((8, 3), 0.01))
+    ase.io.write("a.data", atoms, "lammps-data", masses=True, velocities=True)
+    assert np.linalg.norm(labelled("a.data").get_velocities()) == pytest.approx(0.01 * 24**0.5, rel=1e-4)
+    body = (tmp_path / "a.data").read_text().partition("\n")[2]
+    (tmp_path / "a.data").write_text(f"LAMMPS data file via write_data, timestep = 0, units = real\n{body}")
+    assert not labelled("a.data").get_momenta().any()
+    assert "velocities are ignored" in capsys.readouterr().err
+
+
+def test_a_pdbs_placeholder_is_no_cell():
+    atoms = molecule("H2O", cell=np.eye(3), pbc=True)
+    ase.io.write("water.pdb", atoms)
+    assert not labelled("water.pdb").pbc.any()
+
+
+def test_a_partly_occupied_site_is_refused(tmp_path):
+    ase.io.write("a.cif", silicon_carbide())
+    head, _, tail = (tmp_path / "a.cif").read_text().rpartition("1.0000")
+    (tmp_path / "b.cif").write_text(f"{head}0.5{tail}")
+    assert len(labelled("a.cif")) == 8
+    with pytest.raises(mlpot.MLPotError, match="b.cif.*partly occupied"):
+        mlpot.read("b.cif")
+
+
+@pytest.mark.parametrize(
+    ("command", "source", "output", "message"),
+    [
+        ("relax", "run1.traj", "rows.db", "would be lost"),
+        ("relax", "run1.traj", "out.data", "lammps-data"),
+        ("md", "run*.traj", "run1.traj", "also an input"),
+    ],
+)
+def test_outputs_that_would_lose_or_mislead_are_refused(command, source, output, message, capsys):
+    for name in ("run1.traj", "rows.db"):
+        ase.io.write(name, silicon_carbide())
+    assert main([command, MORSE[0], source, *MORSE[1:], "--output", output]) == 1
+    assert message in capsys.readouterr().err
