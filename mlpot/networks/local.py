@@ -1,6 +1,7 @@
 """The local equivariant network of the `fast` preset."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 import torch
@@ -27,7 +28,8 @@ class LocalNetwork(Network):
         seed: For the initial weights; the global generator is left alone.
     """
 
-    _local_form, _local_facts = "sites", ("numbers",)
+    _local_form: Literal["pairs", "sites"] | None = "sites"
+    _local_facts = ("numbers",)
 
     def __init__(
         self,

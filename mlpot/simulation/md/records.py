@@ -44,7 +44,7 @@ class RunFiles:
         return [path for path in self._all if path.exists()]
 
     @contextmanager
-    def claimed(self, inputs: Sequence[str]) -> Iterator[None]:
+    def claimed(self, inputs: Sequence[str | Path]) -> Iterator[None]:
         """Check that they can be written, and keep out a second process, such as a requeued job."""
         for path in self._all:
             require_output(path, inputs)
