@@ -84,7 +84,7 @@ def test_select_takes_each_odd_structure_once(capsys):
     odd = [stretched(usual[0], *bond, seed) for bond in ((1, 2.2), (hydrogen, 1.7)) for seed in range(5)]
     ase.io.write("a.xyz", usual)
     ase.io.write("b.xyz", odd)
-    assert main(["select", "model.mlpot", "a.xyz", "b.xyz", "-n", "4", "--no-compile"]) == 0
+    assert main(["select", "model.mlpot", "a.xyz", "b.xyz", "--count", "4", "--no-compile"]) == 0
     picked = ase.io.read("selected.xyz", ":")
     assert [atoms.info["source_file"] for atoms in picked] == ["b.xyz", "b.xyz", "a.xyz", "a.xyz"]
     assert {atoms.info["source_frame"] // 5 for atoms in picked[:2]} == {0, 1}
