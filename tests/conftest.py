@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import settings
@@ -30,6 +32,15 @@ def without_inductor(monkeypatch):
     monkeypatch.setattr(kernel, "_build", lambda trace, **_: trace.graph)
 
 
+@pytest.fixture
+def scalar_inductor():
+    """Builds without vector instructions, in half the time. Each kind of kernel also has a default build."""
+    from torch._inductor import config
+
+    with config.patch({"cpp.simdlen": 1}):
+        yield
+
+
 @pytest.fixture(scope="session")
 def ethanol_model():
     torch.manual_seed(0)
@@ -37,3 +48,9 @@ def ethanol_model():
     data = StructureDataModule(mlpot.read(ETHANOL_TRAIN)[::2], batch_size=8)
     quiet_trainer(max_steps=300).fit(module, datamodule=data)
     return module.potential
+
+
+def pytest_collection_finish():
+    # What torch and the tests have imported is millions of objects, and each full collection walks them all.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)

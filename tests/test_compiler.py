@@ -12,7 +12,6 @@ import torch
 from ase import Atoms
 
 import mlpot
-from calculators import lennard_jones
 from mlpot import MLPotCalculator, serving
 from mlpot.compiler import kernel
 from mlpot.compiler.tracing import Trace
@@ -33,7 +32,10 @@ def compilations(calculator):
 
 
 @pytest.mark.parametrize(("build", "tolerance"), [(morse_pair, 1e-9), (network, 2e-4)])
-def test_one_graph_serves_other_sizes_cells_and_compositions(build, tolerance, monkeypatch):
+def test_one_graph_serves_other_sizes_cells_and_compositions(build, tolerance, monkeypatch, request):
+    if build is network:
+        # The tests of compiled training build the network, which takes minutes.
+        request.getfixturevalue("without_inductor")
     potential, state = build(), torch.get_rng_state()
     calculator = MLPotCalculator(potential, compile=True)
     cluster = silicon_carbide(2)[:37]
@@ -83,7 +85,12 @@ def test_many_steps_with_varying_neighbors_neither_recompile_nor_grow():
 
 
 def test_whole_structure_function_compiles_with_stress():
-    potential, atoms = mlpot.wrap(lennard_jones.box_energy, params={"sigma": 1.6}), silicon_carbide(2)
+    def nearest_images(positions, cell):
+        first, second = np.triu_indices(len(positions), 1)
+        fractions = (positions[first] - positions[second]) @ np.linalg.inv(cell)
+        return np.exp(-np.sum(((fractions - np.round(fractions)) @ cell) ** 2, axis=1) / 2).sum()
+
+    potential, atoms = mlpot.wrap(nearest_images), silicon_carbide(2)
     calculator = MLPotCalculator(potential, compile=True)
     for seed in range(2):
         atoms.rattle(0.1, seed=seed)

@@ -122,7 +122,7 @@ def test_a_large_sparse_hessian_is_local_and_equals_the_dense_one(monkeypatch):
     assert sparse.nnz < 0.06 * dense.size
 
 
-def test_a_compiled_graph_serves_other_sizes_and_notices_a_changed_attribute():
+def test_a_compiled_graph_serves_other_sizes_and_notices_a_changed_attribute(scalar_inductor):
     class Scaled(Gaussians):
         factor = 1.0
 

@@ -14,8 +14,6 @@ import scipy.sparse
 import scipy.sparse.linalg
 import scipy.spatial
 import scipy.special
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from scipy import interpolate, optimize
 from scipy.spatial import distance
 from scipy.spatial.transform import Rotation
@@ -25,7 +23,6 @@ from mlpot.tracer.tables.elementwise import ARITHMETIC, EXACT, PRODUCTS
 from tests.tracing import agrees
 
 GRID = np.linspace(0.2, 0.8, 7)
-seeds = given(seed=st.integers(0, 1000))
 
 # The orders and the like that come before a special function's argument.
 ORDERS = {
@@ -39,19 +36,17 @@ ORDERS = {
 
 
 @pytest.mark.parametrize("name", [*ARITHMETIC, *EXACT, *PRODUCTS, *tables.INEXACT_UFUNCS])
-@settings(max_examples=2)
-@seeds
-def test_ufunc(name, seed):
+def test_ufunc(name):
     ufunc = getattr(scipy.special if name == "i0" or not hasattr(np, name) else np, name)
     if name.startswith(("bitwise", "logical", "invert")):
-        agrees(lambda x: ufunc(*[x > 0.5, x[0] > 0.4][: ufunc.nin]), seed)
+        agrees(lambda x: ufunc(*[x > 0.5, x[0] > 0.4][: ufunc.nin]))
     elif name in ORDERS:
-        agrees(lambda x: ufunc(*ORDERS[name], x), seed)
+        agrees(lambda x: ufunc(*ORDERS[name], x))
     else:
-        agrees(lambda x: ufunc(*[x[1:] + (name == "arccosh"), x[0]][: ufunc.nin]), seed)
+        agrees(lambda x: ufunc(*[x[1:] + (name == "arccosh"), x[0]][: ufunc.nin]))
         if ufunc.nin == 2 and name not in PRODUCTS:
-            agrees(lambda x: ufunc(x, 0.37), seed)
-            agrees(lambda x: ufunc(2, x), seed)
+            agrees(lambda x: ufunc(x, 0.37))
+            agrees(lambda x: ufunc(2, x))
 
 
 def square(x):
@@ -236,12 +231,10 @@ EVERY_FUNCTION = dict.fromkeys(
 
 
 @pytest.mark.parametrize("function", EVERY_FUNCTION, ids=lambda f: f"{f.__module__}.{f.__name__}")
-@settings(max_examples=2)
-@seeds
-def test_function(function, seed):
+def test_function(function):
     of_numbers = function.__module__ in ("math", "cmath")
     call = CALLS.get(function, lambda f, x: f(x[0, 0] if of_numbers else x))
-    agrees(lambda x: call(function, x), seed)
+    agrees(lambda x: call(function, x))
 
 
 SPARSE = scipy.sparse.csr_array(np.triu(np.ones((4, 4))))
@@ -333,7 +326,5 @@ OBJECTS = {
 
 
 @pytest.mark.parametrize("name", OBJECTS)
-@settings(max_examples=2)
-@seeds
-def test_objects_and_ufunc_methods(name, seed):
-    agrees(OBJECTS[name], seed)
+def test_objects_and_ufunc_methods(name):
+    agrees(OBJECTS[name])

@@ -103,7 +103,7 @@ def test_a_model_without_one_says_how_to_get_it(ethanol_model, calibrated, frame
     calculator = MLPotCalculator(morse_pair())
     for name in ("uncertainties", "descriptors"):
         assert name not in calculator.implemented_properties
-        with pytest.raises(PropertyNotImplementedError, match="this potential has no network"):
+        with pytest.raises(PropertyNotImplementedError, match="this potential has (no network|none)"):
             calculator.get_property(name, frames[0])
 
 

@@ -1,5 +1,6 @@
 """Grimme's D3 dispersion, from the dftd3 library."""
 
+import atexit
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -81,6 +82,10 @@ def _damping_parameters(functional: str, damping: str, three_body: bool) -> Any:
         return getattr(_library(), _DAMPINGS[damping])(method=functional, atm=three_body)
     except RuntimeError as error:
         raise InputError(f"dftd3 has no {damping} parameters for the functional {functional!r}") from error
+
+
+# Freed after their module is gone, they print a traceback.
+atexit.register(_damping_parameters.cache_clear)
 
 
 class _LibraryEnergy(BlackBox):
