@@ -58,17 +58,18 @@ run {steps}
 """
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "atoms.data").write_text("\n".join(data) + "\n")
-        output = subprocess.run(
+        done = subprocess.run(
             [program, "-log", "none"],
             input=script,
             cwd=folder,
             env=ONE_THREAD,
             capture_output=True,
             text=True,
-            check=True,
-        ).stdout
+        )
+        if done.returncode:
+            raise SystemExit(f"LAMMPS failed:\n{done.stdout[-1000:]}{done.stderr[-3000:]}")
         forces = np.loadtxt(Path(folder, "forces.txt"), skiprows=9)
-    return float(re.findall(r"Loop time of (\S+)", output)[-1]) / steps, forces
+    return float(re.findall(r"Loop time of (\S+)", done.stdout)[-1]) / steps, forces
 
 
 def run_mace(python: str, atoms: Atoms) -> float:
