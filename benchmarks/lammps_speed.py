@@ -1,6 +1,7 @@
-"""A `fast` network at 32,768 silicon atoms: in LAMMPS on one rank and on two, and in ASE, taking turns.
+"""A `fast` network for silicon: in LAMMPS on one rank and on two, and in ASE, taking turns.
 
 Run it from the top of the repository, as `python -m benchmarks.lammps_speed`, with nothing else running.
+At the default 32,768 atoms, LAMMPS asks for 120 GB of address space: see docs/lammps.md.
 """
 
 import argparse
@@ -40,6 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="a `fast` network for silicon, as silicon.py writes")
     parser.add_argument("lammps", type=Path, help="a conda environment of LAMMPS, for this version of Python")
+    parser.add_argument("--repeat", type=int, default=4, help="of 512 atoms, along each axis")
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--steps", type=int, default=25, help="timed in each run")
     options = parser.parse_args()
@@ -54,7 +56,7 @@ def main() -> None:
         # Warmed up in a small cell, so that the counts of neighbors have spread.
         small = case.served(4)
         case.time_steps(small, 200)
-        atoms = small.repeat(4)
+        atoms = small.repeat(options.repeat)
         atoms.calc = small.calc
         case.time_steps(atoms, 3)
         rows, error = [], 0.0

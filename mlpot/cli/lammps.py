@@ -62,6 +62,7 @@ def run(arguments: list[str]) -> None:
         save(potential, model)
     write_pointer(output, model, trust_code=is_function or options.trust_code, dtype=options.dtype)
     print("# Needs `units metal`. These lines go after the box is made.")
+    print("# If LAMMPS fails to allocate lmp_firstneigh, use more ranks: about 10,000 atoms each.")
     print(f"pair_style mliap unified {word} 0")
     print(f"pair_coeff * * {' '.join(symbols)}")
 
