@@ -295,7 +295,8 @@ def test_the_pickle_only_points_to_the_model(tmp_path, monkeypatch):
     monkeypatch.chdir(first)
     mlpot.save(network(), "net.mlpot")
     lines = command("net.mlpot", "--dtype", "float64").splitlines()
-    assert lines[1:] == ["pair_style mliap unified net.lammps.pkl 0", "pair_coeff * * C Si"]
+    assert all(line.startswith("# ") for line in lines[:-2])
+    assert lines[-2:] == ["pair_style mliap unified net.lammps.pkl 0", "pair_coeff * * C Si"]
     assert 'unified "a $b.pkl" 0' in command("net.mlpot", "--output", "a $b.pkl")
     content = (first / "net.lammps.pkl").read_bytes()
     # Pickles that users have written hold these names for ever.
