@@ -30,8 +30,6 @@ class RoutedFunction(WrappedFunction):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # Why it is not traced, or None while it is.
-        self._opaque_reason: str | None = None
         self._has_own_forces = bool(self._returns.sign)
         self._verified: set[Hashable] = set()
         self._watch = Watch()

@@ -16,7 +16,7 @@ from mlpot.potential import Potential
 from mlpot.terms.regions import RegionBatch
 from mlpot.terms.subset import Subset, innermost
 from mlpot.training.loss import Targets, loss_of
-from mlpot.weights import call_with
+from mlpot.weights import call_with, weights_of
 
 # Force training makes about six operations of each one in the energy.
 _MOST_OPERATIONS = 15_000
@@ -49,7 +49,7 @@ class CompiledLoss:
     def __init__(self, term: Potential) -> None:
         require_compiler(term._precision.device)
         self.term = term
-        tensors = dict(term.named_parameters()) | dict(term.named_buffers())
+        tensors = weights_of(term)
         self._trained = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
         self._fixed = {name: tensor for name, tensor in tensors.items() if not tensor.requires_grad}
         self.kernels: list[Kernel] = []

@@ -21,6 +21,7 @@ from mlpot.adapters.dgl.stand_in import Rows
 from mlpot.batch import Batch
 from mlpot.compiler.modes import with_autograd
 from mlpot.errors import NotOneGraphError, WrapError
+from mlpot.weights import weights_of
 
 _TOLERANCE, _SLOPE_TOLERANCE = 1e-8, 1e-4
 # One step may straddle a kink, and another drown in rounding.
@@ -53,10 +54,9 @@ def sample_energies(interface: Interface, module: nn.Module, device: torch.devic
 
 
 def _in_float64(module: nn.Module, device: torch.device) -> dict[str, Tensor]:
-    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
     return {
         name: tensor.detach().to(device, torch.float64 if tensor.is_floating_point() else None, copy=True)
-        for name, tensor in tensors.items()
+        for name, tensor in weights_of(module).items()
     }
 
 

@@ -127,6 +127,7 @@ class DGLPotential(Potential):
 
     def forward(self, batch: Batch) -> Tensor:
         batch = batch._narrowed(self.cutoff)
+        # Buffers first, unlike in `weights_of`: `Taped` takes the leading tensors for constants.
         weights = dict(self.module.named_buffers()) | dict(self.module.named_parameters())
         if any(map(is_symbolic, (*batch._tensors(), *(batch._vectors or ()), *weights.values()))):
             return self._on_stand_in(batch, weights)
