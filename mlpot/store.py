@@ -162,7 +162,8 @@ def _describe_term(term: Potential, folder: Path) -> dict[str, Any]:
             )
         return [_describe_term(each, folder) for each in inner.terms]
 
-    return {
+    record = getattr(term, "_training_record", None)
+    return ({"training_range": record} if record else {}) | {
         "kind": kind,
         "code": reference and reference.to_json(folder),
         "arguments": _encode(list(arguments), term._label, nested),
@@ -193,6 +194,8 @@ def _rebuild_term(entry: dict[str, Any], folder: Path) -> Potential:
         raise InputError(f"it holds a term of kind {entry['kind']!r}, which this mlpot lacks: upgrade mlpot")
     keywords = {name: _decode(value, folder) for name, value in entry["keywords"].items()}
     term: Potential = constructor(*first, *_decode(entry["arguments"], folder), **keywords)
+    if "training_range" in entry:
+        term._training_record = entry["training_range"]
     return term if term.dtype == DTYPES[entry["dtype"]] else term.to(DTYPES[entry["dtype"]])
 
 

@@ -1,7 +1,8 @@
 """What the networks share: elements, offsets, the repulsive core, and a linear readout."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,45 @@ from mlpot.potential import Potential
 # Below a pair's core distance repulsion sets in, and over this share of it the network levels off.
 _LEVELING_WIDTH = 0.4
 _CALIBRATION_KEYS = [f"uncertainty.{name}" for name in Calibration._fields]
+# Volumes or densities that differ by a smaller share than this say nothing of the pressure.
+_SAME_VOLUME = 1e-3
+
+
+@dataclass(frozen=True)
+class TrainingRange:
+    """What a network's training data covered, isolated atoms aside. The names go into model files."""
+
+    density: tuple[float, float] | None  # atoms/Å³, least and most of the fully periodic frames, if any
+    neighbors: tuple[int, int]  # least and most of any atom
+    cutoff: float  # Å, within which those are counted
+    fixes_pressure: bool  # False unless periodic frames had stress labels, or more than one volume
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any] | None) -> "TrainingRange | None":
+        if record is None:
+            return None
+        density = record["density"] and tuple(record["density"])
+        return cls(density, tuple(record["neighbors"]), record["cutoff"], record["fixes_pressure"])
+
+    def joined(self, other: "TrainingRange") -> "TrainingRange":
+        """The range of both sets of data."""
+        densities = [*(self.density or ()), *(other.density or ())]
+        neighbors = *self.neighbors, *other.neighbors
+        # Each set may have one volume and several densities, as with vacancies in one cell.
+        are_apart = bool(self.density and other.density) and not any(
+            is_one_value(ends) for ends in (densities[::2], densities[1::2])
+        )
+        return TrainingRange(
+            (min(densities), max(densities)) if densities else None,
+            (min(neighbors), max(neighbors)),
+            self.cutoff,
+            self.fixes_pressure or other.fixes_pressure or are_apart,
+        )
+
+
+def is_one_value(values: Collection[float]) -> bool:
+    """Of volumes or densities. True also of none."""
+    return max(values, default=0.0) <= (1 + _SAME_VOLUME) * min(values, default=0.0)
 
 
 class Sites(NamedTuple):
@@ -57,6 +97,8 @@ class Network(Potential):
     """
 
     _float64_buffers = ("offsets", "isolated_shifts", "zbl_strengths", "zbl_inverse_lengths")
+    # A `TrainingRange` as plain data, for the model file's header. It is no weight, so no digest covers it.
+    _training_record: dict[str, Any] | None = None
     offsets: Tensor
     isolated_shifts: Tensor
     core_distances: Tensor
@@ -151,6 +193,14 @@ class Network(Potential):
         stored = self._calibration
         return stored if stored and torch.equal(stored.weights_digest, self.weights_digest()) else None
 
+    def training_range(self) -> TrainingRange | None:
+        return TrainingRange.from_json(self._training_record)
+
+    def widen_range(self, seen: TrainingRange | None) -> None:
+        if seen is not None:
+            known = self.training_range()
+            self._training_record = asdict(seen if known is None else known.joined(seen))
+
     def weights_digest(self) -> Tensor:
         return digest_of(self.state_dict(prefix="weights."))
 
@@ -179,3 +229,9 @@ def featured_term(potential: Potential) -> Network | None:
     """
     networks = [module for module in potential.modules() if isinstance(module, Network)]
     return networks[-1] if networks and networks[-1] in potential.terms else None
+
+
+def training_range(potential: Potential) -> TrainingRange | None:
+    """That of its `featured_term`. None without one, or if that has no record of its training data."""
+    network = featured_term(potential)
+    return None if network is None else network.training_range()

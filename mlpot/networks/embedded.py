@@ -125,6 +125,7 @@ def with_electrostatics(network: Network, cutoff: float) -> Network:
     )
     copy = _EMBEDDED[type(network)](electrostatic_cutoff=cutoff, **dict(given))
     copy.to(network.offsets.device, network.dtype).load_state_dict(copy.state_dict() | network.state_dict())
+    copy.widen_range(network.training_range())
     for name, parameter in network.named_parameters():
         copy.get_parameter(name).requires_grad_(parameter.requires_grad)
     return copy

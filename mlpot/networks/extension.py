@@ -36,6 +36,7 @@ def with_elements(network: Network, elements: Iterable[int]) -> Network:
         target.zero_()[tuple(slice(size) for size in values.shape)] = values
         if target.shape != values.shape:
             _open_channels(name, target, values.shape[-1], new)
+    extended.widen_range(network.training_range())
     extended.isolated_shifts[new] = 0
     extended.core_distances[new], extended.core_distances[:, new] = default_cores[new], default_cores[:, new]
     # What the user froze stays so, but not what the constructor froze as useless with one element.

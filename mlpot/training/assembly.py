@@ -1,12 +1,14 @@
 """Putting together the potential to train: from the options, the data, or a checkpoint."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import torch
 
 from mlpot.errors import InputError
+from mlpot.networks.base import TrainingRange, featured_term, training_range
 from mlpot.networks.embedded import require_electrostatic_cutoff, with_electrostatics
 from mlpot.potential import Potential
 from mlpot.terms.selection import Selection
@@ -101,11 +103,12 @@ class Assembly:
 
     def stored(self, potential: Potential) -> dict[str, Any]:
         """What `from_checkpoint` needs, as plain data."""
-        offsets = offsets_in(potential)
+        offsets, seen = offsets_in(potential), training_range(potential)
         return {
             "network": self._settings,
             "elements": (last_network(potential) or potential).elements,
             "offsets": offsets and offsets.elements,
+            "training_range": seen and asdict(seen),
         }
 
     def from_checkpoint(
@@ -122,6 +125,8 @@ class Assembly:
         elif not has_data:
             elements = stored.get("elements") or ()
             potential = covering(potential, elements, elements)
+        if (network := featured_term(potential)) is not None:
+            network.widen_range(TrainingRange.from_json(stored.get("training_range")))
         # Whether offsets are needed depends on the first weights, which may differ from that run's.
         if stored.get("offsets"):
             return with_offsets_for(potential, stored["offsets"])

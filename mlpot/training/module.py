@@ -27,6 +27,7 @@ from mlpot.training.loss import Objective
 from mlpot.training.metrics import error_sums, metrics_of, no_errors
 from mlpot.training.optimizer import Penalty, RotatedAdam
 from mlpot.training.presets import recipe_for
+from mlpot.training.ranges import record_range
 from mlpot.training.runner import LossRunner
 from mlpot.training.schedule import energy_factor, rate_factor, run_progress, seconds_left
 from mlpot.training.stopping import DIVERGED, StopSignals, TrainingStopped, describe_stop
@@ -121,6 +122,7 @@ class PotentialModule(pl.LightningModule):
             # Built now, since Lightning's own SIGTERM handler is in charge while it asks for the loaders.
             for name in ("train", "validation"):
                 data._samples_of(name, self.potential)
+            record_range(self.potential, data, learns_stress=self._loss_weights[2] > 0)
         self._workload = Workload.planned(self.potential, data, self.trainer)
 
     def _data(self) -> StructureDataModule:
