@@ -1,0 +1,92 @@
+# pytorch_lightning==2.6.6
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: 10
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: null
+  num_sanity_val_steps: 0
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  terms:
+  - function: force_field.py:morse
+    kind: pair
+    cutoff: 4.5
+    shift: true
+    params:
+      depth: 0.2
+    trainable:
+    - depth
+    units:
+    - eV
+    - Angstrom
+    returns: null
+    bind: {}
+  start_from: null
+  cutoff: 4.0
+  region: null
+  region_tags: null
+  electrostatic_cutoff: null
+  freeze: []
+  learning_rate: null
+  regularization: 1.0
+  energy_weight: 20.0
+  forces_weight: 1.0
+  stress_weight: 0.3
+  compile: false
+data:
+  train: copper.xyz
+  validation: null
+  test: null
+  validation_fraction: 0.2
+  batch_size: 2
+  energy_key: null
+  forces_key: null
+  stress_key: null
+  units: null
+  stress_unit: null
+  elements: null
+  format: null
+  cache: null
+  num_workers: 0
+  split_seed: 0
+  shuffle_seed: 0
+output: copper.mlpot
+preset: null
+ckpt_path: null
+trust_code: false
