@@ -30,9 +30,9 @@ class SPCE:
     No term holds a molecule together: dynamics needs constraints, with O-H at 1 Å and H-O-H at 109.47°.
 
     `cutoff` (Å) ends the dispersion and the real-space sum. The Ewald splitting `alpha` (1/Å) is by default
-    5.6 over the cube root of the volume. The Fourier sum takes integer vectors n with n^2 below
-    `squared_index_limit`. The defaults are NIST's, which are not converged. For that, take `alpha` above
-    3.5 / `cutoff` and a limit of (1.2 `alpha` L)^2, with L the longest edge.
+    5.6 over the cell's shortest edge. The Fourier sum takes integer vectors n with n^2 below
+    `squared_index_limit`. The defaults are NIST's for cuboid cells, which are not converged. For that, take
+    `alpha` above 3.5 / `cutoff` and a limit of (1.2 `alpha` L)^2, with L the longest edge.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class SPCE:
         if cell is None or not np.all(pbc) or not abs(np.linalg.det(cell)) > 0:
             raise ValueError("SPC/E needs a cell that is periodic in all three directions")
         volume = abs(np.linalg.det(cell))
-        alpha = 5.6 / volume ** (1 / 3) if self.alpha is None else self.alpha
+        alpha = 5.6 / _shortest_edge(cell) if self.alpha is None else self.alpha
         charges = np.tile(CHARGES, molecules)
         positions = _join_molecules(positions, cell)
         dispersion, real = self._short_range(positions, cell, charges, alpha)
@@ -100,6 +100,16 @@ class SPCE:
         phases = positions @ waves.T
         structure_factor = (charges @ np.cos(phases)) ** 2 + (charges @ np.sin(phases)) ** 2
         return 4 * math.pi * COULOMB * (np.exp(-squared / (4 * alpha**2)) / squared * structure_factor).sum()
+
+
+def _shortest_edge(cell: np.ndarray) -> float:
+    """In Å. A plain minimum has a kink where edges are equal, so a cubic cell would have no stress.
+
+    This mean is the minimum where the other edges equal it or are 2% longer, and within 0.05% in between.
+    """
+    edges = np.linalg.norm(cell, axis=1)
+    weights = (edges.min() / edges) ** 1000
+    return (weights * edges).sum() / weights.sum()
 
 
 def _join_molecules(positions: np.ndarray, cell: np.ndarray) -> np.ndarray:
