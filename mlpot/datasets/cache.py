@@ -4,9 +4,11 @@ HDF5 is read by system calls and not mapped, so a process does not grow with the
 """
 
 import hashlib
+import io
 import json
 import os
 import socket
+import uuid
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Sequence
@@ -15,12 +17,12 @@ from typing import Any, BinaryIO, NamedTuple
 
 import h5py
 import numpy as np
-from filelock import FileLock
 
 import mlpot
 from mlpot.datasets.labelled import Frame, Frames
 from mlpot.datasets.packing import pack, unpack
 from mlpot.errors import InputError
+from mlpot.files import locked
 
 CACHE_VERSION = 1
 _HEADER_BYTES = 512
@@ -60,13 +62,15 @@ class CacheEntry:
 
     def fill(self, frames: Iterable[Frame], findings: Callable[[], Findings]) -> tuple[Frames, Findings]:
         """Write the entry, unless another process does so first, and read it."""
-        # A lock may not reach other machines. It does guard this name, which also reuses what a kill left.
-        temporary = self.path.with_suffix(f".{_digest(socket.gethostname())[:8]}.tmp")
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.path.with_suffix(".lock")):
+            with locked(self.path.with_suffix(".lock")) as is_locked:
                 if (found := self.read()) is not None:
                     return found
+                # A lock may not reach other machines. It does guard this machine's name, which also reuses
+                # what a kill left. With no lock, each writer needs a name of its own.
+                writer = _digest(socket.gethostname())[:8] if is_locked else uuid.uuid4().hex
+                temporary = self.path.with_suffix(f".{writer}.tmp")
                 try:
                     _write(temporary, frames, findings)
                     self._publish(temporary)
@@ -75,7 +79,7 @@ class CacheEntry:
                 found = self.read()
         except OSError as error:
             raise InputError(
-                f"cannot write the data cache in {self.path.parent} ({error.strerror or error}): "
+                f"cannot write the data cache {self.path} ({error.strerror or error}): "
                 "name another folder with the `cache` option"
             ) from error
         if found is None:
@@ -151,17 +155,45 @@ def _open(path: Path) -> h5py.File:
     return h5py.File(path, "r", rdcc_nbytes=0, locking=False)
 
 
+class _ShieldedFile(io.FileIO):
+    """Hides a failed write from HDF5, which could then not close the file, and would crash the process."""
+
+    _failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        size = len(rest)
+        try:
+            while rest and self._failure is None:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._failure = error
+        return size
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            super().truncate(size)
+        except OSError as error:
+            self._failure = self._failure or error
+        return size or 0
+
+    def require_written(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+
 def _write(path: Path, frames: Iterable[Frame], findings: Callable[[], Findings]) -> None:
     ends, sizes, pending = array("q"), array("i"), bytearray()
     elements: set[int] = set()
     left_out: dict[str, str] = {}
-    with h5py.File(path, "w", userblock_size=_HEADER_BYTES, locking=False) as file:
+    with _ShieldedFile(path, "w+") as stream, h5py.File(stream, "w", userblock_size=_HEADER_BYTES) as file:
         records = file.create_dataset("records", (0,), np.uint8, maxshape=(None,), chunks=(_BLOCK_BYTES,))
 
         def flush() -> None:
             records.resize((ends[-1],))
             records[ends[-1] - len(pending) :] = np.frombuffer(bytes(pending), np.uint8)
             pending.clear()
+            stream.require_written()
 
         for frame in frames:
             if len(pending) >= _BLOCK_BYTES:
@@ -182,6 +214,7 @@ def _write(path: Path, frames: Iterable[Frame], findings: Callable[[], Findings]
         summary = json.dumps({"elements": sorted(elements), "report": report, "warnings": warnings})
         file["ends"], file["sizes"] = np.asarray(ends), np.asarray(sizes)
         file["summary"] = np.frombuffer(summary.encode(), np.uint8)
+    stream.require_written()
 
 
 def _digest(facts: object) -> str:
