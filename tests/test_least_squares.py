@@ -138,6 +138,22 @@ def test_free_offsets_take_up_another_zero_of_energy():
     np.testing.assert_allclose(fit.covariance, covariance[:3, :3], rtol=1e-3)
 
 
+def test_the_saved_model_has_the_offsets_and_gives_the_error_of_the_fit(tmp_path):
+    frames = crystals(noise=1)
+    for atoms in frames:
+        atoms.symbols[0] = "Au"
+        atoms.calc.atoms = atoms.copy()
+        atoms.calc.results["energy"] -= 3 * (len(atoms) - 1) + 7
+    first = least_squares(wrapped(), frames, free_offsets=True, **WEIGHTS)
+    assert first.potential.params == pytest.approx(first.params)
+    for fit in (first, least_squares(first.potential, frames, free_offsets=True)):
+        mlpot.save(fit.potential, tmp_path / "model.mlpot")
+        saved = mlpot.load(tmp_path / "model.mlpot", trust_code=True)
+        errors = [(evaluate(saved, a)["energy"] - a.get_potential_energy()) / len(a) for a in frames]
+        assert np.sqrt(np.mean(np.square(errors))) == pytest.approx(fit.rmse["energy"], rel=1e-6)
+        assert fit.rmse["energy"] < 2 * NOISES["energy"] and len(saved.terms) == 2
+
+
 def test_a_sum_with_a_fixed_network_a_site_function_and_missing_labels():
     def site(vectors, depth):
         return -depth * np.sqrt(np.sum(np.exp(-np.linalg.norm(vectors, axis=1))))

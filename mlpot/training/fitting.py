@@ -17,7 +17,8 @@ from torch import Tensor
 from mlpot.compiler.modes import with_autograd
 from mlpot.errors import InputError, WrapError
 from mlpot.legacy.base import WrappedFunction
-from mlpot.potential import Potential
+from mlpot.potential import Potential, Sum
+from mlpot.training.energy_zeros import offsets_in, with_offsets_for
 from mlpot.training.per_structure import Source, frames_of, require_potential
 from mlpot.training.residuals import Residuals, assign
 
@@ -30,7 +31,7 @@ class LeastSquaresFit:
     """What `least_squares` found. It prints as a table. Parameters are in their function's own units.
 
     Attributes:
-        potential: A copy with the fitted values.
+        potential: A copy with the fitted values. With `free_offsets`, it is a sum that also holds those.
         params: Each value by name: a number, or an array.
         standard_errors: The same for their errors: infinite where the data do not determine a value, and
             NaN where it sits on a bound.
@@ -38,7 +39,7 @@ class LeastSquaresFit:
         covariance: (names, names), with NaN between names that have no finite error.
         on_bound: The names that sit on a bound. The others' errors are with these held fixed.
         undetermined: The names that can change, alone or together, with no effect on the residuals.
-        offsets: With `free_offsets`, the eV to add to the potential for each atom, by element.
+        offsets: With `free_offsets`, the eV that `potential` has gained for each atom, by element.
         rmse: Of whichever were fitted of "energy" in eV/atom, "forces" in eV/Å and "stress" in eV/Å³.
         converged: False if the solver ran out of evaluations.
     """
@@ -131,6 +132,8 @@ def least_squares(
             if residuals.offsets_fitted
             else {}
         )
+        if offsets:
+            fitted = _with_offsets(fitted, data.elements, list(offsets.values()))
     on_bound = _on_bound(values, lower, upper, errors, jacobian, _scales(start))
     covariance, undetermined = _covariance(errors, jacobian, ~on_bound, residuals.offsets_fitted)
     fit = LeastSquaresFit(
@@ -151,6 +154,26 @@ def least_squares(
     )
     _warn_about(fit)
     return fit
+
+
+class _OffsetFunction(Sum):
+    """One wrapped function and its offsets. It shows its `params`, as the function alone does."""
+
+    @property
+    def params(self) -> Any:
+        return self.terms[0].params
+
+
+def _with_offsets(potential: Potential, elements: Sequence[int], changes: Sequence[float]) -> Potential:
+    """`changes` in eV are added to its term of offsets, which it gets if it has none."""
+    result = with_offsets_for(potential, elements)
+    term = offsets_in(result)
+    assert term is not None
+    term.offsets.data[term.species_of[list(elements)]] += term.offsets.new_tensor(changes)
+    if offsets_in(potential) is None:
+        # They are no parameter of the user's, whose gradient anyone would ask for.
+        term.requires_grad_(False)
+    return _OffsetFunction(result.terms) if isinstance(potential, WrappedFunction) else result
 
 
 def _parameters_of(potential: Potential) -> dict[str, Tensor]:
