@@ -43,6 +43,11 @@ _REGISTERED = {
 
 def save(potential: Potential, path: str | os.PathLike[str]) -> None:
     """Write a potential to one file, atomically. Python code is stored by name, never by value."""
+    write_atomically(path, serialized(potential, path))
+
+
+def serialized(potential: Potential, path: str | os.PathLike[str]) -> bytes:
+    """The content of a model file at `path`, relative to which it names the files of its code."""
     description = describe(potential, Path(path).resolve().parent)
     tensors = {
         f"{index}.{name}": tensor.detach().cpu().contiguous().clone()
@@ -51,7 +56,7 @@ def save(potential: Potential, path: str | os.PathLike[str]) -> None:
     }
     _require_no_nan(tensors, f"{path} was not written")
     description["sha256"] = _checksum(description, tensors)
-    write_atomically(path, safetensors.torch.save(tensors, metadata={"mlpot": json.dumps(description)}))
+    return safetensors.torch.save(tensors, metadata={"mlpot": json.dumps(description)})
 
 
 def load(path: str | os.PathLike[str], *, trust_code: bool = False) -> Potential:

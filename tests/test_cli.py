@@ -24,7 +24,8 @@ def workspace(tmp_path, monkeypatch):
 
 
 def fit(*arguments):
-    return main(["fit", "--data.train", "data/ethanol_test.xyz", "--trainer.max_steps", "3", *arguments])
+    data = [] if "--data.train" in arguments else ["--data.train", "data/ethanol_test.xyz"]
+    return main(["fit", *data, "--trainer.max_steps", "3", *arguments])
 
 
 def test_the_example_trains_evaluates_and_runs_md(tmp_path, capsys):

@@ -1,5 +1,6 @@
 """Sources, and the cache on disk."""
 
+import errno
 import os
 import pickle
 import signal
@@ -22,6 +23,7 @@ from mlpot.datasets.samples import join_samples
 from mlpot.errors import InputError
 from mlpot.training.data import StructureDataModule
 from tests.helpers import morse_pair
+from tests.test_fit_outputs import files_up_to
 
 
 def dimer(energy, symbols="H2", **info):
@@ -147,6 +149,34 @@ def test_a_folder_that_cannot_be_made_names_the_option(tmp_path):
         energies(source, source / "cache")
 
 
+@pytest.mark.parametrize("room", [0, 2000, 300_000, 530_000])
+def test_a_full_disk_is_named_and_leaves_nothing(tmp_path, room):
+    frames, entry = Frames.numbered([dimer(1.0)] * 1500, "a"), CacheEntry(tmp_path, "a", [])
+    with files_up_to(room), pytest.raises(InputError, match=f"{entry.path.name}.*too large.*`cache` option"):
+        entry.fill(frames, no_findings)
+    assert not list(tmp_path.iterdir())
+    assert len(entry.fill(frames, no_findings)[0]) == 1500
+
+
+@pytest.mark.parametrize("number", [errno.ENOLCK, 524])
+def test_two_writers_on_a_disk_without_locks(tmp_path, monkeypatch, number):
+    def refuse(*arguments):
+        raise OSError(number, "no locks here")
+
+    def fill(frames):
+        return CacheEntry(tmp_path, "a", []).fill(frames, no_findings)[0]
+
+    def overtaken():
+        yield frames[0]
+        assert len(fill(frames)) == 2
+        yield frames[1]
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    frames = Frames.numbered([dimer(1.0), dimer(2.0)], "a")
+    assert [frame.labels["energy"] for frame in fill(overtaken())] == [1, 2]
+    assert [path.suffix for path in tmp_path.iterdir()] == [".h5"]
+
+
 def test_all_that_wrapped_code_may_read_survives(tmp_path):
     info = {
         "config_type": "bulk Å",
@@ -211,7 +241,7 @@ def test_training_keeps_rare_elements_and_isolated_atoms(tmp_path, cached):
 
 def test_the_survey_is_given_once_also_from_the_cache(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(loading.Survey, "report", lambda self: "what was found")
-    monkeypatch.setattr(loading.Survey, "warnings", lambda self: ["something odd"])
+    monkeypatch.setattr(loading.Survey, "warnings", lambda self, **_: ["something odd"])
     source = write(tmp_path / "a.xyz", [1, 2])
     for _ in range(2):
         data = StructureDataModule(source, cache=tmp_path)

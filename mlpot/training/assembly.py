@@ -10,7 +10,7 @@ import torch
 from mlpot.errors import InputError
 from mlpot.networks.base import TrainingRange, featured_term, training_range
 from mlpot.networks.embedded import require_electrostatic_cutoff, with_electrostatics
-from mlpot.potential import Potential
+from mlpot.potential import Potential, device_of
 from mlpot.terms.selection import Selection
 from mlpot.terms.subset import Subset, innermost, members_of, with_innermost
 from mlpot.training.calibration import calibrate, recalibrate
@@ -152,7 +152,7 @@ class Assembly:
             network = with_electrostatics(network, charge_cutoff)
         term = network if region is None else Subset(network, **region)
         self._settings = settings
-        return term if potential is None else potential + term
+        return term if potential is None else potential + term.to(device_of(potential))
 
     def _adapted(self, potential: Potential, data: StructureDataModule) -> Potential:
         if (given := last_network(potential)) is None:

@@ -77,6 +77,9 @@ class WeightAveraging(pl.Callback):
         self._assign(self._averaged)
         return step
 
+    def forget_best(self) -> None:
+        self._best, self._best_step, self._best_loss, self._last_loss = {}, 0, math.inf, math.inf
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "raw": self._raw or self._snapshot(),

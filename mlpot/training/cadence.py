@@ -7,7 +7,7 @@ from typing import Any
 import pytorch_lightning as pl
 from pytorch_lightning.callbacks import Checkpoint
 
-from mlpot.training.checkpoints import write_checkpoint
+from mlpot.training.checkpoints import checkpoint_file
 
 # Up to each step, the interval. A run that the clock ends may turn out short, so they start small.
 _INTERVALS = ((20, 10), (250, 50), (2000, 250), (math.inf, 1000))
@@ -55,7 +55,7 @@ class LatestCheckpoint(Checkpoint):
         has_stepped, self._step = trainer.global_step > self._step, trainer.global_step
         if has_stepped and (self._has_validated or is_due(self._step, trainer.estimated_stepping_batches)):
             self._has_validated = False
-            write_checkpoint(trainer)
+            checkpoint_file(trainer).write(trainer)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        write_checkpoint(trainer)
+        checkpoint_file(trainer).write(trainer)

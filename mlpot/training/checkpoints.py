@@ -1,36 +1,83 @@
 """Writing checkpoints that are whole and resume exactly, and reading them without running any code."""
 
+import io
 import os
 import pickle
+import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from mlpot.errors import InputError
-from mlpot.files import require_output
+from mlpot.files import publish, write_atomically
+from mlpot.training.logs import log_folder
 
 # Under these keys, Lightning's hyperparameters and `model.terms` name something to import.
 _CODE_KEYS = ("class_path", "_class_path", "_instantiator", "function")
 
 
-def write_checkpoint(trainer: pl.Trainer) -> Path | None:
-    """Replace the run's checkpoint, unless checkpointing is off. Every rank must call this."""
-    if trainer.checkpoint_callback is None or trainer.fast_dev_run:  # type: ignore[attr-defined]
-        return None
-    path = Path(trainer.log_dir or trainer.default_root_dir, "checkpoints", "latest.ckpt")
-    # Lightning moves its file in from the temporary folder, which is a plain copy if that is another disk.
-    temporary = path.with_name(".latest.tmp")
-    if trainer.is_global_zero:
-        require_output(path)
-    trainer.save_checkpoint(temporary, weights_only=False)
-    if trainer.is_global_zero:
-        with temporary.open("r+b") as stream:
-            os.fsync(stream.fileno())
-        temporary.replace(path)
-    return path
+class CheckpointFile(pl.Callback):
+    """The one checkpoint that a run keeps replacing.
+
+    Attributes:
+        written: Its path, once this run has written it.
+    """
+
+    def __init__(self) -> None:
+        self.written: Path | None = None
+        self._has_warned = False
+
+    def write(self, trainer: pl.Trainer) -> Path | None:
+        """Returns `written`. A failure only warns, as the run is worth more. Every rank must call this."""
+        if trainer.checkpoint_callback is None or trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return None
+        path = log_folder(trainer) / "checkpoints" / "latest.ckpt"
+        # Lightning moves its file in from the temporary folder, which is a plain copy from another disk.
+        temporary, failure = path.with_name(".latest.tmp"), None
+        try:
+            trainer.save_checkpoint(temporary, weights_only=False)
+        except (OSError, InputError) as error:
+            failure = error
+            # Only the first rank writes, and the others wait for it at the end of that call.
+            trainer.strategy.barrier()
+        if trainer.is_global_zero and failure is None:
+            try:
+                publish(temporary, path, keep_earlier=self.written is None)
+            except OSError as error:
+                failure = error
+        if trainer.strategy.broadcast(failure is None):
+            self.written, self._has_warned = path, False
+        elif trainer.is_global_zero:
+            with suppress(OSError):
+                temporary.unlink()
+            if not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    f"cannot write the checkpoint {path} at step {trainer.global_step}: "
+                    f"{getattr(failure, 'strerror', None) or failure}. Training goes on without it",
+                    stacklevel=1,
+                )
+        return self.written
+
+
+def checkpoint_file(trainer: pl.Trainer) -> CheckpointFile:
+    """That of the `PotentialModule` which `trainer` fits."""
+    return next(each for each in trainer.callbacks if isinstance(each, CheckpointFile))  # type: ignore[attr-defined]
+
+
+class DirectCheckpointIO(TorchCheckpointIO):
+    """For all checkpoints. Lightning's own needs room in the temporary folder, and names no file."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if "://" in str(path):
+            return super().save_checkpoint(checkpoint, path, storage_options)
+        torch.save(checkpoint, content := io.BytesIO())
+        write_atomically(path, content.getvalue())
 
 
 def rewind_unfinished_step(checkpoint: dict[str, Any]) -> None:

@@ -54,6 +54,9 @@ class EarlyCooling(pl.Callback):
         if self._start is not None and trainer.global_step >= (1 + _COOLING) * self._start[0]:
             trainer.should_stop = True
 
+    def forget_best(self) -> None:
+        self._best_error = math.inf
+
     def state_dict(self) -> dict[str, Any]:
         return {"best": [self._best_error, self._best_step], "start": self._start}
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NoReturn, Self
@@ -18,7 +19,8 @@ from mlpot.serving import CompileMode, require_compile_mode
 from mlpot.terms.selection import Selection
 from mlpot.training.assembly import Assembly
 from mlpot.training.averaging import WeightAveraging
-from mlpot.training.checkpoints import read_checkpoint, rewind_unfinished_step, write_checkpoint
+from mlpot.training.checkpoints import CheckpointFile, read_checkpoint, rewind_unfinished_step
+from mlpot.training.checks import data_record, require_precision, warn_of_other_data, warn_of_short_cutoffs
 from mlpot.training.cooling import EarlyCooling
 from mlpot.training.data import StructureDataModule
 from mlpot.training.energy_zeros import refit_zeros
@@ -105,6 +107,11 @@ class PotentialModule(pl.LightningModule):
         self._learning_rate, self._regularization = learning_rate, regularization
         self._compile, self._freeze = compile, [freeze] if isinstance(freeze, str) else list(freeze)
         self._has_started = self._has_finished = False
+        # The step that the final weights are from, once there are any.
+        self._model_step = 0
+        # Of the training data, and whether a checkpoint's run had others.
+        self._data_record: dict[str, Any] | None = None
+        self._has_other_data = False
         self._runner: LossRunner | None = None
         self._progress = self._seconds_paused = 0.0
         self._error_sums = no_errors()
@@ -112,6 +119,7 @@ class PotentialModule(pl.LightningModule):
             self.potential = self._assembly.from_options(potential)
 
     def setup(self, stage: str) -> None:
+        require_precision(self.trainer.precision)
         data = self._data()
         self.potential = self._assembly.from_data(getattr(self, "potential", None), data, stage)
         if stage == "fit":
@@ -123,6 +131,9 @@ class PotentialModule(pl.LightningModule):
             for name in ("train", "validation"):
                 data._samples_of(name, self.potential)
             record_range(self.potential, data, learns_stress=self._loss_weights[2] > 0)
+            self._data_record = data_record(data._splits()["train"])
+            if self.trainer.is_global_zero:
+                warn_of_short_cutoffs(self.potential, data)
         self._workload = Workload.planned(self.potential, data, self.trainer)
 
     def _data(self) -> StructureDataModule:
@@ -142,8 +153,9 @@ class PotentialModule(pl.LightningModule):
         if self.trainer.state.fn != "fit":
             return []
         self._averaging, self._signals, self._cooling = WeightAveraging(self), StopSignals(), EarlyCooling()
-        self._has_started = self._has_finished = False
-        return [self._averaging, self._signals, self._cooling]
+        self._checkpoint, self._model_step = CheckpointFile(), 0
+        self._has_started = self._has_finished = self._has_other_data = False
+        return [self._averaging, self._signals, self._cooling, self._checkpoint]
 
     def configure_optimizers(self) -> RotatedAdam:
         if not any(parameter.requires_grad for parameter in self.parameters()):
@@ -160,6 +172,10 @@ class PotentialModule(pl.LightningModule):
 
     def on_train_start(self) -> None:
         self._has_started = True
+        if self._has_other_data:
+            # Errors on the old data say nothing of which weights suit the new.
+            self._averaging.forget_best()
+            self._cooling.forget_best()
         subject = self._assembly.summary(self.potential)
         _logger.info("%s, about %.0f atoms per batch", subject, self._workload.batch_atoms)
         # A checkpoint brings back its own rate, which may be the one that diverged.
@@ -197,16 +213,16 @@ class PotentialModule(pl.LightningModule):
     def _stop(self, cause: int) -> NoReturn:
         """On all ranks at once, before the step has changed anything."""
         safe_step = self._averaging.retreat() if cause == DIVERGED else self.global_step
-        checkpoint = write_checkpoint(self.trainer) if self.global_step else None
+        checkpoint = self._checkpoint.write(self.trainer) if self.global_step else None
         model_step = min(safe_step, self._finish())
         raise TrainingStopped(describe_stop(cause, self.global_step), model_step, checkpoint)
 
     def _finish(self) -> int:
         """Returns the step that the final weights are from."""
         self._runner, self._has_finished = None, True
-        step = self._averaging.finish(self.global_step)
+        self._model_step = self._averaging.finish(self.global_step)
         refit_zeros(self.potential, self._data())
-        return step
+        return self._model_step
 
     def on_train_end(self) -> None:
         if (step := self._finish()) < self.global_step:
@@ -260,7 +276,11 @@ class PotentialModule(pl.LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Plain data alone. Saved hyperparameters would name code that Lightning imports unasked.
-        stored = self._assembly.stored(self.potential) | {"seconds_paused": self._seconds_paused}
+        stored = self._assembly.stored(self.potential) | {
+            "seconds_paused": self._seconds_paused,
+            "data": self._data_record,
+            "slurm_job": os.environ.get("SLURM_JOB_ID"),
+        }
         rewind_unfinished_step(checkpoint)
         checkpoint["mlpot"] = json.dumps({"version": CHECKPOINT_VERSION} | stored)
 
@@ -269,6 +289,8 @@ class PotentialModule(pl.LightningModule):
         if stored.get("version", CHECKPOINT_VERSION + 1) > CHECKPOINT_VERSION:
             raise InputError("the checkpoint is not mlpot's, or comes from a newer version")
         self._seconds_paused = stored["seconds_paused"]
+        if self._trainer is not None and self.trainer.state.fn == "fit":
+            self._compare_runs(stored)
         self.potential = self._assembly.from_checkpoint(
             getattr(self, "potential", None), stored, has_data=self._trainer is not None
         )
@@ -277,3 +299,16 @@ class PotentialModule(pl.LightningModule):
         ]
         if shapes[0] != shapes[1]:
             raise InputError("the checkpoint has other terms than this model: use the config that wrote it")
+
+    def _compare_runs(self, stored: dict[str, Any]) -> None:
+        """This one, and that of the checkpoint that it resumes, which may have no record of its data."""
+        theirs, ours, path = stored.get("data"), self._data_record, str(self.trainer.ckpt_path)
+        self._has_other_data = theirs not in (None, ours)
+        if not self.trainer.is_global_zero:
+            return
+        if theirs and ours and self._has_other_data:
+            warn_of_other_data(theirs, ours)
+        job = os.environ.get("SLURM_JOB_ID")
+        if job and job != stored.get("slurm_job") and os.path.basename(path).startswith("hpc_ckpt_"):
+            # Under SLURM, `Trainer.fit` takes up such a file unasked.
+            warnings.warn(f"training resumes from {path}, which another SLURM job left", stacklevel=1)

@@ -1,0 +1,107 @@
+"""The model as a config describes it: terms by name, a saved model to start from, and a preset."""
+
+import inspect
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from mlpot.errors import InputError
+from mlpot.legacy.pair import wrap_pair
+from mlpot.legacy.site import wrap_site
+from mlpot.legacy.wrap import wrap
+from mlpot.potential import Potential, Sum
+from mlpot.references import find_code
+from mlpot.store import load
+from mlpot.training.fine_tuning import last_network
+from mlpot.training.module import PotentialModule
+from mlpot.training.presets import preset_named
+
+
+@dataclass
+class Term:
+    """A NumPy function, or a ready potential, as a term of the model.
+
+    Args:
+        function: "file.py:name", relative to the working directory, or "package.module:name". It may
+            name an ASE calculator or its class.
+        kind: "pair" for mlpot.wrap_pair, "site" for mlpot.wrap_site, or "structure" for mlpot.wrap.
+            Or "potential", for a subclass of mlpot.Potential or a function that returns one, which is
+            called with `params`.
+        cutoff: In Å. A structure function takes one only if it is a sum over pairs.
+        shift: Shift a pair energy to zero at the cutoff.
+        params: Values for the function's keyword arguments.
+        trainable: Which of them to fit. The others stay frozen.
+        units: The function's units of energy and length.
+        returns: "energy,forces" or "energy,gradient", where it returns such a pair.
+        bind: What to fill a structure function's arguments with, where their names do not tell.
+    """
+
+    function: str
+    kind: Literal["pair", "site", "structure", "potential"]
+    cutoff: float | None = None
+    shift: bool = False
+    params: dict[str, Any] = field(default_factory=dict)
+    trainable: list[str] = field(default_factory=list)
+    units: list[str | float] = field(default_factory=lambda: ["eV", "Angstrom"])
+    returns: str | None = None
+    bind: dict[str, str] = field(default_factory=dict)
+
+    def build(self) -> Potential:
+        return self._constructed() if self.kind == "potential" else self._wrapped()
+
+    def _constructed(self) -> Potential:
+        plain = Term(self.function, self.kind, params=self.params)
+        for name in (name for name, value in vars(self).items() if value != getattr(plain, name)):
+            raise InputError(f"term {self.function}: {name} does not apply to `kind: potential`; use params")
+        constructor = find_code(self.function)[0]
+        try:
+            inspect.signature(constructor).bind(**self.params)
+        except TypeError as error:
+            raise InputError(f"term {self.function} cannot be called with its params: {error}") from error
+        potential = constructor(**self.params)
+        if not isinstance(potential, Potential):
+            raise InputError(f"term {self.function} gives a {type(potential).__name__}, not a Potential")
+        return potential
+
+    def _wrapped(self) -> Potential:
+        wrapper: Any = {"pair": wrap_pair, "site": wrap_site, "structure": wrap}[self.kind]
+        options = {
+            name: value for name, value in vars(self).items() if value and name not in ("function", "kind")
+        }
+        for name in options.keys() - inspect.signature(wrapper).parameters.keys():
+            raise InputError(f"term {self.function}: {name} does not apply to `kind: {self.kind}`")
+        return wrapper(self.function, **options | {"cutoff": self.cutoff})
+
+
+class ConfiguredModule(PotentialModule):
+    """The model: wrapped functions, plus the preset's network to learn what they miss.
+
+    Args:
+        terms: NumPy functions to add to the network.
+        start_from: A saved model to fine-tune. A preset adds a network only if it has none.
+    """
+
+    def __init__(
+        self,
+        terms: list[Term] | None = None,
+        preset: str | None = None,
+        start_from: str | None = None,
+        trust_code: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        parts = [term.build() for term in terms or ()]
+        if start_from is not None:
+            parts.append(load(start_from, trust_code=trust_code))
+            if (network := last_network(parts[-1])) is not None:
+                if preset not in (None, "none") and not isinstance(network, preset_named(preset).network):
+                    raise InputError(f"the network in {start_from} is not that of --preset {preset}")
+                if kwargs.get("cutoff") not in (None, network.cutoff):
+                    raise InputError(
+                        f"the network in {start_from} must keep its cutoff of {network.cutoff:g} Å"
+                    )
+                preset = None
+        elif preset is None:
+            preset = "fast"
+        if preset == "none" and not parts:
+            raise InputError("with --preset none there is no network, so model.terms must name a function")
+        baseline = Sum(parts) if len(parts) > 1 else next(iter(parts), None)
+        super().__init__(baseline, None if preset == "none" else preset, **kwargs)
