@@ -2,6 +2,7 @@
 
 import io
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,7 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.datasets.labelled import Frames
+from mlpot.datasets.labelled import Frames, labelled
+from mlpot.datasets.options import ReadOptions
+from mlpot.datasets.reading import iterate
 from mlpot.datasets.samples import (
     LazySamples,
     Sample,
@@ -22,6 +25,7 @@ from mlpot.datasets.samples import (
     predict,
     spread,
 )
+from mlpot.datasets.survey import Survey
 from mlpot.errors import InputError
 from mlpot.files import write_atomically
 from mlpot.networks.base import featured_term
@@ -54,6 +58,15 @@ def compare(potential: Potential, frames: Frames) -> list[Comparison]:
     network = featured_term(potential)
     calibration = None if network is None else network.calibration()
     return list(compare_samples(potential, LazySamples(frames, potential), calibration))
+
+
+def compare_files(potential: Potential, files: Sequence[str], options: ReadOptions) -> list[Comparison]:
+    """`compare`, with a warning of whatever looks wrong in the files as a whole."""
+    survey = Survey()
+    frames = Frames.held(labelled(iterate(files, options, survey), ", ".join(files)))
+    for message in survey.warnings():
+        warnings.warn(message, stacklevel=2)
+    return compare(potential, frames)
 
 
 def compare_samples(
@@ -172,4 +185,4 @@ def write_parity_plot(comparisons: Sequence[Comparison], path: str | os.PathLike
         axes.set_title(f"RMSE {1000 * scores[f'{name}_rmse']:.2f} m{UNITS[name]}")
     image = io.BytesIO()
     figure.savefig(image, format=suffix, dpi=150)
-    write_atomically(path, image.getvalue())
+    write_atomically(path, image.getvalue(), keep_earlier=True)

@@ -107,6 +107,25 @@ def test_a_committee_without_networks_selects_and_leaves_out_copies(capsys):
     assert "only 3 distinct frames" in capsys.readouterr().err
 
 
+def test_frames_that_blew_up_are_named_and_passed_over(capsys):
+    frames = ase.io.read(ETHANOL_TRAIN, ":8")
+    ase.io.write("clean.traj", frames)
+    broken = [frames[0].copy() for _ in range(3)]
+    broken[0].positions[2, 1], broken[1].positions[3] = np.nan, broken[1].positions[0]
+    broken[2].cell[0, 0] = np.inf
+    ase.io.write("md.traj", [broken[0], *frames[:4], broken[1], *frames[4:], broken[2]])
+    picked = {}
+    for name in ("clean.traj", "md.traj"):
+        assert main(["select", "model.mlpot", name, "--count", "5", "--no-compile"]) == 0
+        picked[name] = [atoms.info["source_frame"] for atoms in ase.io.read("selected.xyz", ":")]
+    assert picked["md.traj"] == [index + 1 + (index >= 4) for index in picked["clean.traj"]]
+    printed = capsys.readouterr()
+    assert "Wrote 5 of 11 frames" in printed.out and "md.traj, frame 0: NaN" in printed.err
+    assert (
+        "passed over md.traj, frame 5: " in printed.err and "passed over md.traj, frame 10: " in printed.err
+    )
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

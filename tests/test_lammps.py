@@ -8,6 +8,7 @@ import shutil
 from contextlib import redirect_stdout
 from types import SimpleNamespace
 
+import ase.io
 import numpy as np
 import pytest
 import torch
@@ -18,6 +19,7 @@ from ase.neighborlist import neighbor_list
 import mlpot
 from calculators import lennard_jones
 from mlpot.adapters.lammps import eager, pointer
+from mlpot.adapters.lammps.atom_types import require_matching_masses
 from mlpot.adapters.lammps.pair_style import PairStyle
 from mlpot.cli import main
 from mlpot.terms import Coulomb
@@ -164,21 +166,26 @@ def test_types_that_are_left_to_another_style_are_not_seen(cases, finished, refe
     assert_same(found, reference.results, 1e-8, EVERYTHING)
 
 
-def test_from_python_where_wrong_units_raise_and_leave_it_usable(cases, reference, tmp_path):
+def test_from_python_where_wrong_units_or_swapped_elements_raise_and_leave_it_usable(
+    cases, reference, tmp_path
+):
     (tmp_path / "wrong").write_text(cases["small"].input("wrong", units="real"))
+    (tmp_path / "swapped").write_text(cases["small"].input("wrong").replace("* * Si C Si", "* * C Si C"))
     (tmp_path / "right").write_text(cases["small"].input("right"))
     script = """
 import lammps, lammps.mliap, pytest
 engine = lammps.lammps(cmdargs=["-log", "none"])
 lammps.mliap.activate_mliappy(engine)
-with pytest.raises(Exception, match="mliappy"):
-    engine.file("wrong")
+for name in ("wrong", "swapped"):
+    with pytest.raises(Exception, match="mliappy"):
+        engine.file(name)
 engine.file("right")
 engine.close()
 """
     process = launch(1, "python", "-c", script, folder=tmp_path)
     assert process.returncode == 0, process.stderr
     assert "the input has `units real`" in process.stderr and not (tmp_path / "wrong.totals").exists()
+    assert "By the masses, the line should be: pair_coeff * * Si C Si" in process.stderr
     atoms, found = cases["small"].outcome("right", tmp_path)
     reference.get_stress(atoms)
     assert_same(found, reference.results, 1e-8, EVERYTHING)
@@ -316,3 +323,59 @@ def test_the_pickle_only_points_to_the_model(tmp_path, monkeypatch):
     monkeypatch.setattr(pointer, "FORMAT_VERSION", 0)
     with pytest.raises(mlpot.MLPotError, match="upgrade mlpot"):
         loaded(second / "net.lammps.pkl")
+
+
+@pytest.fixture
+def copper_gold(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    mlpot.save(network([29, 79]), "net.mlpot")
+    return Atoms("CuAuCu", np.eye(3) * 2, cell=[6, 6, 6], pbc=True)
+
+
+@pytest.mark.parametrize("order", [None, ["Cu", "Au"]])
+@pytest.mark.parametrize("told_by", ["masses", "comments", "labels"])
+def test_the_order_comes_from_a_data_file(copper_gold, tmp_path, told_by, order, capsys):
+    if told_by == "comments":
+        copper_gold.set_masses([5.0, 5.0, 5.0])
+    sections = {"atom_type_labels": True} if told_by == "labels" else {"masses": True}
+    ase.io.write(data := tmp_path / "alloy.data", copper_gold, "lammps-data", specorder=order, **sections)
+    if told_by == "masses":
+        data.write_bytes(re.sub("#.*", "", data.read_text()).replace("\n", "\r\n").encode())
+    expected = order or ["Au", "Cu"]
+    assert command("net.mlpot", "--data", data).endswith(f"pair_coeff * * {' '.join(expected)}\n")
+    assert not capsys.readouterr().err
+    assert main(["lammps", "net.mlpot", "--data", "alloy.data", "--elements", *expected[::-1]]) == 1
+    assert f"alloy.data: atom type 1 is {expected[0]}" in capsys.readouterr().err
+
+
+def test_an_order_that_nothing_tells_is_asked_for_or_called_a_guess(copper_gold, capsys):
+    ase.io.write("bare.data", copper_gold, "lammps-data")
+    assert command("net.mlpot", "--data", "bare.data", "--elements", "Au", "Cu").endswith("* * Au Cu\n")
+    for options, message in (
+        ("--data bare.data", "tells the element of atom type 1: give --elements"),
+        ("--data bare.data --elements Au", "has 2 atom types"),
+        ("--data net.mlpot", "no LAMMPS data file"),
+        ("--data bare.data --output bare.data", "also an input"),
+    ):
+        assert main(["lammps", "net.mlpot", *options.split()]) == 1
+        assert message in capsys.readouterr().err
+    assert "must match the order of the data file's atom types: 1 = Cu, 2 = Au" in command("net.mlpot")
+    assert re.search("Cu Au is a guess.*alphabetically: Au Cu", capsys.readouterr().err)
+
+
+@pytest.mark.filterwarnings("error")
+def test_masses_tell_a_swap_from_an_isotope():
+    with pytest.raises(mlpot.MLPotError, match=r"type 1 Cu.* that of Au.*pair_coeff \* \* Au Cu"):
+        require_matching_masses([197, 63.5], {1: 29}, [29, 79])
+    with pytest.raises(mlpot.MLPotError, match="Ni Co"):
+        require_matching_masses([58.69, 58.93], {1: 27, 2: 28}, [27, 28])
+    require_matching_masses([2.014, 16.0, 1.0], {1: 1, 2: 8, 3: 1}, [1, 8])
+    for masses, elements in (([12.011, 12.011], {1: 1, 2: 6}), ([1.0, 1.0], {1: 1, 2: 6}), ([1.0], {1: 6})):
+        with pytest.warns(UserWarning, match="but its mass"):
+            require_matching_masses(masses, elements, [1, 6])
+
+
+def test_kokkos_is_refused_before_its_arrays_are_read():
+    data = type("MLIAPDataPy", (), {"__module__": "mliap_unified_couple_kokkos"})()
+    with pytest.raises(mlpot.MLPotError, match="KOKKOS.*without `-k on` and `-sf kk`"):
+        PairStyle(network()).compute_forces(data)

@@ -172,14 +172,26 @@ def test_an_opaque_calculator_labels_as_it_does_itself():
         assert_same(found.calc.results, atoms.calc.results)
 
 
-def test_a_bad_frame_is_named_and_an_earlier_output_stays(tmp_path, capsys):
-    (tmp_path / "predicted.xyz").write_text("earlier")
-    ase.io.write("in.xyz", [silicon_carbide(), bulk("Ge"), silicon_carbide()])
+def test_a_bad_frame_is_named_and_marked_and_the_others_are_labelled(capsys):
+    ase.io.write("in.xyz", [silicon_carbide(), bulk("Ge"), silicon_carbide(seed=1)])
     assert main(["predict", "model.mlpot", "in.xyz", "--no-compile"]) == 1
-    assert "in.xyz, frame 1: atom 0 is Ge" in capsys.readouterr().err
+    assert "1 of 3 frames failed: in.xyz, frame 1: atom 0 is Ge" in capsys.readouterr().err
+    first, bad, last = ase.io.read("predicted.xyz", ":")
+    assert bad.calc is None and "atom 0 is Ge" in bad.info["predict_error"]
+    for atoms in (first, last):
+        assert_same(atoms.calc.results, evaluate(network().double(), atoms), 1e-11)
     assert main(["predict", "model.mlpot", "in.xyz", "--output", "out.cif"]) == 1
-    assert (tmp_path / "predicted.xyz").read_text() == "earlier"
     assert sorted(os.listdir()) == ["in.xyz", "model.mlpot", "predicted.xyz"]
+    # The output is fit to be evaluated, and to be labelled again.
+    assert [atoms.calc is None or not atoms.calc.results for atoms in mlpot.read("predicted.xyz")] == [
+        0,
+        1,
+        0,
+    ]
+    mlpot.save(morse_pair(), "pair.mlpot")
+    again = ["pair.mlpot", "predicted.xyz", "--output", "again.xyz", "--trust-code", "--no-compile"]
+    assert main(["predict", *again]) == 0
+    assert "predict_error" not in ase.io.read("again.xyz", 1).info
 
 
 def test_real_files_of_every_dialect_are_labelled():

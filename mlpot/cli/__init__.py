@@ -8,6 +8,7 @@ from importlib import import_module
 
 from mlpot import __version__
 from mlpot.errors import MLPotError
+from mlpot.simulation.outputs import LeftToAnotherTask
 
 _COMMANDS = {
     "check": "say how a NumPy function or a model runs, and whether its forces are right",
@@ -34,6 +35,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             return import_module(f"mlpot.cli.{command}").run(arguments[1:]) or 0
+    except LeftToAnotherTask as reason:
+        print(f"mlpot {command}: this task has nothing to do: {reason}", file=sys.stderr)
+        return 0
     except (MLPotError, OSError) as error:
         print(f"mlpot {command}: error: {error}", file=sys.stderr)
         return 1

@@ -2,8 +2,10 @@
 
 import argparse
 import json
-import warnings
 from dataclasses import fields
+
+from mlpot.files import require_output
+from mlpot.simulation.outputs import claimed
 
 
 def run(arguments: list[str]) -> None:
@@ -31,24 +33,25 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("--format", help="of the data, where it is not recognized")
     options = parser.parse_args(arguments)
 
+    if not options.plot:
+        return _evaluate(options)
+    from mlpot.datasets.sources import source_files
+
+    require_output(options.plot, inputs=[options.model, *source_files(options.data)])
+    with claimed(options.plot, options):
+        _evaluate(options)
+
+
+def _evaluate(options: argparse.Namespace) -> None:
     from mlpot import evaluation
-    from mlpot.datasets.labelled import Frames, labelled
-    from mlpot.datasets.reading import ReadOptions, iterate, source_files
-    from mlpot.datasets.survey import Survey
-    from mlpot.files import require_output
+    from mlpot.datasets.options import ReadOptions
     from mlpot.placement import placed_copy
     from mlpot.store import load
     from mlpot.uncertainty.suspects import find_suspects, format_suspects
 
-    if options.plot:
-        require_output(options.plot, inputs=[options.model, *source_files(options.data)])
     potential = placed_copy(load(options.model, trust_code=options.trust_code), options.device)
     reading = ReadOptions(**{field.name: getattr(options, field.name) for field in fields(ReadOptions)})
-    survey = Survey()
-    frames = Frames.held(labelled(iterate(options.data, reading, survey), ", ".join(options.data)))
-    for message in survey.warnings():
-        warnings.warn(message, stacklevel=1)
-    comparisons = evaluation.compare(potential, frames)
+    comparisons = evaluation.compare_files(potential, options.data, reading)
     overall, groups = evaluation.errors(comparisons), evaluation.errors_by_group(comparisons)
     suspects = find_suspects(comparisons)
     if options.json:

@@ -2,13 +2,16 @@
 
 import argparse
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from mlpot.cli.potentials import potential_files
 from mlpot.errors import InputError
 from mlpot.files import require_output
+from mlpot.simulation.outputs import claimed
 
 if TYPE_CHECKING:
+    from mlpot.simulation.label_store import LabelStore
     from mlpot.simulation.unlabelled import Frame
 
 _ATOMS_HELD = 20_000
@@ -46,7 +49,15 @@ def counted_frames(options: argparse.Namespace) -> tuple[int, Iterable["Frame"]]
     return count, held if len(held) == count else frames_from(options)
 
 
-def require_frame_output(options: argparse.Namespace) -> None:
+def frame_output(options: argparse.Namespace) -> AbstractContextManager[None]:
+    """The context in which this process alone writes --output, which is none of its inputs."""
     from mlpot.datasets.sources import source_files
 
     require_output(options.output, inputs=[*potential_files(options), *source_files(options.structures)])
+    return claimed(options.output, options)
+
+
+def print_label_store(store: "LabelStore") -> None:
+    if store.taken:
+        advice = "; delete it to compute anew" * store.path.exists()
+        print(f"Took {store.taken:,} of the calculator's results from {store.path}{advice}")

@@ -3,6 +3,7 @@
 import argparse
 import signal
 import sys
+import time
 from collections import deque
 from dataclasses import fields
 
@@ -14,7 +15,6 @@ from mlpot.cli.potentials import (
     potential_identity,
     potentials_from,
 )
-from mlpot.errors import InputError
 from mlpot.simulation.md.settings import BAROSTATS, DEFAULT_MAX_UNCERTAINTY, ENSEMBLES, THERMOSTATS, Settings
 
 # A shell reports a process that a signal has ended as this plus the signal's number.
@@ -32,27 +32,22 @@ def run(arguments: list[str]) -> int:
 
 
 def _simulate(options: argparse.Namespace) -> signal.Signals | None:
+    began = time.monotonic()
     from mlpot.datasets.sources import source_files
-    from mlpot.placement import dtype_name
     from mlpot.simulation.md.checkpoint import stored_run
     from mlpot.simulation.md.records import RunFiles
-    from mlpot.simulation.md.run import Run, Source
 
     typed = {field.name: getattr(options, field.name) for field in fields(Settings)}
     files = RunFiles(options.output)
-    with files.claimed(inputs=[*potential_files(options), *source_files(options.structures)]):
-        if files.existing() and not (options.restart or options.overwrite):
-            raise InputError(
-                f"{files.existing()[0]} exists: add --restart to continue that run or --overwrite to replace "
-                "it, or give another --output"
-            )
-        checkpoint = stored_run(files) if options.restart else None
+    with files.claimed([*potential_files(options), *source_files(options.structures)], options):
+        checkpoint = stored_run(files, restart=options.restart, overwrite=options.overwrite)
+        from mlpot.simulation.md.run import Run, Source
+
         structure = deque(frames_from(options), maxlen=1)[0].atoms
         potentials = potentials_from(options)
-        dtypes = [dtype_name(term.dtype) for potential in potentials for term in potential.terms]
-        source = Source(calculator_from(options, potentials), potential_identity(options), dtypes)
+        source = Source.of(potentials, calculator_from(options, potentials), potential_identity(options))
         given = {name: value for name, value in typed.items() if value is not None}
-        return Run(source, structure, given, files, checkpoint).finish()
+        return Run(source, structure, given, files, checkpoint, began).finish()
 
 
 def _parser() -> argparse.ArgumentParser:

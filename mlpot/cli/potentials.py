@@ -4,6 +4,7 @@ import argparse
 import hashlib
 import inspect
 import json
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -96,8 +97,9 @@ def calculator_from(
 
 
 def potential_files(options: argparse.Namespace) -> list[str]:
-    """The models and Python files named, which no output may replace."""
-    return [name if _is_model(name) else name.rpartition(":")[0] for name in options.potential]
+    """The models, Python files and parameters' files named, which no output may replace."""
+    named = [value for _, value in options.param if isinstance(value, str) and os.path.isfile(value)]
+    return [name if is_model(name) else name.rpartition(":")[0] for name in options.potential] + named
 
 
 def potential_identity(options: argparse.Namespace) -> list[str]:
@@ -105,13 +107,13 @@ def potential_identity(options: argparse.Namespace) -> list[str]:
     settings = json.dumps([options.kind or "structure", _wrapping_settings(options)], sort_keys=True)
     return [
         hashlib.sha256(Path(name).read_bytes()).hexdigest()
-        if _is_model(name)
+        if is_model(name)
         else f"{name.rpartition(':')[2]} {settings}"
         for name in options.potential
     ]
 
 
-def _is_model(name: str) -> bool:
+def is_model(name: str) -> bool:
     return ":" not in name or Path(name).is_file()
 
 
@@ -133,7 +135,7 @@ def _potential(name: str, options: argparse.Namespace) -> "Potential":
     settings = _wrapping_settings(options)
     if Path(name).suffix == ".py":
         raise InputError(f"name the function too, as in {name}:energy")
-    if _is_model(name):
+    if is_model(name):
         if settings or options.kind:
             raise InputError("a saved model holds its own settings, so it takes none of a function's options")
         return mlpot.load(name, trust_code=options.trust_code)

@@ -1,18 +1,19 @@
 """`mlpot predict`"""
 
 import argparse
+import signal
+import sys
 
-from mlpot.cli.frames import add_frame_arguments, frames_from, require_frame_output
+from mlpot.cli.frames import add_frame_arguments, frame_output, frames_from, print_label_store
 from mlpot.cli.potentials import add_potential_arguments, potential_from
-from mlpot.errors import InputError, MLPotError
-
-_ATOMS_AT_ONCE = 4000
+from mlpot.errors import InputError
 
 
-def run(arguments: list[str]) -> None:
+def run(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="mlpot predict",
-        description="Label every frame with a potential's energy, forces and stress, in place of old labels.",
+        description="Label every frame with a potential's energy, forces and stress, in place of old labels. "
+        "Exits with 1 if a frame fails.",
     )
     add_potential_arguments(parser)
     add_frame_arguments(parser)
@@ -21,28 +22,20 @@ def run(arguments: list[str]) -> None:
     )
     options = parser.parse_args(arguments)
 
-    from tqdm import tqdm
+    try:
+        with frame_output(options):
+            from mlpot.simulation.labelling import label_to_file
 
-    from mlpot.simulation.batching import BatchPredictor, in_groups, labelled
-    from mlpot.simulation.frame_writer import holds_labels, writing_frames
-
-    if not holds_labels(options.output):
-        raise InputError(f"cannot write labels to {options.output}: use .xyz or .traj")
-    require_frame_output(options)
-    predictor = BatchPredictor(
-        potential_from(options), options.compile, wants_stress=True, wants_uncertainties=True
-    )
-    count = 0
-    with tqdm(unit="frame", disable=None, leave=False) as bar, writing_frames(options.output) as write:
-        for group in in_groups(frames_from(options), _ATOMS_AT_ONCE, lambda frame: len(frame.atoms)):
-            for frame, found in zip(group, predictor([frame.atoms for frame in group]), strict=True):
-                if isinstance(found, MLPotError):
-                    raise InputError(f"{frame.place}: {found}")
-                if found.uncertainties is not None:
-                    frame.atoms.info["uncertainty"] = found.uncertainties.max()
-                    if not options.output.lower().endswith(".traj"):
-                        frame.atoms.arrays["uncertainties"] = found.uncertainties
-                write(labelled(frame.atoms, found))
-            count += len(group)
-            bar.update(len(group))
-    print(f"Labelled {count:,} frame{'s' * (count > 1)}: wrote {options.output}")
+            done = label_to_file(
+                frames_from(options), potential_from(options), options.output, options.compile
+            )
+    except KeyboardInterrupt:
+        print("mlpot predict: interrupted", file=sys.stderr)
+        # A shell reports a process that a signal has ended as 128 plus its number.
+        return 128 + signal.SIGINT
+    print_label_store(done.store)
+    print(f"Labelled {done.labelled:,} frame{'s' * (done.labelled > 1)}: wrote {options.output}")
+    if done.failed:
+        again = ". The same command tries those alone again" * done.store.path.exists()
+        raise InputError(f"{done.problem().rstrip('.')}. The output has each cause as predict_error{again}")
+    return 0

@@ -4,9 +4,10 @@ import argparse
 import math
 import sys
 
-from mlpot.cli.frames import add_frame_arguments, counted_frames, frames_from, require_frame_output
+from mlpot.cli.frames import add_frame_arguments, counted_frames, frame_output, print_label_store
 from mlpot.cli.potentials import add_potential_arguments, potential_from
 from mlpot.errors import InputError
+from mlpot.simulation.outputs import require_no_code
 
 
 def run(arguments: list[str]) -> int:
@@ -35,24 +36,20 @@ def run(arguments: list[str]) -> int:
     if not 0 < options.fmax < math.inf or options.steps < 0 or not math.isfinite(options.pressure or 0):
         raise InputError("--fmax must be positive, --steps zero or more, and --pressure a finite number")
 
-    from ase.units import GPa
+    with frame_output(options):
+        from ase.units import GPa
 
-    from mlpot.simulation import frame_writer
-    from mlpot.simulation.batching import BatchPredictor
-    from mlpot.simulation.relaxation import Goal
-    from mlpot.simulation.relaxing_files import relax_to_file
+        from mlpot.simulation.relaxation import Goal
+        from mlpot.simulation.relaxing_files import relax_to_file
 
-    require_frame_output(options)
-    moves_cell = options.cell or options.pressure is not None
-    pressure = (options.pressure or 0) * GPa if moves_cell else None
-    goal = Goal(options.fmax, options.steps, pressure, guesses_hessian=not options.plain_bfgs)
-    predictor = BatchPredictor(potential_from(options), options.compile, wants_stress=moves_cell)
-    count, frames = counted_frames(options)
-    if not frame_writer.holds_labels(options.output):
-        if count > 1:
-            raise InputError(f"cannot write {count:,} structures to {options.output}: use .xyz or .traj")
-        frame_writer.require_format_for(options.output, next(frames_from(options)).atoms)
-    outcome = relax_to_file(frames, count, predictor, goal, options.output)
+        moves_cell = options.cell or options.pressure is not None
+        pressure = (options.pressure or 0) * GPa if moves_cell else None
+        goal = Goal(options.fmax, options.steps, pressure, guesses_hessian=not options.plain_bfgs)
+        potential = potential_from(options)
+        require_no_code(options.output)
+        count, frames = counted_frames(options)
+        outcome = relax_to_file(frames, count, potential, goal, options.output, options.compile)
+    print_label_store(outcome.store)
     print(f"{outcome.summary()}: wrote {options.output}")
     if outcome.problem():
         print(f"mlpot relax: error: {outcome.problem()}", file=sys.stderr)

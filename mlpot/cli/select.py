@@ -3,11 +3,10 @@
 import argparse
 import math
 import re
-import warnings
-from itertools import islice
+from functools import partial
 from pathlib import Path
 
-from mlpot.cli.frames import add_frame_arguments, frames_from, require_frame_output
+from mlpot.cli.frames import add_frame_arguments, frame_output, frames_from
 from mlpot.cli.potentials import add_potential_arguments, calculator_from
 from mlpot.errors import InputError
 
@@ -22,46 +21,23 @@ def run(arguments: list[str]) -> None:
     if not options.max_uncertainty > 0:
         raise InputError(f"--max-uncertainty must be above zero, not {options.max_uncertainty}")
 
-    from mlpot.evaluation import printable
-    from mlpot.simulation.frame_writer import holds_labels, writing_frames
-    from mlpot.uncertainty.selection import in_order_of_worth, score_frames
+    with frame_output(options):
+        from mlpot.evaluation import printable
+        from mlpot.simulation.frame_writer import holds_labels, with_uncertainties, writing_frames
+        from mlpot.uncertainty.selection import select_frames
 
-    if not holds_labels(options.output):
-        raise InputError(f"cannot write several frames to {options.output}: use .xyz or .traj")
-    require_frame_output(options)
-    calculator = calculator_from(options)
-    if "uncertainties" not in calculator.implemented_properties:
-        raise InputError(calculator._why_missing("uncertainties"))
-    scores = score_frames(calculator, frames_from(options))
-    picked = list(islice(in_order_of_worth(scores, options.max_uncertainty), options.count))
-    if not picked:
-        least = scores.uncertainties.min()
-        raise InputError(f"every frame is above --max-uncertainty: the least uncertain has {least:.3g} eV/Å")
-    if len(picked) < options.count:
-        warnings.warn(f"only {len(picked)} distinct frames could be picked", stacklevel=1)
-
-    # Read again, since a trajectory need not fit in memory.
-    wanted = set(picked)
-    frames = {
-        k: frame for k, frame in enumerate(islice(frames_from(options), max(picked) + 1)) if k in wanted
-    }
-    if len(frames) < len(picked):
-        raise InputError("the structures changed while they were being read")
-    print(f"{'meV/Å':>10}{'atom':>7}  frame")
-    with writing_frames(options.output) as write:
-        for atoms, place in map(frames.__getitem__, picked):
-            uncertainties = calculator.get_property("uncertainties", atoms)
-            file, _, number = place.rpartition(", frame ")
-            atoms.info |= {
-                "source_file": file,
-                "source_frame": int(number),
-                "uncertainty": uncertainties.max(),
-            }
-            if not options.output.lower().endswith(".traj"):
-                atoms.arrays["uncertainties"] = uncertainties
-            write(atoms)
+        if not holds_labels(options.output):
+            raise InputError(f"cannot write several frames to {options.output}: use .xyz or .traj")
+        read = partial(frames_from, options)
+        picks, total = select_frames(calculator_from(options), read, options.count, options.max_uncertainty)
+        # Before the writing, so that a full disk does not lose the choice.
+        print(f"{'meV/Å':>10}{'atom':>7}  frame")
+        for _, place, uncertainties in picks:
             print(f"{1000 * uncertainties.max():>10.1f}{uncertainties.argmax():>7}  {printable(place)}")
-    print(f"Wrote {len(picked):,} of {len(scores.uncertainties):,} frames to {options.output}")
+        with writing_frames(options.output) as write:
+            for atoms, _, uncertainties in picks:
+                write(with_uncertainties(atoms, uncertainties, options.output))
+    print(f"Wrote {len(picks):,} of {total:,} frames to {options.output}")
 
 
 def _is_like_a_potential(word: str, first: str) -> bool:

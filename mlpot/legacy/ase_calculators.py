@@ -1,20 +1,27 @@
 """An ASE calculator as a function of an `Atoms`."""
 
 import inspect
+import os
+import sys
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 from ase import Atoms
-from ase.calculators.calculator import PropertyNotImplementedError
+from ase.calculators.calculator import BaseCalculator, PropertyNotImplementedError
+from ase.stress import voigt_6_to_full_3x3_stress
 
 from mlpot.errors import WrapError
+from mlpot.geometry import details_of
 from mlpot.legacy.results import Outcome
 from mlpot.references import CodeReference, reference_to
 
 # Options of ASE's base class, which change where a calculator works but not what it gives.
 _HOUSEKEEPING = {"self", "restart", "ignore_bad_restart_file", "label", "atoms", "directory"}
+_GETTERS = ("get_property", "get_potential_energy", "get_forces", "get_stress")
 
 
 def is_calculator(source: Any) -> bool:
@@ -30,6 +37,7 @@ class CalculatorFunction:
         self._kind = source if self.is_class else type(source)
         self._calculator, self._made_with = None if self.is_class else source, ""
         self.__name__, self._lock = self._kind.__name__, threading.Lock()
+        self._details: tuple[Any, ...] | None = None
 
     def __call__(self, atoms: Atoms, *, with_stress: bool = False, **params: Any) -> Outcome:
         # Copies of a potential share the one calculator, which keeps its results in itself.
@@ -40,15 +48,44 @@ class CalculatorFunction:
         calculator, properties = self._with(params), self.properties(params)
         atoms.calc = calculator
         # The dearest first, since calculators keep what they find on the way.
-        stress = atoms.get_stress(voigt=False) if with_stress and "stress" in properties else None
-        gradient = -np.array(atoms.get_forces(), float) if "forces" in properties else None
-        energy = atoms.get_potential_energy()
-        if "free_energy" in properties:
-            with suppress(PropertyNotImplementedError):
-                energy = atoms.get_potential_energy(force_consistent=True)
+        wanted = [
+            name for name in ("stress", "forces") if name in properties and (with_stress or name != "stress")
+        ]
+        wanted += ["energy", *["free_energy"] * ("free_energy" in properties)]
+        found = self._all_at_once(calculator, atoms, wanted) if _calculates_plainly(calculator) else {}
+        getters = {
+            "stress": atoms.get_stress,
+            "forces": atoms.get_forces,
+            "energy": atoms.get_potential_energy,
+        }
+        if "free_energy" in wanted and not found:
+            getters["free_energy"] = partial(_free_energy, atoms)
+        found |= {name: getters[name]() for name in wanted if name in getters and name not in found}
+        energy = found.get("free_energy", found["energy"])
+        gradient = -np.array(found["forces"], float) if "forces" in wanted else None
+        stress = np.array(found["stress"], float) if "stress" in wanted else None
+        if stress is not None and stress.shape == (6,):
+            stress = voigt_6_to_full_3x3_stress(stress)
         shares = np.array(getattr(calculator, "results", {}).get("energies", []), float)
         whole = len(shares) == len(atoms) and np.isclose(shares.sum(), energy, rtol=1e-12, atol=1e-12)
         return Outcome(shares if whole else np.array(energy, float), gradient, stress)
+
+    def _all_at_once(self, calculator: Any, atoms: Atoms, wanted: list[str]) -> dict[str, Any]:
+        """ASE's getters ask for one property at a time, and a calculator may start anew for each."""
+        changes, details = calculator.check_state(atoms), details_of(atoms)
+        # ASE's comparison overlooks a total charge or a spin in the info.
+        if changes or details != self._details:
+            calculator.atoms, calculator.results = None, {}
+            changes, self._details = changes or ["positions"], details
+        if any(name not in calculator.results for name in wanted if name != "free_energy"):
+            if getattr(calculator, "use_cache", True):
+                calculator.atoms = atoms.copy()
+            calculator.calculate(atoms, list(wanted), changes)
+        return {name: calculator.results[name] for name in wanted if name in calculator.results}
+
+    def settings(self, params: dict[str, Any]) -> dict[str, Any]:
+        """As JSON, all that shows of how the calculator is set up. Ask before it has run."""
+        return {"params": _plain(params), "calculator": _plain(self._with(params))}
 
     def properties(self, params: dict[str, Any]) -> list[str]:
         calculator = self._with(params)
@@ -83,3 +120,46 @@ class CalculatorFunction:
                     }:
                         return None, {}
         return reference_to(self._kind), parameters
+
+
+def _calculates_plainly(calculator: Any) -> bool:
+    """Whether ASE's own getters serve it, so that `calculate` and `results` are all there is to it."""
+    return isinstance(calculator, BaseCalculator) and all(
+        getattr(getattr(calculator, name), "__func__", None) is getattr(BaseCalculator, name)
+        for name in _GETTERS
+    )
+
+
+def _free_energy(atoms: Atoms) -> float:
+    with suppress(PropertyNotImplementedError):
+        return atoms.get_potential_energy(force_consistent=True)
+    return atoms.get_potential_energy()
+
+
+def _plain(value: Any, depth: int = 8) -> Any:
+    """An object shows its class, ASE's `parameters`, and the constructor's arguments that it keeps."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, os.PathLike):
+        return str(value)
+    if not depth or inspect.isroutine(value) or isinstance(value, type):
+        return getattr(value, "__qualname__", None)
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item, depth - 1) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth - 1) for item in value]
+    kind, attributes = type(value), getattr(value, "__dict__", {})
+    constructors = [vars(each).get("__init__") for each in kind.__mro__]
+    names = {
+        name
+        for each in constructors
+        if inspect.isfunction(each)
+        for name in inspect.signature(each).parameters
+    }
+    # ASE's sums of calculators keep their parts in a mixer.
+    names = (names - _HOUSEKEEPING) | {"parameters", "mixer"}
+    shown = {name: item for name, item in attributes.items() if name.lstrip("_") in names}
+    package = sys.modules.get(kind.__module__.partition(".")[0])
+    return [kind.__qualname__, str(getattr(package, "__version__", "")), _plain(shown, depth - 1)]

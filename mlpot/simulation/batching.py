@@ -15,10 +15,13 @@ from mlpot.calculator import MLPotCalculator
 from mlpot.derivatives import differentiate
 from mlpot.errors import CompileError, InputError, MLPotError
 from mlpot.geometry import Structure
+from mlpot.legacy.own_results import OwnResults, calculator_of
 from mlpot.networks.base import Network, featured_term
 from mlpot.placement import placed_copy
 from mlpot.potential import Potential, cutoffs_of, device_of
 from mlpot.serving import CompileMode
+from mlpot.simulation.label_store import LabelStore
+from mlpot.terms.subset import innermost, with_innermost
 
 # In torch, a larger call is no faster for each atom, and takes more memory. Kernels take next to none.
 _ATOMS_PER_TORCH_CALL, _ATOMS_PER_KERNEL_CALL = 500, 4000
@@ -72,6 +75,11 @@ class BatchPredictor:
     Args:
         wants_stress: Also find the stress, of periodic frames that have one.
         wants_uncertainties: Also find these, if the potential has them.
+        store: Where the results of an ASE calculator are kept, and looked for first.
+
+    Attributes:
+        is_slow: Whether a term is an ASE calculator. That is called once for a frame, and gains nothing from
+            being given several.
     """
 
     def __init__(
@@ -81,24 +89,27 @@ class BatchPredictor:
         *,
         wants_stress: bool = False,
         wants_uncertainties: bool = False,
+        store: LabelStore | None = None,
     ) -> None:
         network = featured_term(potential) if wants_uncertainties else None
         estimator = network if network is not None and network.calibration() else None
-        self._terms = [
-            _TermPredictor(term, compile, wants_stress, term is estimator) for term in potential.terms
-        ]
+        fast, slow = [], []
+        for term in potential.terms:
+            if (calculator := calculator_of(innermost(term))) is None:
+                fast.append(_TermPredictor(term, compile, wants_stress, term is estimator))
+            else:
+                own = OwnResults(innermost(term), store.keeping(*calculator) if store else calculator[0])
+                slow.append(_TermPredictor(with_innermost(term, own), False, wants_stress, False))
+        # The slow ones last, so that they are spared a frame that another term refuses.
+        self._terms, self.is_slow = fast + slow, bool(slow)
 
     def __call__(self, frames: Sequence[Atoms]) -> Sequence[Prediction | MLPotError]:
-        try:
-            first, *others = (term(frames) for term in self._terms)
-        except CompileError:
-            raise
-        except Exception as error:
-            # Users' models can raise anything. The frames that are to blame show when each goes alone.
-            return [as_error(error)] if len(frames) == 1 else [self([frame])[0] for frame in frames]
-        for other in others:
-            first = list(map(_added, first, other))
-        return first
+        found = self._terms[0](frames)
+        for term in self._terms[1:]:
+            sound = {index: each for index, each in enumerate(found) if isinstance(each, Prediction)}
+            for (index, first), more in zip(sound.items(), term([frames[k] for k in sound]), strict=True):
+                found[index] = _added(first, more) if isinstance(more, Prediction) else more
+        return found
 
 
 def _added(first: Prediction, second: Prediction) -> Prediction:
@@ -123,27 +134,38 @@ class _TermPredictor:
         is_local = term._local_form is not None or isinstance(term, Network)
         self._spreads = is_local and term.reach < np.inf and not term._reads_details
         # A function of a whole structure is called once for each anyway, and only then can it be compiled.
-        self._joins = not has_kernels and not (term._wraps_function and term.cutoff is None)
+        is_whole = (term._wraps_function and term.cutoff is None) or isinstance(innermost(term), OwnResults)
+        self._joins = not has_kernels and not is_whole
         self._most_atoms = _ATOMS_PER_KERNEL_CALL if has_kernels else _ATOMS_PER_TORCH_CALL
         self._calculators: dict[tuple[int, bool], MLPotCalculator] = {}
 
-    def __call__(self, frames: Sequence[Atoms]) -> list[Prediction]:
+    def __call__(self, frames: Sequence[Atoms]) -> list[Prediction | MLPotError]:
         # Frames that can share a call: are they molecules to be spread out, and do they have charges?
         kinds: dict[tuple[bool, bool], list[int]] = {}
         for index, atoms in enumerate(frames):
             kind = self._spreads and True not in atoms.pbc.tolist(), "initial_charges" in atoms.arrays
             kinds.setdefault(kind, []).append(index)
-        found: dict[int, Prediction] = {}
+        found: dict[int, Prediction | MLPotError] = {}
         for (spread, _), indices in kinds.items():
             groups = in_groups((frames[index] for index in indices), self._most_atoms, len)
             predictions = [each for group in groups for each in self._predict(group, spread)]
             found.update(zip(indices, predictions, strict=True))
         return [found[index] for index in range(len(frames))]
 
-    def _predict(self, group: list[Atoms], spread: bool) -> list[Prediction]:
-        if len(group) == 1 or not (spread or self._joins):
-            return [self._alone(atoms) for atoms in group]
-        return self._spread_out(group) if spread else self._joined(group)
+    def _predict(self, group: list[Atoms], spread: bool) -> Sequence[Prediction | MLPotError]:
+        if len(group) == 1 or spread or self._joins:
+            try:
+                if len(group) == 1:
+                    return [self._alone(group[0])]
+                return self._spread_out(group) if spread else self._joined(group)
+            except (CompileError, OSError):
+                # No frame's fault. A wrapped function's own errors come as neither.
+                raise
+            except Exception as error:
+                # Users' models can raise anything. The frames that are to blame show when each goes alone.
+                if len(group) == 1:
+                    return [as_error(error)]
+        return [self._predict([atoms], spread)[0] for atoms in group]
 
     def _results(self, atoms: Atoms, wants_stress: bool) -> dict:
         # Kernels have a lone element built in, and would be made again whenever the next frame had another.

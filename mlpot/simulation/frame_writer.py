@@ -1,12 +1,13 @@
 """Writing frames one after another, to a file that appears only once it is whole."""
 
+import glob
+import io
 import json
-import os
 import re
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,6 +21,7 @@ from ase.stress import voigt_6_to_full_3x3_stress
 
 from mlpot.datasets.formats.common import plain_name
 from mlpot.errors import InputError
+from mlpot.files import naming_errors, publish
 
 _IN_TRAJ = {"numbers", "positions", "masses", "tags", "momenta", "initial_magmoms", "initial_charges"}
 _LAYOUT = ("lattice", "properties", "pbc")
@@ -66,24 +68,81 @@ def _write_with_ase(path: Path, atoms: Atoms, kind: str) -> None:
 
 @contextmanager
 def writing_frames(path: str) -> Iterator[Write]:
-    """Formats other than those of `holds_labels` take one frame. An exception leaves `path` as it was."""
-    target = Path(path).resolve()
+    """Formats other than those of `holds_labels` take one frame. An earlier file is kept as a backup.
+
+    An exception leaves `path` as it was. Labelled frames then stay in a partial file, which a warning names.
+    """
     # Visible, and of the same format, since it is what remains after a kill.
-    partial = target.with_name(f"partial-{uuid.uuid4().hex[:8]}-{Path(path).name}")
+    partial = Path(path).resolve().with_name(f"partial-{uuid.uuid4().hex[:8]}-{Path(path).name}")
+    count = labelled = 0
+
+    def write(atoms: Atoms) -> None:
+        nonlocal count, labelled
+        with naming_errors(path):
+            add(atoms)
+        count, labelled = count + 1, labelled + (atoms.calc is not None)
+
     try:
-        if _is_xyz(partial):
-            with open_with_compression(str(partial), "wb") as stream:
-                yield lambda atoms: stream.write(_extended_xyz(atoms).encode(errors="replace"))
-        elif holds_labels(path):
-            with ase.io.Trajectory(partial, "w") as trajectory:
-                yield lambda atoms: trajectory.write(_noting_lost_arrays(atoms))
+        with ExitStack() as stack:
+            with naming_errors(path):
+                add, close = _opened(partial, path)
+            stack.callback(naming_errors(path)(close))
+            yield write
+        with naming_errors(path):
+            publish(partial, path, keep_earlier=True)
+    except BaseException:
+        if labelled:
+            warnings.warn(f"the work so far, up to frame {count - 1:,}, is in {partial}", stacklevel=1)
         else:
-            yield lambda atoms: _write_with_ase(partial, atoms, _ase_format(path))
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+            partial.unlink(missing_ok=True)
+        raise
+    _remove_beginnings(path)
+
+
+def _opened(partial: Path, path: str) -> tuple[Write, Callable[[], None]]:
+    """How to add a frame, and how to close the file."""
+    if _is_xyz(partial) and plain_name(partial) == partial:
+        plain = partial.open("xb", buffering=0)
+        return lambda atoms: _append_whole(plain, xyz_bytes(atoms)), plain.close
+    if _is_xyz(partial):
+        stream = open_with_compression(str(partial), "wb")
+        return lambda atoms: stream.write(xyz_bytes(atoms)), stream.close
+    if holds_labels(path):
+        trajectory = ase.io.Trajectory(partial, "w")
+        return lambda atoms: trajectory.write(_noting_lost_arrays(atoms)), trajectory.close
+    return lambda atoms: _write_with_ase(partial, atoms, _ase_format(path)), lambda: None
+
+
+def _append_whole(stream: io.FileIO, content: bytes) -> None:
+    """All or nothing, so that a full disk leaves a file that can be read."""
+    start, rest = stream.tell(), memoryview(content)
+    try:
+        while rest:
+            rest = rest[stream.write(rest) :]
+    except BaseException:
+        stream.truncate(start)
+        raise
+
+
+def _remove_beginnings(path: str) -> None:
+    """The partial files of earlier runs, if the finished one holds all that is in them."""
+    target = Path(path).resolve()
+    for partial in target.parent.glob(f"partial-{'[0-9a-f]' * 8}-{glob.escape(Path(path).name)}"):
+        with suppress(OSError):
+            with partial.open("rb") as earlier, target.open("rb") as whole:
+                blocks = iter(lambda stream=earlier: stream.read(1 << 20), b"")
+                is_held = all(block == whole.read(len(block)) for block in blocks)
+            if is_held:
+                partial.unlink()
+
+
+def with_uncertainties(atoms: Atoms, uncertainties: np.ndarray | None, path: str) -> Atoms:
+    """The same `atoms`, now with as much of them as the format of `path` holds."""
+    if uncertainties is not None:
+        atoms.info["uncertainty"] = uncertainties.max()
+        if _is_xyz(Path(path)):
+            atoms.arrays["uncertainties"] = uncertainties
+    return atoms
 
 
 def _noting_lost_arrays(atoms: Atoms) -> Atoms:
@@ -92,7 +151,7 @@ def _noting_lost_arrays(atoms: Atoms) -> Atoms:
     return atoms
 
 
-def _extended_xyz(atoms: Atoms) -> str:
+def xyz_bytes(atoms: Atoms) -> bytes:
     """ASE's own writer keeps eight decimals, and lets a line break in the info break the file."""
     results = {} if atoms.calc is None else atoms.calc.results
     arrays = {"species": np.array(atoms.get_chemical_symbols()), "pos": atoms.positions} | _move_mask(atoms)
@@ -109,7 +168,7 @@ def _extended_xyz(atoms: Atoms) -> str:
     fields |= {"Properties": ":".join(layout), **info, "pbc": atoms.pbc}
     comment = " ".join(f"{_key(key)}={_quoted(_value(value))}" for key, value in fields.items())
     lines = map(" ".join, zip(*map(_rows, tables.values()), strict=True))
-    return "\n".join([str(len(atoms)), comment, *lines, ""])
+    return "\n".join([str(len(atoms)), comment, *lines, ""]).encode(errors="replace")
 
 
 def _move_mask(atoms: Atoms) -> dict[str, np.ndarray]:

@@ -11,8 +11,11 @@ from typing import Any
 from tqdm import tqdm
 
 from mlpot.errors import InputError
+from mlpot.potential import Potential
+from mlpot.serving import CompileMode
 from mlpot.simulation.batching import BatchPredictor, in_groups
-from mlpot.simulation.frame_writer import writing_frames
+from mlpot.simulation.frame_writer import holds_labels, require_format_for, writing_frames
+from mlpot.simulation.label_store import LabelStore
 from mlpot.simulation.relaxation import ATOMS_IN_LOCKSTEP, Goal, Relaxation, relax_together
 from mlpot.simulation.unlabelled import Frame
 
@@ -23,7 +26,8 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 class Outcome:
     """How many frames ended in each way, and the first that did."""
 
-    def __init__(self) -> None:
+    def __init__(self, store: LabelStore) -> None:
+        self.store = store
         self.counts: Counter[str] = Counter()
         self.signal = 0  # the one that stopped the run
         self._first: dict[str, str] = {}
@@ -53,13 +57,32 @@ class Outcome:
 
 
 def relax_to_file(
-    frames: Iterable[Frame], count: int, predictor: BatchPredictor, goal: Goal, path: str
+    frames: Iterable[Frame],
+    count: int,
+    potential: Potential,
+    goal: Goal,
+    path: str,
+    compile: CompileMode = "auto",
 ) -> Outcome:
-    """After Ctrl-C or SIGTERM, the frames that remain are written as they are. If all fail, it raises."""
-    outcome, stop = Outcome(), _Stop()
+    """After Ctrl-C or SIGTERM, the frames that remain are written as they are. If all fail, it raises.
+
+    An ASE calculator's results are kept until all frames have converged, and a later run retraces its steps
+    from them.
+    """
+    if not holds_labels(path):
+        if count > 1:
+            raise InputError(f"cannot write {count:,} structures to {path}: use .xyz or .traj")
+        frames = list(frames)
+        require_format_for(path, frames[0].atoms)
+    outcome, stop = Outcome(LabelStore(f"{path}.steps")), _Stop()
+    predictor = BatchPredictor(
+        potential, compile, wants_stress=goal.pressure is not None, store=outcome.store
+    )
+    # One after another, a calculator can also start each step from its last solution.
+    most_atoms = 1 if predictor.is_slow else ATOMS_IN_LOCKSTEP
     bar = tqdm(total=count, unit="frame", disable=None, leave=False, miniters=0)
     with stop.listening(), bar, writing_frames(path) as write:
-        for group in in_groups(frames, ATOMS_IN_LOCKSTEP, lambda frame: len(frame.atoms)):
+        for group in in_groups(frames, most_atoms, lambda frame: len(frame.atoms)):
             relaxations = [Relaxation(frame.atoms, goal) for frame in group]
             after_step = partial(_show, bar, outcome.counts.total() + len(group))
             stop.attempt(partial(relax_together, relaxations, predictor, after_step))
@@ -69,6 +92,8 @@ def relax_to_file(
         if outcome.counts["failed"] == outcome.counts.total():
             raise InputError(outcome.problem())
     outcome.signal = stop.signal if outcome.counts["interrupted"] else 0
+    if predictor.is_slow and not outcome.problem():
+        outcome.store.path.unlink(missing_ok=True)
     return outcome
 
 

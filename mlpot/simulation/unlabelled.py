@@ -71,6 +71,7 @@ def _make_plain(atoms: Atoms, length: float) -> None:
                 warnings.warn(f"the file's lengths are in {stated}, whatever units were given", stacklevel=1)
         elif _RESULT.search(key):
             del atoms.info[key]
+    atoms.info.pop("predict_error", None)
     atoms.positions *= length
     atoms.cell.array *= length
     for name in ("charges", "charge"):

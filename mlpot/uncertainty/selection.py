@@ -1,6 +1,8 @@
 """Picking frames that are uncertain, and unlike each other."""
 
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +10,7 @@ from ase import Atoms
 
 from mlpot.batch import Batch
 from mlpot.calculator import MLPotCalculator
-from mlpot.datasets.samples import naming
+from mlpot.errors import InputError
 from mlpot.networks.basis import envelope, radial_basis
 
 # An atom counts in its frame's summary with this power of its uncertainty, so that one odd site in a large
@@ -18,29 +20,86 @@ _EMPHASIS = 4
 _SAME = 1e-3
 # For a committee without a network: Å, and the number of radial functions.
 _RADIUS, _RADIAL = 5.0, 12
+_FAILURES_TO_NAME = 10
 
 
 class Scores(NamedTuple):
+    indices: np.ndarray  # (frames,) of those that could be scored, among all
     uncertainties: np.ndarray  # (frames,) eV/Å: the largest of any atom
     summaries: np.ndarray  # (frames, width): the descriptors of the most uncertain atoms, averaged
+    failures: list[str]  # of the others: the place and the cause
+
+
+class Pick(NamedTuple):
+    atoms: Atoms  # with `source_file` and `source_frame` in its info
+    place: str
+    uncertainties: np.ndarray  # (atoms,) eV/Å
+
+
+def select_frames(
+    calculator: MLPotCalculator,
+    read: Callable[[], Iterable[tuple[Atoms, str]]],
+    count: int,
+    most_uncertainty: float = np.inf,
+) -> tuple[list[Pick], int]:
+    """The frames most worth labelling, best first, and how many there were to choose from.
+
+    `read` gives the frames with their places. It is called twice, since a trajectory need not fit in memory.
+    A frame that the potential cannot take, such as one with a NaN, is named in a warning and passed over.
+    """
+    if "uncertainties" not in calculator.implemented_properties:
+        raise InputError(calculator._why_missing("uncertainties"))
+    scores = score_frames(calculator, read())
+    if not len(scores.indices):
+        raise InputError(
+            scores.failures[0] + ". No other frame can be used either" * (len(scores.failures) > 1)
+        )
+    for failure in scores.failures[:_FAILURES_TO_NAME]:
+        warnings.warn(f"passed over {failure}", stacklevel=2)
+    if len(scores.failures) > _FAILURES_TO_NAME:
+        warnings.warn(f"passed over {len(scores.failures):,} such frames in all", stacklevel=2)
+    picked = [int(scores.indices[k]) for k in islice(in_order_of_worth(scores, most_uncertainty), count)]
+    if not picked:
+        least = scores.uncertainties.min()
+        raise InputError(f"every frame is above --max-uncertainty: the least uncertain has {least:.3g} eV/Å")
+    if len(picked) < count:
+        warnings.warn(f"only {len(picked)} distinct frames could be picked", stacklevel=2)
+    wanted = set(picked)
+    frames = {k: frame for k, frame in enumerate(islice(read(), max(picked) + 1)) if k in wanted}
+    if len(frames) < len(picked):
+        raise InputError("the structures changed while they were being read")
+    return [_pick(calculator, *frames[k]) for k in picked], len(scores.indices) + len(scores.failures)
+
+
+def _pick(calculator: MLPotCalculator, atoms: Atoms, place: str) -> Pick:
+    file, _, number = place.rpartition(", frame ")
+    marked = atoms.copy()
+    marked.info |= {"source_file": file, "source_frame": int(number)}
+    return Pick(marked, place, calculator.get_property("uncertainties", atoms))
 
 
 def score_frames(calculator: MLPotCalculator, frames: Iterable[tuple[Atoms, str]]) -> Scores:
     """`frames` come with the words that say where they are from. None of them is kept."""
-    largest, summaries = [], []
+    indices, largest, summaries, failures = [], [], [], []
     # Less these, a summary tells what the uncertain atoms' surroundings are like, not only their element.
     references: dict[int, np.ndarray] = {}
-    for atoms, place in frames:
-        with naming([place]):
+    for index, (atoms, place) in enumerate(frames):
+        try:
             uncertainties = calculator.get_property("uncertainties", atoms)
             descriptors = _descriptors(calculator, atoms)
+            if not np.isfinite(uncertainties.sum() + descriptors.sum()):
+                raise InputError("its uncertainty is NaN or infinite")
+        except InputError as error:
+            failures.append(f"{place}: {error}")
+            continue
         for number in np.unique(atoms.numbers):
             members = atoms.numbers == number
             descriptors[members] -= references.setdefault(number, descriptors[members].mean(0))
+        indices.append(index)
         largest.append(uncertainties.max())
         weights = (uncertainties / largest[-1]) ** _EMPHASIS if largest[-1] else None
         summaries.append(np.average(descriptors, axis=0, weights=weights).astype(np.float32))
-    return Scores(np.array(largest), np.array(summaries))
+    return Scores(np.array(indices), np.array(largest), np.array(summaries), failures)
 
 
 def _descriptors(calculator: MLPotCalculator, atoms: Atoms) -> np.ndarray:
@@ -52,7 +111,7 @@ def _descriptors(calculator: MLPotCalculator, atoms: Atoms) -> np.ndarray:
 
 
 def in_order_of_worth(scores: Scores, most_uncertainty: float = np.inf) -> Iterator[int]:
-    """Indices of frames: the most uncertain, then each time the most uncertain after a discount for likeness.
+    """Rows of `scores`: the most uncertain, then each time the most uncertain after a discount for likeness.
 
     The discount is the square of the distance to a frame already picked, over a radius at which frames
     count as unrelated. Copies of a picked frame never come, nor frames above `most_uncertainty`.

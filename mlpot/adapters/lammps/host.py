@@ -5,8 +5,10 @@ import os
 import sys
 import traceback
 from contextlib import suppress
-from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_int, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any
+
+import numpy as np
 
 from mlpot.errors import MLPotError
 
@@ -48,6 +50,16 @@ class Host:
     @property
     def ranks(self) -> int:
         return self._ask("setting", "world_size", c_int)
+
+    @property
+    def masses(self) -> list[float]:
+        """Of each atom type, in u. There are none where each atom has a mass of its own."""
+        masses = self._ask("atom", "mass", POINTER(c_double))
+        return masses[1 : self._ask("setting", "ntypes", c_int) + 1] if masses else []
+
+    def types(self, count: int) -> np.ndarray:
+        """Of this rank's first `count` atoms, which its ghosts follow."""
+        return np.ctypeslib.as_array(self._ask("atom", "type", POINTER(c_int)), (count,))
 
     def atom_ids(self, indices: list[int]) -> list[int]:
         """What the user's files call the atoms that this rank has at these indices."""

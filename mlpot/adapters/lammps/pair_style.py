@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from ase.data import chemical_symbols
 
+from mlpot.adapters.lammps.atom_types import require_matching_masses
 from mlpot.adapters.lammps.eager import EagerRunner
 from mlpot.adapters.lammps.host import Host, stop_other_ranks
 from mlpot.adapters.lammps.suitability import admit, require_elements, require_local
@@ -20,6 +21,7 @@ from mlpot.stepping.given_pairs import GivenPairs, GivenPairsRunner
 from mlpot.terms.offsets import Offsets
 
 _ATOMS_TO_NAME = 10
+_ONLY_IN_KOKKOS = ("update_pair_forces_gpu", "forward_exchange")
 
 
 class _Term:
@@ -97,6 +99,11 @@ class PairStyle:
             raise error.with_traceback(None) if isinstance(error, MLPotError) else error from None
 
     def _start(self, data: Any) -> None:
+        # Its arrays have other types and may be on a GPU, and each atom's energy cannot be assigned.
+        if "kokkos" in type(data).__module__ or any(hasattr(data, name) for name in _ONLY_IN_KOKKOS):
+            raise InputError(
+                "mlpot cannot run as KOKKOS's pair style, mliap/kk: start LAMMPS without `-k on` and `-sf kk`"
+            )
         self._host = Host.behind(data)
         if self._host is None:
             warnings.warn("this LAMMPS does not tell its units: they must be `units metal`", stacklevel=2)
@@ -129,6 +136,10 @@ class PairStyle:
         if (present > self._admitted).any():
             elements = np.flatnonzero(present | self._admitted)
             require_elements(self._potential, elements.tolist())
+            if self._host is not None and (masses := self._host.masses):
+                kinds, firsts = np.unique(self._host.types(len(numbers)), return_index=True)
+                named = {int(k): int(z) for k, z in zip(kinds, numbers[firsts], strict=True) if z > 0}
+                require_matching_masses(masses, named, self._potential.elements or elements.tolist())
             for term in self._terms:
                 term.admit(elements)
             self._admitted |= present

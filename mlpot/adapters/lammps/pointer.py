@@ -1,10 +1,10 @@
 """The pickle that LAMMPS requires. It holds where the model file is, and nothing of the model."""
 
 import gc
+import hashlib
 import io
 import os
 import pickle
-import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -30,9 +30,10 @@ def write_pointer(path: Path, model: Path, *, trust_code: bool, dtype: str | Non
         relative_model=os.path.relpath(model.parent.resolve() / model.name, path.resolve().parent),
         trust_code=trust_code,
         dtype=dtype,
-        token=uuid.uuid4().hex,
     )
-    write_atomically(path, pickle.dumps(pointer, protocol=4))
+    # The same for the same pickle, so that writing that again leaves no backup.
+    pointer["token"] = hashlib.sha256(repr(pointer).encode()).hexdigest()[:32]
+    write_atomically(path, pickle.dumps(pointer, protocol=4), keep_earlier=True)
 
 
 def follow(pointer: dict[str, Any]) -> Path:

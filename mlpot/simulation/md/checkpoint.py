@@ -4,7 +4,7 @@ import hashlib
 import io
 import json
 import zipfile
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from mlpot.files import write_atomically
 from mlpot.simulation.md.records import Mark, RunFiles
 from mlpot.simulation.md.settings import Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Checkpoint:
     # To tell whether a function's code, or a file that it reads, has changed since.
     energy: float
     forces: np.ndarray  # (atoms, 3) eV/Å
+    departures: dict[str, str] = field(default_factory=dict)  # the warnings of `SurroundingsWatch`
 
 
 def fingerprint(atoms: Atoms) -> str:
@@ -50,7 +51,7 @@ def fingerprint(atoms: Atoms) -> str:
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
-    description = {field.name: getattr(checkpoint, field.name) for field in fields(checkpoint)}
+    description = {each.name: getattr(checkpoint, each.name) for each in fields(checkpoint)}
     arrays = {"forces": description.pop("forces"), **description.pop("state")}
     description |= {"format_version": FORMAT_VERSION, "written_by": __version__}
     text = json.dumps(description, default=asdict)
@@ -59,12 +60,19 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     write_atomically(path, content.getvalue())
 
 
-def stored_run(files: RunFiles) -> Checkpoint | None:
-    """None where no run has begun, so that a queue's script can ask for a restart from the first."""
-    if files.restart.exists():
+def stored_run(files: RunFiles, *, restart: bool, overwrite: bool) -> Checkpoint | None:
+    """What to go on from. A restart where no run has begun is none, so a queue's script can always ask."""
+    if restart and files.restart.exists():
         return read_checkpoint(files.restart)
-    for path in files.existing():
-        raise InputError(f"cannot continue, since there is no {files.restart}. --overwrite replaces {path}.")
+    for path in () if overwrite else files.existing():
+        if restart:
+            raise InputError(
+                f"cannot continue, since there is no {files.restart}. --overwrite replaces {path}."
+            )
+        raise InputError(
+            f"{path} exists: add --restart to continue that run or --overwrite to replace it, or give "
+            "another --output"
+        )
     return None
 
 

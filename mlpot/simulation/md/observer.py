@@ -13,9 +13,11 @@ from mlpot.errors import InputError, MLPotError
 from mlpot.simulation.md.ensembles import conserved_energy
 from mlpot.simulation.md.settings import DEFAULT_MAX_UNCERTAINTY, Settings
 from mlpot.simulation.md.start import RIGID_BONDS, constraint_names
+from mlpot.simulation.md.surroundings import GRAMS_PER_CM3
 
 _RECENT_STEPS, _RECENT_ATOMS = 20, 2_000_000
-_GRAMS_PER_CM3 = 1e27 / units.kg
+# A failure is put down to the barostat if the volume has changed by this factor.
+_RUNAWAY = 10.0
 
 
 class TooUncertain(MLPotError):
@@ -47,7 +49,7 @@ class Observer:
             raise InputError(
                 "--max-uncertainty needs an uncertainty: a network from mlpot fit, or several models"
             )
-        self._has_pressure = _has_pressure(atoms)
+        self._has_pressure, self._first_cell = _has_pressure(atoms), atoms.cell.array.copy()
         self._kinetic_energy = self.temperature = 0.0
         self._recent: deque[tuple[int, np.ndarray, np.ndarray, np.ndarray]] = deque(
             maxlen=max(2, min(_RECENT_STEPS, _RECENT_ATOMS // len(atoms)))
@@ -76,6 +78,24 @@ class Observer:
                 )
         self._recent.append((step, arrays["positions"].copy(), momenta.copy(), self._atoms.cell.array.copy()))
 
+    def runaway_cell(self) -> str | None:
+        """After a failure: what the barostat has done, if the cell is nothing like that of the start."""
+        if self._settings.ensemble != "npt":
+            return None
+        cells = np.array([self._first_cell, self._recent[-1][3], self._atoms.cell.array])
+        with np.errstate(all="ignore"):
+            volumes, lengths = abs(np.linalg.det(cells)), np.linalg.norm(cells, axis=2)
+            ratios = np.c_[volumes / volumes[0], lengths / lengths[0]]
+        if ((ratios > 1 / _RUNAWAY) & (ratios < _RUNAWAY)).all():
+            return None
+        last = 2 if 0 < volumes[2] < math.inf else 1
+        return (
+            f"the cell ran away at a pressure of {self._settings.pressure:g} GPa, from a volume of "
+            f"{volumes[0]:.4g} Å³ to {volumes[last]:.3g}, with edges of "
+            + ", ".join(f"{length:.3g}" for length in lengths[last])
+            + " Å"
+        )
+
     def _uncertainties(self) -> np.ndarray:
         return self._atoms.calc.get_property("uncertainties", self._atoms)
 
@@ -96,7 +116,7 @@ class Observer:
         if self._has_pressure:
             volume, stress = abs(np.linalg.det(atoms.cell.array)), atoms.calc.get_property("stress", atoms)
             row["pressure_GPa"] = (2 * kinetic / volume - stress[:3].sum()) / 3 / units.GPa
-            row["volume_A3"], row["density_g_per_cm3"] = volume, self._mass / volume * _GRAMS_PER_CM3
+            row["volume_A3"], row["density_g_per_cm3"] = volume, self._mass / volume * GRAMS_PER_CM3
         if self._has_uncertainty:
             row["uncertainty_eV_per_A"] = self._uncertainties().max()
         return row

@@ -9,13 +9,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import filelock
 from ase import Atoms
 from ase.io.trajectory import Trajectory
 
 from mlpot.errors import InputError
-from mlpot.files import remove_leftovers, require_output, write_atomically
-from mlpot.simulation.frame_writer import _extended_xyz
+from mlpot.files import naming_errors, remove_leftovers, require_output, write_atomically
+from mlpot.simulation.frame_writer import xyz_bytes
+from mlpot.simulation.outputs import claimed
 
 _FORMATS = (".traj", ".xyz", ".extxyz")
 # A .traj file starts with its count of frames and the place of their index, which every new frame rewrites.
@@ -38,31 +38,22 @@ class RunFiles:
             for ending in (suffix, f".last{suffix}", f".uncertain{suffix}", ".csv", ".png", ".restart")
         )
         self._all = [self.restart, self.trajectory, self.log, self.plot, self.last, self.uncertain]
-        self._lock = path.with_name(f".{stem}.lock")
 
     def existing(self) -> list[Path]:
         return [path for path in self._all if path.exists()]
 
     @contextmanager
-    def claimed(self, inputs: Sequence[str | Path]) -> Iterator[None]:
-        """Check that they can be written, and keep out a second process, such as a requeued job."""
+    def claimed(self, inputs: Sequence[str | Path], command: object = None) -> Iterator[None]:
+        """Check that they can be written, and keep out a second process, such as a requeued job.
+
+        `command` is as `outputs.claimed` takes it.
+        """
         for path in self._all:
             require_output(path, inputs)
-        lock = filelock.FileLock(self._lock, timeout=0)
-        try:
-            # Some cluster file systems have no locks.
-            with suppress(NotImplementedError):
-                lock.acquire()
-        except filelock.Timeout as error:
-            raise InputError(f"another process is writing {self.trajectory}") from error
-        try:
+        with claimed(self.trajectory, command, lock_name=self.restart.stem):
             for path in self._all:
                 remove_leftovers(path)
             yield
-        finally:
-            with suppress(OSError):
-                self._lock.unlink()
-            lock.release()
 
 
 @dataclass(frozen=True)
@@ -91,7 +82,7 @@ def checked_mark(path: Path, mark: Mark) -> Mark:
 
 
 def _mark_of(path: Path) -> Mark:
-    with path.open("r+b") as stream:
+    with naming_errors(path), path.open("r+b") as stream:
         # On the disk before the checkpoint that counts on it.
         os.fsync(stream.fileno())
         header = stream.read(_TRAJ_HEADER if path.suffix == ".traj" else 0).hex()
@@ -116,7 +107,7 @@ def _ending(path: Path, size: int, header: str) -> str:
 
 def _cut_back(path: Path, mark: Mark) -> None:
     path.touch()
-    with path.open("r+b") as stream:
+    with naming_errors(path), path.open("r+b") as stream:
         # The header first, so that the file is whole at every moment.
         stream.write(bytes.fromhex(mark.header))
         stream.flush()
@@ -133,41 +124,44 @@ class Records:
         self._log = files.log.open("a", encoding="ascii", newline="")
         self._binary = files.trajectory.suffix == ".traj"
         self._frames = Trajectory(files.trajectory, "a") if self._binary else files.trajectory.open("ab")
-        if marks["log"].size == 0:
-            self._log.write(",".join(columns) + "\n")
+        self._rows = [",".join(columns) + "\n"] * (marks["log"].size == 0)
 
     def add_row(self, values: Iterable[float]) -> None:
-        self._log.write(",".join([f"{value:.14g}" for value in values]) + "\n")
+        """It is written at the next `flush`."""
+        self._rows.append(",".join([f"{value:.14g}" for value in values]) + "\n")
 
     def add_frame(self, frame: Atoms) -> None:
-        if self._binary:
-            self._frames.write(frame)
-        else:
-            self._frames.write(_as_text([frame]))
-            self._frames.flush()
+        with naming_errors(self._files.trajectory):
+            if self._binary:
+                self._frames.write(frame)
+            else:
+                self._frames.write(xyz_bytes(frame))
+                self._frames.flush()
 
     def flush(self) -> None:
-        self._log.flush()
+        rows, self._rows = self._rows, []
+        with naming_errors(self._files.log):
+            self._log.write("".join(rows))
+            self._log.flush()
 
     def marks(self) -> dict[str, Mark]:
         self.flush()
         return {"log": _mark_of(self._files.log), "trajectory": _mark_of(self._files.trajectory)}
 
     def close(self) -> None:
-        self._log.close()
-        self._frames.close()
+        with naming_errors(self._files.trajectory):
+            self._frames.close()
+        with naming_errors(self._files.log), self._log:
+            self.flush()
 
 
-def write_frames(path: Path, frames: Sequence[Atoms]) -> None:
+def write_frames(path: Path, frames: Sequence[Atoms], *, keep_earlier: bool = False) -> None:
     """A whole file, atomically."""
-    if path.suffix != ".traj":
-        return write_atomically(path, _as_text(frames))
     content = io.BytesIO()
-    writer = Trajectory(content, "w")
-    for frame in frames:
-        writer.write(frame)
-    write_atomically(path, content.getvalue())
-
-
-def _as_text(frames: Sequence[Atoms]) -> bytes:
-    return "".join(map(_extended_xyz, frames)).encode(errors="replace")
+    if path.suffix == ".traj":
+        writer = Trajectory(content, "w")
+        for frame in frames:
+            writer.write(frame)
+    else:
+        content.writelines(map(xyz_bytes, frames))
+    write_atomically(path, content.getvalue(), keep_earlier=keep_earlier)

@@ -1,9 +1,11 @@
 """One run, from its first step or its checkpoint to its end."""
 
+import math
 import signal
 import sys
 import time
 import warnings
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -12,26 +14,44 @@ import numpy as np
 from ase import Atoms
 
 from mlpot.errors import InputError, MLPotError
+from mlpot.networks.base import TrainingRange, training_range
+from mlpot.placement import dtype_name
+from mlpot.potential import Potential
 from mlpot.simulation.md import ensembles, report
 from mlpot.simulation.md.checkpoint import Checkpoint, fingerprint, write_checkpoint
 from mlpot.simulation.md.observer import Observer, TooUncertain
 from mlpot.simulation.md.records import Mark, Records, RunFiles, checked_mark, write_frames
 from mlpot.simulation.md.settings import Settings, continued_settings, new_settings
 from mlpot.simulation.md.signals import StopRequest
+from mlpot.simulation.md.speed import Stopwatch
 from mlpot.simulation.md.start import has_velocities, moving_copy, set_in_motion
+from mlpot.simulation.md.surroundings import SurroundingsWatch
 
 _PROGRESS_SECONDS = 0.5
 # Between a checkpoint's forces and the restart's. It leaves room for a self-consistent loop's tolerance.
 _SAME_FORCES = {"float64": 1e-5, "float32": 2e-3}
+_NO_PRESSURE = (
+    "the model was trained with no stress labels and at no more than one volume, so its pressure may be "
+    "off by many GPa, and this run's density with it"
+)
 
 
 @dataclass(frozen=True)
 class Source:
-    """A calculator, and what a restart knows it by."""
+    """A calculator, what a restart knows it by, and what its models were trained on."""
 
     calculator: Any
     identity: Any
     dtypes: list[str]
+    cutoff: float = math.inf  # Å, the largest of any term
+    ranges: Sequence[TrainingRange] = ()
+
+    @classmethod
+    def of(cls, potentials: Sequence[Potential], calculator: Any, identity: Any) -> "Source":
+        terms = [term for potential in potentials for term in potential.terms]
+        ranges = [*dict.fromkeys(filter(None, map(training_range, potentials)))]
+        cutoff = max(term.cutoff or math.inf for term in terms)
+        return cls(calculator, identity, [dtype_name(term.dtype) for term in terms], cutoff, ranges)
 
 
 class Run:
@@ -40,6 +60,7 @@ class Run:
     Args:
         given: The settings that the user has typed.
         checkpoint: To go on from; or None, to replace any earlier run.
+        began: When the start-up did, by `time.monotonic()`, if that was earlier.
     """
 
     def __init__(
@@ -49,9 +70,12 @@ class Run:
         given: dict[str, Any],
         files: RunFiles,
         checkpoint: Checkpoint | None,
+        began: float | None = None,
     ) -> None:
+        self._stopwatch = Stopwatch(source.calculator, began)
         self._source, self._files, self._is_new = source, files, checkpoint is None
         self.atoms = atoms = moving_copy(structure)
+        self._saved = None if checkpoint is None else checkpoint.step
         self._fingerprint = fingerprint(structure)
         if checkpoint is None:
             self.settings: Settings = new_settings(given, atoms.get_masses().min())
@@ -65,12 +89,17 @@ class Run:
         # With the structure in the seed, a run from another's last frame does not repeat its noise.
         self._random = np.random.default_rng([self.settings.seed, int(self._fingerprint, 16)])
         atoms.calc = source.calculator
+        self._stopwatch.lap(0)
         atoms.get_forces()
+        self._stopwatch.lap(0)
         if self.settings.ensemble == "npt":
             ensembles.require_barostat(atoms, self.settings)
         set_in_motion(atoms, self.settings, self._random)
         self._integrator = ensembles.integrator_for(atoms, self.settings, self._random)
         self._observer = Observer(self._integrator, self.settings)
+        self._stopwatch.lap(0)
+        self._watch = SurroundingsWatch(atoms, source.cutoff, source.ranges, self.settings.ensemble == "npt")
+        self._stopwatch.lap(0)
         self.step, self._marks = 0, {"log": Mark(), "trajectory": Mark()}
         if checkpoint is not None:
             self._resume(checkpoint)
@@ -78,6 +107,9 @@ class Run:
             self._observer.check(self.step)
         except MLPotError as error:
             raise InputError(f"at step {self.step}, before any new one: {error}") from error
+        self._stopwatch.lap(0)
+        lacks_pressure = not all(known.fixes_pressure for known in source.ranges)
+        self._doubts = [_NO_PRESSURE] * (self.settings.ensemble == "npt" and lacks_pressure)
 
     def _require_same_inputs(self, checkpoint: Checkpoint) -> None:
         differences = {
@@ -109,7 +141,7 @@ class Run:
                 f"the potential has changed since {self._files.restart} was written: its energy there by "
                 f"{energy_change:.3g} eV, and its forces by up to {force_change:.3g} eV/Å"
             )
-        self.step = checkpoint.step
+        self.step, self._watch.found = checkpoint.step, dict(checkpoint.departures)
         self._marks = {
             name: checked_mark(getattr(self._files, name), checkpoint.marks[name]) for name in self._marks
         }
@@ -132,33 +164,47 @@ class Run:
             state=ensembles.state_of(self._integrator),
             energy=energy,
             forces=forces,
+            departures=self._watch.found,
         )
         write_checkpoint(self._files.restart, checkpoint)
+        self._saved = self.step
 
     def finish(self) -> signal.Signals | None:
         """Step to the end and report. Gives the signal that cut it short, if one did. Raises on a failure."""
-        files, first, start = self._files, self.step, time.monotonic()
+        files, first = self._files, self.step
         print(report.heading(self.atoms, self.settings, first), flush=True)
-        with StopRequest() as stop:
-            error = self._record(stop)
-            speed = report.ns_per_day((self.step - first) * self.settings.timestep, time.monotonic() - start)
-            frames = self._observer.recent_frames() if error else [self._observer.frame(self.step)]
-            write_frames(files.last, frames)
-            if isinstance(error, TooUncertain):
-                write_frames(files.uncertain, [self._observer.frame(self.step + 1)])
-            log = report.read_log(files.log)
-            report.write_plot(log, self.settings, len(self.atoms), files.plot)
+        for doubt in self._doubts:
+            warnings.warn(doubt, stacklevel=2)
+        try:
+            with StopRequest() as stop:
+                error = self._record(stop)
+                frames = self._observer.recent_frames() if error else [self._observer.frame(self.step)]
+                write_frames(files.last, frames)
+                if isinstance(error, TooUncertain):
+                    write_frames(files.uncertain, [self._observer.frame(self.step + 1)], keep_earlier=True)
+                log = report.read_log(files.log)
+                report.write_plot(log, self.settings, len(self.atoms), files.plot)
+        except OSError as failure:
+            if self._saved is None:
+                raise
+            raise MLPotError(f"{failure}. --restart goes on from step {self._saved:,}") from failure
+        doubts = [f"Warning: {doubt}" for doubt in (*self._doubts, *self._watch.found.values())]
         # Ctrl-C also reaches a compiler or a wrapped program, whose failure is then no news.
-        if stop.signal and self.step < self.settings.steps:
+        is_stopped = stop.signal and self.step < self.settings.steps
+        if (is_stopped or error) and doubts:
+            print("\n".join(doubts), flush=True)
+        if stop.signal and is_stopped:
             cause = "Ctrl-C" if stop.signal == signal.SIGINT else stop.signal.name
             print(f"Stopped by {cause} at step {self.step}. Add --restart to continue.", file=sys.stderr)
             return stop.signal
         if error:
             raise MLPotError(self._failure(error, frames[0].info["step"])) from error
-        print(f"Made {self.step - first:,} steps at {speed}" if self.step > first else "No steps were left")
-        for line in report.summary(log, self.settings, len(self.atoms)):
+        print(f"Made {self.step - first:,} steps" if self.step > first else "No steps were left")
+        for line in (*report.summary(log, self.settings, len(self.atoms)), *doubts):
             print(line)
         print(f"Wrote {files.trajectory}, {files.last}, {files.log}, {files.plot} and {files.restart}")
+        if self.step > first:
+            print(self._stopwatch.line(self.settings.timestep))
         return None
 
     def _record(self, stop: StopRequest) -> Exception | None:
@@ -170,6 +216,8 @@ class Run:
         with (
             closing(Records(files, self._marks, columns)) as records,
             closing(report.Progress(self.step, self.settings)) as progress,
+            # A run that blows up is told by its checks, with the cause.
+            np.errstate(over="ignore", invalid="ignore", divide="ignore"),
         ):
             return self._advance(records, progress, stop)
 
@@ -177,8 +225,10 @@ class Run:
         """Gives what went wrong in the step after `self.step`, if anything did."""
         settings, observer = self.settings, self._observer
         next_checkpoint, next_progress = time.monotonic() + settings.checkpoint_seconds, 0.0
+        self._watch.look(self.step, time.monotonic(), thoroughly=True)
+        now = self._stopwatch.lap(0)
         while True:
-            now, is_last = time.monotonic(), self.step == settings.steps or stop.signal is not None
+            is_last = self.step == settings.steps or stop.signal is not None
             if is_last or now >= next_checkpoint:
                 self._save(records.marks())
                 next_checkpoint = time.monotonic() + settings.checkpoint_seconds
@@ -199,9 +249,13 @@ class Run:
                 # The user's code may raise anything, and so may ASE's on a structure that has blown up.
                 return error
             self.step += 1
+            now = self._stopwatch.lap(1)
+            self._watch.look(self.step, now, thoroughly=self.step == settings.steps)
 
     def _failure(self, error: Exception, first_kept: int) -> str:
         cause = str(error) if isinstance(error, MLPotError) else f"{type(error).__name__}: {error}"
+        if not isinstance(error, TooUncertain) and (runaway := self._observer.runaway_cell()):
+            cause = f"{runaway}. Then: {cause}"
         kept = f"{self._files.last} has the good steps {first_kept} to {self.step}"
         if isinstance(error, TooUncertain):
             kept += f", and {self._files.uncertain} this one"

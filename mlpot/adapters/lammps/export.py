@@ -1,0 +1,72 @@
+"""Writing what LAMMPS needs to run a potential."""
+
+import re
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from ase.data import atomic_numbers
+
+from mlpot.adapters.lammps.atom_types import elements_of_types
+from mlpot.adapters.lammps.pointer import write_pointer
+from mlpot.adapters.lammps.suitability import admit, require_elements, require_local
+from mlpot.errors import InputError
+from mlpot.files import naming_errors, publish
+from mlpot.potential import Potential
+from mlpot.store import save
+
+
+def export(
+    potential: Potential,
+    path: Path,
+    model: Path,
+    *,
+    named: Sequence[str],
+    data: Path | None,
+    saves_model: bool,
+    trust_code: bool,
+    dtype: str | None,
+) -> list[str]:
+    """Write the pickle, and give the lines of LAMMPS's input. Earlier files are kept.
+
+    Args:
+        model: The potential's file, which is written too if `saves_model`.
+        named, data: What tells the element of each atom type, as `elements_of_types` takes them.
+    """
+    word = _input_word(path)
+    require_local(potential)
+    symbols = elements_of_types(named, data, potential.elements)
+    elements = sorted({atomic_numbers[symbol] for symbol in symbols})
+    require_elements(potential, elements)
+    for term in potential.terms:
+        if term.cutoff is not None:
+            admit(term, elements)
+    if saves_model:
+        written = model.resolve().with_name(f".{model.name}.{uuid.uuid4().hex}.tmp")
+        try:
+            with naming_errors(model):
+                save(potential, written)
+                publish(written, model, keep_earlier=True)
+        finally:
+            written.unlink(missing_ok=True)
+    write_pointer(path, model, trust_code=trust_code, dtype=dtype)
+    order = ", ".join(f"{kind} = {symbol}" for kind, symbol in enumerate(symbols, 1))
+    return [
+        "# Needs `units metal`, and cannot run under KOKKOS (-sf kk). These lines go after the box is made.",
+        "# If LAMMPS fails to allocate lmp_firstneigh, use more ranks: about 10,000 atoms each.",
+        f"# pair_coeff must match the order of the data file's atom types: {order}.",
+        f"pair_style mliap unified {word} 0",
+        f"pair_coeff * * {' '.join(symbols)}",
+    ]
+
+
+def _input_word(path: Path) -> str:
+    """The path as one argument of a LAMMPS command, which expands `$` and cuts at `#` outside quotes."""
+    text = str(path)
+    if text == "EXISTS" or text.endswith((".pt", ".pth")):
+        raise InputError(f"LAMMPS would not read {text} as a pickle: choose another --output")
+    if not re.fullmatch(r"[ !#-&(-~]+", text):
+        raise InputError(
+            f"LAMMPS takes only ASCII paths without quotes, not {text!r}: choose another --output"
+        )
+    return text if re.fullmatch(r"[\w./+-]+", text) else f'"{text}"'
