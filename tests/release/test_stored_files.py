@@ -90,6 +90,17 @@ def test_checkpoint_resumes_to_the_same_model(record, config):
 
 
 @each()
+def test_checkpoint_resumes_from_a_logged_config_with_several_files(record):
+    """Release 0.1.0 logs a list of files as one string."""
+    lines = Path("copper.xyz").read_text().splitlines(keepends=True)
+    Path("a.xyz").write_text("".join(lines[: len(lines) // 2]))
+    Path("b.xyz").write_text("".join(lines[len(lines) // 2 :]))
+    before, after = Path("config.yaml").read_text().split("train: copper.xyz")
+    Path("config.yaml").write_text(f"{before}train: '[''a.xyz'', ''b.xyz'']'{after}")
+    assert_same(usage.resumed_training("config.yaml"), record["training"], slack=20)
+
+
+@each()
 def test_data_cache_is_used_and_holds_the_same_frames(record):
     # With other frames in the source, the right ones can only come from the cache.
     shutil.copy("copper.xyz", "alloys.xyz")
