@@ -5,13 +5,17 @@ import gzip
 import json
 import lzma
 import re
+import runpy
 import shlex
 import sqlite3
+import tarfile
 from contextlib import closing
 
 import ase.cli.main
 import ase.db
 import ase.io
+import ase.units
+import h5py
 import numpy as np
 import pytest
 from ase import Atoms
@@ -248,68 +252,84 @@ def test_a_lammps_dump_needs_units_and_elements_and_has_no_energy(tmp_path):
     assert atoms.get_forces() == pytest.approx(FORCES * KCAL)
 
 
-OUTCAR_HEADER = """ POTCAR:    PAW_PBE Si 05Jan2001
- POTCAR:    PAW_PBE C 08Apr2002
- POTCAR:    PAW_PBE Si 05Jan2001
- POTCAR:    PAW_PBE C 08Apr2002
-   ions per type =               1   1
-   ISPIN  =      1    spin polarized calculation?
-"""
-OUTCAR_STEP = """----------------------- Iteration    1(   1)  -----------------------
-      direct lattice vectors                 reciprocal lattice vectors
-     4.0 0.0 0.0     0.25 -0.05 0.0
-     1.0 5.0 0.0     0.00  0.20 0.0
-     0.0 0.0 2.0     0.00  0.00 0.5
-  in kB  -16.021766 -32.043533 -48.065299 -96.130598 -64.087065 -80.108832
- POSITION                                       TOTAL-FORCE (eV/Angst)
- ---------------------------------------------------------------------
-      0.0 0.0 0.0   0.5 0.0 -1.0
-      1.0 1.5 0.0  -0.5 0.0  1.0
-  FREE ENERGIE OF THE ION-ELECTRON SYSTEM (eV)
-  ---------------------------------------------------
-  free  energy   TOTEN  =       -1.5 eV
-
-  energy  without entropy=      -1.3  energy(sigma->0) =      -1.4
-"""
+def hdf5(path, systems):
+    with h5py.File(path, "w") as file:
+        for home, changes in systems.items():
+            tables = {"coord": POSITIONS, "box": CELL, "energy": -1.5, "force": FORCES, "virial": VIRIAL} | changes
+            file[f"{home}/type.raw"], file[f"{home}/type_map.raw"] = [1, 0], np.array([b"C", b"Si"])
+            file[f"{home}/nopbc"] = tables.pop("nopbc", False)
+            for part in ("set.000", "set.001"):
+                for name, values in tables.items():
+                    file[f"{home}/{part}/{name}.npy"] = [np.ravel(values)] * 2
+    return path
 
 
-def test_vasp_gives_the_free_energy(tmp_path):
-    path = written(tmp_path / "OUTCAR", OUTCAR_HEADER + OUTCAR_STEP * 2)
-    path.write_bytes(" SYSTEM = 4 Å cell\n".encode("latin-1") + path.read_bytes())
-    assert_is_the_frame(mlpot.read(path)[1])
-    with pytest.warns(UserWarning, match="its own units"):
-        assert_is_the_frame(mlpot.read(path, units="kcal/mol", energy_key="REF_energy")[1])
+def test_deepmd_hdf5_with_several_systems_and_sets(tmp_path):
+    systems = {"a/run_10": {"nopbc": True}, "a/run_2": {}, "b": {"real_atom_types": [-1, 0], "energy": -7}}
+    frames = mlpot.read(hdf5(tmp_path / "any name", systems))
+    assert len(frames) == 12
+    assert_is_the_frame(frames[3])
+    assert not frames[4].pbc.any() and "stress" not in frames[4].calc.results
+    assert (str(frames[8].symbols), frames[8].get_potential_energy()) == ("C", -7)
+    assert frames[8].get_forces().tolist() == [[-0.5, 0, 1]]
+    content = hdf5(tmp_path / "one.h5", {"": {}}).read_bytes()
+    (tmp_path / "one.h5.gz").write_bytes(gzip.compress(content))
+    assert_is_the_frame(mlpot.read(tmp_path / "one.h5.gz")[3])
+    (tmp_path / "one.h5").write_bytes(content[:-100])
+    with pytest.raises(mlpot.MLPotError, match="one.h5.*truncated"):
+        mlpot.read(tmp_path / "one.h5")
 
 
-@pytest.mark.parametrize("lost", [100, 300])
-def test_a_cut_off_vasp_run_is_an_error_that_says_how_to_take_the_rest(tmp_path, monkeypatch, lost):
-    monkeypatch.chdir(tmp_path)
-    path = written(tmp_path / "my OUTCAR", OUTCAR_HEADER + (OUTCAR_STEP * 3)[:-lost])
-    with pytest.raises(mlpot.MLPotError, match=r"^[^:]*OUTCAR, frame 2: .*cut off") as caught:
-        mlpot.read(path)
-    ase.cli.main.main(args=shlex.split(str(caught.value).partition(": ase ")[2]))
-    _, last = mlpot.read("complete.extxyz")
-    assert last.get_potential_energy(force_consistent=True) == -1.5
-    assert last.get_forces() == pytest.approx(FORCES)
+def test_another_hdf5_file_is_unsupported(tmp_path):
+    with h5py.File(tmp_path / "ani.h5", "w") as file:
+        file["CH4/coordinates"] = POSITIONS
+    with pytest.raises(mlpot.MLPotError, match="ani.h5: this HDF5 file is unsupported"):
+        mlpot.read(tmp_path / "ani.h5")
 
 
-def test_a_finished_vasp_run_may_end_on_iterations_that_are_no_step(tmp_path):
-    ending = OUTCAR_STEP.partition("\n")[0] + "\n General timing and accounting informations for this job:\n"
-    assert len(mlpot.read(written(tmp_path / "OUTCAR", OUTCAR_HEADER + OUTCAR_STEP + ending))) == 1
+def test_elements_replace_a_type_map_of_other_names(tmp_path):
+    folder = deepmd(tmp_path / "a", "raw")
+    written(folder / "type_map.raw", "CT\nSZ\n")
+    with pytest.raises(mlpot.MLPotError, match="CT is no element.*elements option"):
+        mlpot.read(folder)
+    assert_is_the_frame(mlpot.read(folder, elements="C,Si")[0])
 
 
-@pytest.mark.parametrize("lines", [1, 2, 3])
-def test_a_cut_off_espresso_run_is_an_error(tmp_path, lines):
-    step = ["Self-consistent Calculation", "!    total energy = -1 Ry", "Total force = 0.1", "total   stress"]
-    path = written(tmp_path / "relax.pwo", "\n".join([*step, *step[:lines]]))
-    with pytest.raises(mlpot.MLPotError, match="relax.pwo, frame 1: .*cut off"):
-        mlpot.read(path, format="espresso-out")
+def test_fitsnap_json(tmp_path):
+    bar = -STRESS[np.array([[0, 5, 4], [5, 1, 3], [4, 3, 2]])] * 1602176.634
+    entry = {"AtomTypes": ["Si", "C"], "Lattice": CELL, "Positions": POSITIONS, "Forces": FORCES, "Stress": bar}
+    dataset = {"EnergyStyle": "electronvolt", "StressStyle": "bar", "Data": [entry | {"Energy": -1.5}]}
+    text = "# by hand\n" + json.dumps({"Dataset": dataset}, default=np.ndarray.tolist)
+    assert_is_the_frame(mlpot.read(written(tmp_path / "a.json", text))[0])
 
 
-def test_vasp_steps_that_did_not_converge_give_a_warning(tmp_path):
-    failed = OUTCAR_STEP.replace("  in kB", " aborting loop EDIFF was not reached (unconverged)\n  in kB")
-    with pytest.warns(UserWarning, match="OUTCAR, frame 1: .*did not converge"):
-        mlpot.read(written(tmp_path / "OUTCAR", OUTCAR_HEADER + OUTCAR_STEP + failed))
+@pytest.mark.parametrize(
+    ("name", "text", "option"),
+    [
+        ("a.xyz", "1\nenergy=-1\nH 0 0 0\n", {"elements": "O,H"}),
+        ("a.xyz", "1\nenergy=-1\nH 0 0 0\n", {"stress_unit": "GPa"}),
+        ("a.cfg", MTP, {"stress_unit": "GPa"}),
+        ("a.cfg", MTP, {"forces_key": "REF_forces"}),
+    ],
+)
+def test_an_option_with_no_effect_is_named(tmp_path, name, text, option):
+    needed = {"elements": "C,Si"} if name == "a.cfg" else {}
+    with pytest.warns(UserWarning, match=f"the {min(option)} option has no effect on .*{name}"):
+        mlpot.read(written(tmp_path / name, text), **needed, **option)
+
+
+@pytest.mark.filterwarnings("ignore:.*may be in")
+def test_an_option_that_one_file_of_several_needs_gives_no_warning(tmp_path):
+    paths = [written(tmp_path / "a.xyz", "1\nE=-13\nH 0 0 0\n"), written(tmp_path / "b.cfg", MTP)]
+    assert_is_the_frame(mlpot.read(paths, elements="C,Si", energy_key="E")[1])
+
+
+def test_the_masses_of_a_lammps_dump_are_kept(tmp_path):
+    header = "ITEM: TIMESTEP\n0\nITEM: NUMBER OF ATOMS\n2\nITEM: BOX BOUNDS pp pp pp\n0 4\n0 5\n0 6\n"
+    rows = "ITEM: ATOMS id element mass x y z vx vy vz\n2 H 2.014 0 0 0 1 0 0\n1 O 16 1 0 0 0 0 0\n"
+    _, atoms = mlpot.read(written(tmp_path / "a.dump", (header + rows) * 2), units="eV")
+    assert atoms.get_masses().tolist() == [16, 2.014]
+    assert atoms.get_velocities()[1, 0] * 1000 * ase.units.fs == pytest.approx(1)  # Å/ps
 
 
 def test_lists_and_patterns_of_several_formats(tmp_path):
@@ -338,6 +358,10 @@ def test_one_file_of_several_may_lack_a_key_but_not_rename_it(tmp_path):
         ("a.xyz.xz", b"not packed", "not supported|ended before"),
         ("a.npz", b"PK\x03\x04 cut", "damaged"),
         ("a.traj", b"PickleTrajectory\x80\x02}.", "cannot be read as traj"),
+        ("a.json", b'{"energy": 1}', "JSON is unsupported"),
+        ("a.json", b'[{"@module": "pymatgen.core.structure"}]', "pymatgen's JSON is not supported"),
+        ("a.tar.gz", gzip.compress(tarfile.TarInfo("a.xyz").tobuf()), "Unpack it"),
+        ("a.zip", b"PK\x03\x04", "Unpack it"),
         ("notes", b"some words", "format option"),
         ("a.out", b"some words", "format option"),
     ],
@@ -405,3 +429,9 @@ def test_files_from_other_projects():
             assert forces[2] == pytest.approx(entry["force_atom2_eV_per_A"]), name
         if "position_atom0_A" in entry:
             assert atoms.positions[0] == pytest.approx(entry["position_atom0_A"]), name
+
+
+def test_the_shared_inputs_that_were_misread(capsys):
+    with pytest.raises(SystemExit) as ending:
+        runpy.run_path(str(shared("faults/files/check.py")))
+    assert not ending.value.code, capsys.readouterr().out

@@ -1,5 +1,7 @@
 """Extended XYZ, and the labels of any format."""
 
+import warnings
+
 import ase.io
 import numpy as np
 import pytest
@@ -57,6 +59,13 @@ def test_equals_ase_on_a_clean_file():
         FRAME.replace("species:S", "Z:I").replace("Si ", "14 ").replace("C ", "6 "),
         FRAME.replace(STRESS, 'stress="1 2 3 4 5 6"'),
         FRAME.replace(STRESS, 'virial="-40 -240 -200 -240 -80 -160 -200 -160 -120"'),
+        FRAME.replace("Lattice", "Cell"),
+        FRAME.replace("Lattice", "#Lattice"),
+        FRAME.replace(STRESS, "stress=1 2 3 4 5 6 pbc=T T T"),
+        FRAME.replace("-1.5e0", "-1.5 eV energy=-1.50"),
+        FRAME.replace("energy=", "calculate_stress=T do_virial=1 energy_method=PBE energy="),
+        FRAME.replace(STRESS, 'calculate_stress=T virial="-40 -80 -120 -160 -200 -240"'),
+        FRAME.replace(STRESS, f'{STRESS} virial="-40 -80 -120 -160 -200 -240"'),
         FRAME.replace("S:1", "S:1:move_mask:L:1").replace("Si ", "Si F ").replace("C ", "C T "),
     ],
 )
@@ -90,6 +99,12 @@ def test_several_candidates_need_the_option(tmp_path):
         (FRAME.replace("1.5 0.0", "1,5 0.0"), "line 8: cannot read pos"),
         (FRAME.replace("Si", "Qq"), "'Qq' is not"),
         (FRAME.replace("0 0 2", "0 0"), "nine numbers"),
+        (FRAME.replace("energy=", "energy=-7 energy="), "energy is given twice, as -7 and as -1.5"),
+        (FRAME.replace("energy=", 'note="relaxed energy='), "quote is not closed"),
+        (FRAME.replace(STRESS, STRESS[:-1]), "quote is not closed"),
+        (FRAME.replace("0 0 2\"", "0 0 2"), "quote is not closed"),
+        (FRAME.replace("forces:R:3", "pos:R:3"), "names a column twice"),
+        (FRAME.replace("Si ", "1 ").replace("C ", "2 "), "type numbers up to 2.*elements option"),
         ("two" + FRAME[1:], "expected the number of atoms"),
     ],
 )
@@ -209,6 +224,48 @@ def test_a_bare_energy_with_force_columns_needs_units(tmp_path):
         read(tmp_path, text)
     (atoms,) = read(tmp_path, text, units="kcal/mol")
     assert (atoms.get_potential_energy(), atoms.get_forces()[0, 0]) == pytest.approx((-10 * KCAL, KCAL))
+
+
+def test_flags_without_quotes_are_all_taken(tmp_path):
+    assert read(tmp_path, FRAME.replace("energy=", "pbc=T T F energy="))[0].pbc.tolist() == [True, True, False]
+
+
+def test_other_spellings_of_units(tmp_path):
+    (atoms,) = read(tmp_path, FRAME.replace("energy=", "energy-unit=Ha force-units=meV/Ang pos_unit=bohr energy="))
+    found = atoms.get_potential_energy(), atoms.get_forces()[0, 0], atoms.positions[1, 0]
+    assert found == pytest.approx((-1.5 * HARTREE, 5e-4, BOHR))
+    with pytest.warns(UserWarning, match="frame 0 .*read in Hartree.*units option"):
+        (atoms,) = read(tmp_path, FRAME.replace("-1.5e0", "-1.5 Hartree"))
+    assert atoms.get_potential_energy() == pytest.approx(-1.5 * HARTREE)
+
+
+@pytest.mark.parametrize(
+    ("comment", "message"),
+    [
+        ('box="4 5 6" energy=-1', "read as a molecule"),
+        ("# CELL(abcABC): 4.0 5.0 6.0 90 90 90", "read as a molecule"),
+        ("units=hartree energy=-1", "read in eV and Å, though it has units=hartree"),
+    ],
+)
+def test_a_cell_or_unit_that_is_not_taken_is_named(tmp_path, comment, message):
+    with pytest.warns(UserWarning, match=message):
+        read(tmp_path, f"1\n{comment}\nH 0 0 0\n")
+
+
+@pytest.mark.parametrize(("factor", "sign", "message"), [(40, -1, "opposite sign"), (-20, 1, "differs from")])
+def test_a_stress_and_a_virial_that_disagree(tmp_path, factor, sign, message):
+    virial = " ".join(str(factor * value) for value in range(1, 7))
+    text = FRAME.replace(STRESS, f'{STRESS} virial="{virial}"')
+    with pytest.warns(UserWarning, match=f"{message}.*stress_key"):
+        assert read(tmp_path, text)[0].get_stress() == pytest.approx(sign * np.arange(1, 7))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        warnings.filterwarnings("ignore", ".*may be in")
+        assert read(tmp_path, text, stress_key="virial")[0].get_stress()[0] == pytest.approx(-factor / 40)
+
+
+def test_type_numbers_take_the_elements_option(tmp_path):
+    text = "3\nAtoms. Timestep: 0\n2 0 0 0\n1 1 0 0\n1 0 1 0\n"
+    assert str(read(tmp_path, text, elements="H,O")[0].symbols) == "OH2"
 
 
 def test_frames_come_before_the_rest_is_read(tmp_path):

@@ -7,6 +7,7 @@ from ase.build import molecule
 
 import mlpot
 from mlpot.cli import main
+from mlpot.datasets.structures import read_structure
 from tests.helpers import ROOT, silicon_carbide
 
 MORSE = [f"{ROOT}/calculators/morse.py:smooth_pair_energy", "--kind=pair", "--cutoff=5", "--no-compile"]
@@ -71,3 +72,13 @@ def test_outputs_that_would_lose_or_mislead_are_refused(command, source, output,
         ase.io.write(name, silicon_carbide())
     assert main([command, MORSE[0], source, *MORSE[1:], "--output", output]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("mass", "charge"), [("mass", "charge"), ("Mass", "Charge"), ("masses", "q")])
+def test_columns_of_masses_and_charges_are_used(tmp_path, mass, charge):
+    columns = f"species:S:1:pos:R:3:{mass}:R:1:{charge}:R:1"
+    (tmp_path / "d2.xyz").write_text(f"2\nProperties={columns}\nH 0 0 0 2.014 0.5\nH 2 0 0 3.016 -0.5\n")
+    assert main(["md", MORSE[0], "d2.xyz", *MORSE[1:], "--ensemble=nve", "--steps=1"]) == 0
+    for atoms in (ase.io.read("md.last.traj"), labelled("d2.xyz"), read_structure("d2.xyz")):
+        assert atoms.get_masses().tolist() == [2.014, 3.016]
+        assert atoms.get_initial_charges().tolist() == [0.5, -0.5]

@@ -10,6 +10,8 @@ from ase.calculators.emt import EMT
 from ase.calculators.singlepoint import SinglePointCalculator
 
 import mlpot
+from mlpot.cli import main
+from mlpot.datasets.loading import load_atoms
 from mlpot.datasets.reading import ReadOptions, iterate
 from mlpot.datasets.survey import Survey
 from tests.helpers import ETHANOL_TEST, shared
@@ -110,6 +112,7 @@ def test_suspicious_frames_are_named():
     frames[5].calc.results["forces"] *= 1000
     frames[7] = frames[6]
     frames[9].calc.results["forces"][0] = 0
+    frames[11].calc.results["forces"] = frames[11].calc.results["forces"][:, [1, 2, 0]]
     frames[31] = scaled(frames[31], energy=0)
     frames[33].calc.results["free_energy"] = frames[33].calc.results["energy"] - 5
     found = re.findall(r"^suspicious (.*): list, frame (\d+)$", surveyed(frames).report(), re.MULTILINE)
@@ -118,6 +121,7 @@ def test_suspicious_frames_are_named():
         5: "forces above",
         7: "same",
         9: "fixed atoms",
+        11: "torque",
         31: "zero",
         33: "free energy",
     }
@@ -130,3 +134,66 @@ def test_a_bad_label_in_a_list_is_named():
     frames[2].calc.results["energy"] = np.nan
     with pytest.raises(mlpot.MLPotError, match="list, frame 2: energy holds NaN"):
         surveyed(frames)
+
+
+def advice(frames):
+    return " ".join(load_atoms(frames, "list")[1].warnings)
+
+
+def without_stress(frames):
+    frames = [scaled(atoms) for atoms in frames]
+    for atoms in frames:
+        atoms.calc.results.pop("stress", None)
+    return frames
+
+
+def test_one_volume_with_no_stress_does_not_fix_the_pressure():
+    one = [copper()[2]] * 3
+    larger = one[0].repeat((1, 1, 2))
+    larger.calc = SinglePointCalculator(larger, energy=1.0)
+    assert "one volume and no stress" in advice([*without_stress(one), larger])
+    assert not advice(one) and not advice(without_stress(copper()))
+
+
+def test_molecules_and_slabs_in_a_box_need_no_pressure():
+    molecules, slabs = ethanol(), without_stress([copper()[2]] * 3)
+    assert not advice(molecules)
+    for atoms in molecules:
+        atoms.cell, atoms.pbc = [10, 10, 10], True
+    for atoms in slabs:
+        atoms.cell[2, 2] += 10
+    assert not advice(molecules) and not advice(slabs)
+
+
+@pytest.mark.parametrize(
+    ("key", "message"), [("Charge", r"total charge \(1, 2\)"), ("multiplicity", r"multiplicity \(1, 2\)")]
+)
+def test_mixed_charges_and_spins_are_named(key, message):
+    frames = ethanol()
+    for atoms in frames:
+        atoms.info[key] = 1
+    assert not advice(frames)
+    frames[4].info[key] = 2
+    assert re.search(f"differ in {message}", advice(frames))
+
+
+@pytest.mark.parametrize(("energy", "count"), [(0.0, 3), (-1.0, None)])
+def test_placeholder_energies_are_named(energy, count):
+    frames = ethanol()
+    for atoms in frames[:count]:
+        atoms.calc.results["energy"] = energy
+    assert f"placeholders: {count or len(frames)} frames with forces have exactly {energy:g} eV" in advice(frames)
+    for atoms in frames:
+        atoms.info["energy_weight"] = 0
+    assert "placeholders" not in advice(frames)
+
+
+def test_fit_gives_these_warnings(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    frames = without_stress(copper()[2:3] * 4)
+    for index, atoms in enumerate(frames):
+        atoms.info["charge"], atoms.calc.results["energy"] = index % 2, 0.0
+    ase.io.write("a.xyz", frames)
+    assert main(["fit", "--data.train=a.xyz", "--trainer.max_epochs=1", "--model.compile=false"]) == 0
+    shown = capsys.readouterr().err
+    assert all(words in shown for words in ("differ in total charge", "placeholders", "one volume"))

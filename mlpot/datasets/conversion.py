@@ -7,7 +7,7 @@ import numpy as np
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
-from mlpot.datasets.labels import LABELS, choose_keys, finite_numbers, voigt, weights_of
+from mlpot.datasets.labels import LABELS, choose_keys, finite_numbers, is_setting, voigt, weights_of
 from mlpot.datasets.options import ReadOptions, as_list
 from mlpot.errors import InputError
 from mlpot.units import unit_size
@@ -49,14 +49,18 @@ class Converter:
         self.keys: dict[str, list[str]] = {label: [] for label in LABELS}
         self.used: dict[tuple[str, str, str], None] = {}  # quantity, key and unit, in order of appearance
         self.overruled: set[str] = set()  # quantities for which the file states another unit than the options
+        self.applied: set[str] = set()  # and those for which a label needed a unit
+        self.doubt: str | None = None  # about frames whose stress and virial disagree
 
     def keys_for(self, label: str) -> set[str]:
         return self.per_atom if label == "forces" else self.per_frame
 
     def convert(self, atoms: Atoms) -> None:
         """Change `atoms`, fresh from a reader, in place."""
-        if not (self.per_frame.issuperset(atoms.info) and self.per_atom.issuperset(atoms.arrays)):
-            self._choose_keys(atoms)
+        atoms.set_constraint()
+        new = [key for key in atoms.info.keys() - self.per_frame if not is_setting(key, atoms.info[key])]
+        if new or not self.per_atom.issuperset(atoms.arrays):
+            self._choose_keys(new, atoms)
         if not len(atoms) or atoms.numbers.min() < 1 or atoms.numbers.max() > 118:
             raise InputError("the frame has no atoms, or atoms that are not elements")
         if not np.isfinite(atoms.positions.sum() + atoms.cell.array.sum()):
@@ -77,8 +81,8 @@ class Converter:
         if results:
             atoms.calc = SinglePointCalculator(atoms, **results)
 
-    def _choose_keys(self, atoms: Atoms) -> None:
-        self.per_frame.update(atoms.info)
+    def _choose_keys(self, new: list[str], atoms: Atoms) -> None:
+        self.per_frame.update(new)
         self.per_atom.update(atoms.arrays)
         problems = []
         for label in LABELS:
@@ -92,6 +96,7 @@ class Converter:
     def _unit_of(self, quantity: str, stated: Any) -> Unit | None:
         """What the file states, or else what the options give."""
         given = self._given.get(quantity)
+        self.applied.add(quantity)
         if stated is None:
             return given
         try:
@@ -112,7 +117,7 @@ class Converter:
         }
 
         def unit_of(label: str) -> Unit | None:
-            names = [f"{name}_unit" for name in (*found[label][:1], label, label.removesuffix("s"))]
+            names = [f"{name}_unit" for name in (*found[label][:2], label, label.removesuffix("s"))]
             return self._unit_of(label, next((stated[n.lower()] for n in names if n.lower() in stated), None))
 
         energy = unit_of("energy") or _unit("eV", "energy")
@@ -138,16 +143,31 @@ class Converter:
                 # A molecule has no stress, whatever placeholder its writer put there.
                 if not atoms.pbc.any() or not (volume := abs(np.linalg.det(atoms.cell.array))):
                     continue
-                if "virial" in key.lower() and "stress" not in key.lower():
-                    unit = Unit(energy.name, -energy.size / volume)
-                else:
-                    derived = Unit(f"{energy.name}/{length.name}³", energy.size / length.size**3)
-                    unit = unit_of(label) or derived
+                virials = [key for key in keys if "virial" in key.lower() and "stress" not in key.lower()]
+                per_virial = Unit(energy.name, -energy.size / volume)
+                derived = Unit(f"{energy.name}/{length.name}³", energy.size / length.size**3)
+                unit = per_virial if key in virials else unit_of(label) or derived
                 results["stress"] = voigt(values) * unit.size
+                if virials and key not in virials and np.size(atoms.info[virials[0]]) in (6, 9):
+                    other = voigt(finite_numbers(atoms.info[virials[0]], virials[0])) * per_virial.size
+                    if self._prefers_virial(key, results["stress"], virials[0], other):
+                        key, unit, results["stress"] = virials[0], per_virial, other
             else:
                 raise InputError(f"{key} has shape {values.shape}, which cannot be the {label}")
             self.used[label, key, unit.name] = None
         return results
+
+    def _prefers_virial(self, key: str, stress: np.ndarray, virial: str, other: np.ndarray) -> bool:
+        """Given the (6,) stress in eV/Å³ that each of two keys makes."""
+        if not other.any() or abs(stress - other).max() <= 1e-5 + 0.01 * abs(other).max():
+            return False
+        # All programs agree on the sign of a virial. GPUMD's "stress" is a pressure, with a kinetic part.
+        is_pressure = bool(stress @ other < 0)
+        if is_pressure:
+            self.doubt = f"{key} has the opposite sign to the stress that {virial} gives, so {virial} is used"
+        else:
+            self.doubt = f"{key} differs from the stress that {virial} gives, and is used"
+        return is_pressure
 
 
 def _unit_keys(atoms: Atoms) -> list[str]:

@@ -38,6 +38,19 @@ def resembling(label: str, keys: Iterable[str]) -> list[str]:
     )
 
 
+def is_setting(key: str, value: Any) -> bool:
+    """Whether it cannot be a label, whatever its name: calculate_stress=T, or energy_method=PBE."""
+    if key.lower() == "energy":  # a bad value is then an error
+        return False
+    if isinstance(value, bool | np.bool_):
+        return True
+    if key.lower() in ("stress", "virial", "virials", "free_energy"):
+        return False
+    if isinstance(value, str):
+        return bool(re.match(r"(?!nan|inf)[a-z]", value.lower()))
+    return np.isscalar(value) and bool(re.search(_NAMES["stress"], key.lower()))
+
+
 def choose_keys(label: str, keys: Iterable[str], chosen: str | None) -> list[str]:
     """Which of a file's `keys` holds `label`, then any twin for frames that lack it. It never guesses."""
     keys = sorted(keys)

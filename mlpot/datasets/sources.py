@@ -2,11 +2,14 @@
 
 import glob
 import os
-import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from mlpot.datasets.formats import deepmd
+from mlpot.datasets.formats.common import errors_at, natural_order
+from mlpot.datasets.formats.detection import format_of
+from mlpot.datasets.formats.programs import cp2k
 from mlpot.errors import InputError
 
 Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -32,6 +35,9 @@ def source_files(source: Source) -> list[Path]:
             # SQLite may keep the newest rows in a log beside the database.
             log = Path(f"{path}-wal")
             files += [path, log] if log.exists() else [path]
+            # What is wrong with a file is said when it is read.
+            with suppress(InputError), errors_at(path):
+                files += cp2k.files_beside(path) if format_of(path, None) == "cp2k-out" else []
     return files
 
 
@@ -39,7 +45,7 @@ def _expand(name: str | os.PathLike[str]) -> list[Path]:
     if not isinstance(name, str | os.PathLike) or not os.fspath(name):
         raise InputError(f"expected the path of a data file, not {name!r}")
     text = os.path.expanduser(name)
-    matches = [text] if os.path.exists(text) else sorted(glob.glob(text, recursive=True), key=_natural_order)
+    matches = [text] if os.path.exists(text) else sorted(glob.glob(text, recursive=True), key=natural_order)
     if not matches:
         raise InputError(f"cannot read {text}: No such file or directory")
     return list(dict.fromkeys(path for match in matches for path in _data_sets(Path(match))))
@@ -56,9 +62,4 @@ def _data_sets(path: Path) -> list[Path]:
             f"{path} is a folder with no DeePMD system (no type.raw) in it. Name the files to read, or give "
             f'a pattern such as "{path / "*.xyz"}" or "{path / "**" / "OUTCAR"}".'
         )
-    return [Path(marker).parent for marker in sorted(markers, key=_natural_order)]
-
-
-def _natural_order(name: str) -> list[str | int]:
-    """Puts run_2 before run_10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+    return [Path(marker).parent for marker in sorted(markers, key=natural_order)]

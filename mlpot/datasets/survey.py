@@ -9,12 +9,34 @@ import numpy as np
 from ase import Atoms
 from ase.data import chemical_symbols
 
+from mlpot.datasets.coverage import Coverage
 from mlpot.datasets.labels import labels_of, weights_of
 from mlpot.datasets.plausibility import Probe, doubts, median, probe
 from mlpot.errors import InputError
 
 _PROBES = 128
 _SHOWN = 3
+_NAMED = 10
+
+
+class LeftOut:
+    """The steps of programs' outputs that give no labels, by cause."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._places: dict[str, list[str]] = {}
+
+    def add(self, fault: str, place: str) -> None:
+        self._counts[fault] += 1
+        if self._counts[fault] <= _NAMED:
+            self._places.setdefault(fault, []).append(place)
+
+    def messages(self) -> list[str]:
+        return [
+            f"{'; '.join(self._places[fault])}{f'; and {count - _NAMED:,} more' * (count > _NAMED)}: "
+            f"{'1 step is' if count == 1 else f'{count:,} steps are'} left out, since {fault}."
+            for fault, count in self._counts.items()
+        ]
 
 
 class Survey:
@@ -33,8 +55,11 @@ class Survey:
         self._formats: Counter[str] = Counter()
         self._origins: dict[tuple[str, str, str], None] = {}
         self._warnings: list[str] = []
+        self._summaries: list[str] = []
+        self._in_doubt = array("B")  # whether each frame could be in other units
+        self._coverage = Coverage()
 
-    def add(self, atoms: Atoms, place: str) -> None:
+    def add(self, atoms: Atoms, place: str, check_units: bool = True) -> None:
         try:
             labels, weights = labels_of(atoms), weights_of(atoms)
             if not len(atoms):
@@ -45,6 +70,8 @@ class Survey:
         energy, forces = float(labels.get("energy", np.nan)), labels.get("forces")
         self._remember_place(index, place)
         self._sizes.append(size)
+        self._in_doubt.append(check_units)
+        self._coverage.add(atoms, labels, weights)
         self._weighted += weights != (1, 1, 1)
         self._energies.append(energy / size)
         self._forces.append(np.nan if forces is None else (np.vdot(forces, forces) / forces.size) ** 0.5)
@@ -59,7 +86,8 @@ class Survey:
         self._row_ends.append(len(self._elements))
         if fault := _fault(atoms, energy, forces):
             self._flagged.setdefault(fault, array("I")).append(index)
-        if index % self._stride == 0 and np.isfinite(atoms.positions.sum() + atoms.cell.array.sum()):
+        is_due = check_units and (index % self._stride == 0 or not self._probes)
+        if is_due and np.isfinite(atoms.positions.sum() + atoms.cell.array.sum()):
             self._probes.append(probe(atoms, energy, forces))
             # Thinning keeps the probes spread over all the frames so far.
             if len(self._probes) == _PROBES:
@@ -75,17 +103,25 @@ class Survey:
         if len(self._warnings) < _SHOWN:
             self._warnings.append(message)
 
-    def warnings(self) -> list[str]:
-        """What suggests wrong units, signs or keys."""
+    def add_summary(self, message: str) -> None:
+        """A warning about all the files together."""
+        self._summaries.append(message)
+
+    def warnings(self, for_training: bool = False) -> list[str]:
+        """What was left out, what suggests wrong units, signs or keys, and what could mislead training."""
         if not self._sizes:
-            return list(self._warnings)
+            return self._warnings + self._summaries
+        in_doubt = np.asarray(self._in_doubt, bool)
         # The forces of perfect crystals vanish in any unit, and those of a dimer scan have no bound.
-        forces = np.asarray(self._forces)[np.asarray(self._sizes) > 2]
-        messages = doubts(self._probes, median(forces[forces > 1e-4]), median(np.asarray(self._stresses)))
+        forces = np.asarray(self._forces)[in_doubt & (np.asarray(self._sizes) > 2)]
+        messages = doubts(
+            self._probes, median(forces[forces > 1e-4]), median(np.asarray(self._stresses)[in_doubt])
+        )
+        messages += self._coverage.warnings() if for_training else []
         name = self._runs[0][1].removesuffix(", frame ") + (
             " and others" if self._formats.total() > 1 else ""
         )
-        return self._warnings + [f"{name}: {message}" for message in messages]
+        return self._warnings + self._summaries + [f"{name}: {message}" for message in messages]
 
     def report(self) -> str:
         """A few lines for the terminal, without the warnings."""
@@ -176,4 +212,12 @@ def _fault(atoms: Atoms, energy: float, forces: np.ndarray | None) -> str | None
         return "energy and free energy differ by over 0.1 eV/atom"
     if forces is not None and not forces.any(axis=1).all() and abs(forces.sum(axis=0)).max() > 0.05:
         return "forces seem to have been set to zero on fixed atoms"
+    if forces is not None and not atoms.pbc.any() and _has_torque(atoms.positions, forces):
+        return "forces exert a torque, as in other axes than the positions, or in a field"
     return None
+
+
+def _has_torque(positions: np.ndarray, forces: np.ndarray) -> bool:
+    """Beyond the 0.1 eV or so that an integration grid leaves."""
+    moments = (positions - positions.mean(axis=0)).T @ forces
+    return bool(abs(moments - moments.T).max() > 0.5)

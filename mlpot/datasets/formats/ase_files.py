@@ -1,59 +1,31 @@
 """Everything else that ASE reads. None of the readers that it offers by name unpickles."""
 
-import shlex
-import warnings
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
 
 import ase.io
 import numpy as np
 from ase import Atoms
 from ase.io.formats import ioformats
 
-from mlpot.datasets.formats.common import (
-    Records,
-    errors_at,
-    open_text,
-    place_of,
-    uncompressed,
-)
+from mlpot.datasets.formats.common import ASE_UNITS, Records, errors_at, open_text, place_of, uncompressed
 from mlpot.errors import InputError
 
 # These hold whatever numbers a user put in. For the output of a program, ASE knows the units.
 CONTAINERS = ("traj", "bundletrajectory")
 _FULLY_OCCUPIED = 0.99
-_ASE_UNITS = {"energy_unit": "eV", "length_unit": "Å", "forces_unit": "eV/Å", "stress_unit": "eV/Å³"}
-
-
-class _Marks(NamedTuple):
-    """What a program prints."""
-
-    begun: str  # a step
-    energy: str  # with which the step counts as a frame
-    afterward: tuple[str, ...]  # results that follow, in runs that have them
-    finished: str  # the run, which may well end on work that is no step, such as a response calculation
-    unconverged: str | None
-
-
-_MARKS = {
-    "vasp-out": _Marks(
-        "- Iteration ",
-        "FREE ENERGIE OF THE ION-ELECTRON",
-        ("energy  without entropy",),
-        "General timing and accounting",
-        "EDIFF was not reached",
-    ),
-    "vasp-xml": _Marks("<calculation>", "</calculation>", (), "</modeling>", None),
-    "espresso-out": _Marks(
-        "Self-consistent Calculation",
-        "!    total energy",
-        ("Total force =", "total   stress"),
-        "JOB DONE",
-        "convergence NOT achieved",
-    ),
+_UNCONVERGED = "the electrons did not converge in a step, and mlpot cannot leave it out of this format"
+_OTHER_METHOD = "the energies of this method are not supported: ASE would give the ground state's SCF energy"
+# What a program prints where ASE would go on to give a wrong label.
+_PITFALLS = {
+    "abinit-out": {r"was not enough SCF cycles to converge": _UNCONVERGED},
+    "gamess-us-out": {r"SCF IS UNCONVERGED": _UNCONVERGED},
+    "gamess-us-punch": {r"^E\(.*\)=\s+0\.0{8}": _UNCONVERGED, r"E\(MP2\)": _OTHER_METHOD},
+    "gpaw-out": {r"Did not converge!": _UNCONVERGED},
+    "nwchem-out": {r"Calculation failed to converge": _UNCONVERGED, r"TDDFT Gradient Module": _OTHER_METHOD},
 }
 
 
@@ -66,8 +38,8 @@ def ase_errors(kind: str) -> Iterator[None]:
     except Exception as error:
         # Each of ASE's readers fails in its own way.
         raise InputError(
-            f"cannot be read as {kind} ({type(error).__name__}: {error}). It may be cut off or damaged; "
-            "if it is of another kind, name that with the format option."
+            f"cannot be read as {kind} ({type(error).__name__}: {error}). This form of it is unsupported, "
+            "or the file is incomplete. If it is of another kind, name that with the format option."
         ) from error
 
 
@@ -78,19 +50,18 @@ def expose_results(atoms: Atoms) -> None:
     if "forces" in results:
         atoms.arrays["forces"] = results["forces"]
     atoms.calc = None
-    atoms.set_constraint()
 
 
-def read(path: Path, kind: str) -> Records:
-    if kind in _MARKS:
-        _check_steps(path, kind)
+def read(path: Path, kind: str, for_labels: bool) -> Records:
+    if for_labels and kind in _PITFALLS:
+        _refuse_pitfalls(path, _PITFALLS[kind])
     for atoms in frames_of(path, kind):
         _make_definite(atoms, kind)
         if kind not in CONTAINERS:
             # A program's other energy is an extrapolation, of which the forces are not the derivatives.
             if "free_energy" in atoms.info:
                 atoms.info.pop("energy", None)
-            atoms.info |= _ASE_UNITS
+            atoms.info |= ASE_UNITS
         yield atoms, None
 
 
@@ -118,35 +89,9 @@ def frames_of(path: Path, kind: str) -> Iterator[Atoms]:
             yield atoms
 
 
-def _check_steps(path: Path, kind: str) -> None:
-    """ASE passes in silence over a last step that is cut off, and over steps that did not converge."""
-    marks, frames, is_open, failed = _MARKS[kind], 0, False, []
-    usual: set[str] = set()
-    awaited: set[str] = set()
+def _refuse_pitfalls(path: Path, pitfalls: dict[str, str]) -> None:
     with open_text(path) as stream:
-        for line in stream:
-            if marks.begun in line:
-                is_open, awaited = True, set()
-            elif marks.energy in line:
-                frames, is_open, awaited = frames + 1, False, set(usual)
-            elif marks.finished in line:
-                is_open, awaited = False, set()
-            elif marks.unconverged and marks.unconverged in line:
-                failed.append(frames)
-            for mark in marks.afterward:
-                if mark in line:
-                    usual.add(mark)
-                    awaited.discard(mark)
-    if is_open or awaited:
-        complete = frames - bool(awaited)
-        command = f"ase convert -i {kind} -n :{complete} {shlex.quote(str(path))} complete.extxyz"
-        with errors_at(place_of(path, complete)):
-            raise InputError(
-                "the run is cut off before the end of this step's results"
-                + f". To take the steps before it: {command}" * bool(complete)
-            )
-    if failed:
-        warnings.warn(
-            f"{path}, frame {failed[0]}: the electrons did not converge ({len(failed)} such steps in all)",
-            stacklevel=2,
-        )
+        for number, line in enumerate(stream, 1):
+            for pattern, problem in pitfalls.items():
+                if re.search(pattern, line):
+                    raise InputError(f"line {number}: {problem}")

@@ -21,6 +21,10 @@ from mlpot.errors import InputError
 
 Records = Iterator[tuple[Atoms, int | None]]
 Rows = list[tuple[int, list[str]]]  # each line's number and words
+LeaveOut = Callable[[str, int], None]  # is told why a step gives no frame, and at which line it begins
+
+# For formats whose program fixes the units.
+ASE_UNITS = {"energy_unit": "eV", "length_unit": "Å", "forces_unit": "eV/Å", "stress_unit": "eV/Å³"}
 
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _FORTRAN_EXPONENT = re.compile(r"(?<=[\d.])(?:[dD](?=[-+]?\d+$)|(?=[-+]\d{3}$))")
@@ -49,6 +53,16 @@ def errors_at(place: str | Path) -> Iterator[None]:
 def plain_name(path: Path) -> Path:
     """The name without the suffix of its compression."""
     return path.with_suffix("") if path.suffix.lower() in _OPENERS else path
+
+
+def natural_order(name: str) -> list[str | int]:
+    """Puts run_2 before run_10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+
+
+def with_suffixes(path: Path) -> list[Path]:
+    """The name as it is, and as each compression would make it."""
+    return [path, *(path.with_name(path.name + suffix) for suffix in _OPENERS)]
 
 
 def open_bytes(path: Path) -> IO[bytes]:

@@ -1,5 +1,6 @@
 """ASE's databases, including SchNetPack's, which keep labels in each row's data and units in the metadata."""
 
+import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
@@ -10,7 +11,7 @@ import ase.db
 import numpy as np
 
 from mlpot.datasets.formats.ase_files import ase_errors, expose_results
-from mlpot.datasets.formats.common import Records, plain_name, uncompressed
+from mlpot.datasets.formats.common import Records, open_text, plain_name, uncompressed
 from mlpot.datasets.labels import candidates_for
 from mlpot.datasets.options import ReadOptions
 from mlpot.errors import InputError
@@ -23,6 +24,8 @@ def read(path: Path, options: ReadOptions) -> Records:
     with uncompressed(path) as plain, ase_errors("an ASE database"):
         if kind == "db":
             _require_systems(plain)
+        elif kind == "json":
+            _require_rows(plain)
         database = ase.db.connect(plain, type=kind, use_lock_file=False, serial=True)
         database.count()  # ASE loads the metadata on its first query
         metadata = database.metadata
@@ -46,6 +49,12 @@ def _require_systems(path: Path) -> None:
     with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as connection:
         if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'systems'").fetchone():
             raise InputError("this SQLite file is not an ASE database")
+
+
+def _require_rows(path: Path) -> None:
+    with open_text(path) as stream:
+        if not re.match(r'\s*\{\s*"(\d+|ids|nextid|metadata)"', stream.read(4096)):
+            raise InputError("this JSON is unsupported: it is neither an ASE database nor FitSNAP's")
 
 
 def _pages(database: Any) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """Extended XYZ. ASE's reader misreads other letter cases, and cannot say where a file is wrong."""
 
-import json
 import re
+import warnings
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
@@ -9,28 +9,31 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 from ase import Atoms
+from ase.constraints import FixAtoms, FixCartesian
 
-from mlpot.datasets.formats.common import Records, atomic_number, errors_at, open_text, place_of, real
+from mlpot.datasets.formats.common import (
+    Records,
+    atomic_number,
+    errors_at,
+    numbers_of_types,
+    open_text,
+    place_of,
+    real,
+)
+from mlpot.datasets.formats.xyz_comment import doubts_about, flag
+from mlpot.datasets.formats.xyz_comment import parse_comment as _parse_comment
 from mlpot.datasets.options import ReadOptions
 from mlpot.errors import InputError
 
-_PAIR = re.compile(
-    r"""("[^"]*"|[^\s=]+) (?:\s*(=) (?:\s+(?!\w+=))?
-    ( "[^"\\]*(?:\\.[^"\\]*)*" | '[^']*' | \{[^}]*\} | \[(?:[^][]|\[[^][]*\])*\] | \S* ))?""",
-    re.VERBOSE,
-)
-_SEPARATORS = str.maketrans(",[]", "   ")
-_LAYOUT_KEYS = {"lattice", "properties", "pbc", "config_type"}
-_FLAGS = {"t": True, "true": True, "f": False, "false": False, "1": True, "0": False}
-
-
-def _flag(word: str) -> bool:
-    if word.lower() not in _FLAGS:
-        raise ValueError(f"{word!r} is neither T nor F")
-    return _FLAGS[word.lower()]
-
-
-_CONVERTERS: dict[str, Callable[[str], Any]] = {"R": real, "I": int, "L": _flag, "S": str}
+_CONVERTERS: dict[str, Callable[[str], Any]] = {"R": real, "I": int, "L": flag, "S": str}
+# Other programs' names for the arrays that ASE, and so every command, acts on.
+_SYNONYMS = {
+    "masses": ("masses", "mass"),
+    "momenta": ("momenta", "momentum"),
+    "initial_charges": ("initial_charges", "initial_charge"),
+    "initial_magmoms": ("initial_magmoms", "initial_magmom"),
+    "charges": ("charges", "charge", "q"),
+}
 
 
 class _Column(NamedTuple):
@@ -54,6 +57,8 @@ def read(path: Path, options: ReadOptions) -> Records:
                     )
                 comment, rows = _take_frame(stream, int(count))
                 atoms = _frame(comment, rows, line + 2, options)
+            for doubt in doubts_about(comment, atoms, options) if index == 0 else ():
+                warnings.warn(f"{place_of(path, index, line)}: {doubt}", stacklevel=2)
             yield atoms, line
             line, index = line + 1 + len(rows), index + 1
 
@@ -81,7 +86,11 @@ def _frame(comment: str, rows: list[list[str]], first_line: int, options: ReadOp
         properties, info = f"{properties}:forces:R:3", {"energy": info["comment"]}
     columns = _read_columns(properties, rows, first_line)
     numbers = columns.pop("z", None)
-    numbers = columns.pop("species", numbers)
+    if "species" in columns and (columns["species"].min() > 0 or numbers is None):
+        numbers = columns["species"]
+        if numbers.min() <= 0:
+            numbers = numbers_of_types(-numbers, options.elements, first=1)
+    columns.pop("species", None)
     lattice = info.pop("lattice", np.zeros(9))
     if np.size(lattice) != 9 or np.asarray(lattice).dtype.kind not in "if":
         raise InputError(f"Lattice must be nine numbers, not {lattice!r}")
@@ -90,43 +99,35 @@ def _frame(comment: str, rows: list[list[str]], first_line: int, options: ReadOp
     if np.asarray(pbc).dtype.kind not in "bi" or np.size(pbc) not in (1, 3):
         raise InputError(f'pbc must be three flags such as "T T F", not {pbc!r}')
     atoms = Atoms(numbers=numbers, positions=columns.pop("pos"), cell=cell, pbc=pbc, info=info)
-    columns.pop("move_mask", None)
+    if "move_mask" in columns:
+        atoms.set_constraint(_fixing(~columns.pop("move_mask").astype(bool)))
+    _add_synonyms(columns)
     atoms.arrays.update(columns)
     return atoms
 
 
-def _parse_comment(comment: str) -> dict[str, Any]:
-    if "=" not in comment:
-        return {"comment": _parse_value(comment.strip())} if comment.strip() else {}
-    info = {}
-    for key, equals, text in _PAIR.findall(comment):
-        key = key.lower() if key.lower() in _LAYOUT_KEYS else key.strip('"')
-        if len(text) > 1 and text[0] + text[-1] in ('""', "''", "{}"):
-            text = re.sub(r"\\(.)", r"\1", text[1:-1]) if "\\" in text else text[1:-1]
-        if equals:
-            info[key] = text.strip() if key in ("properties", "config_type") else _parse_value(text)
-        else:
-            info.setdefault(key, True)
-    return info
+def _fixing(fixed: np.ndarray) -> list:
+    if fixed.ndim == 1:
+        return [FixAtoms(mask=fixed)] if fixed.any() else []
+    if fixed.shape[1] != 3:
+        raise InputError("move_mask must have one column or three")
+    patterns = [pattern for pattern in np.unique(fixed, axis=0) if pattern.any()]
+    return [FixCartesian(np.flatnonzero((fixed == each).all(axis=1)), each) for each in patterns]
 
 
-def _parse_value(text: str) -> Any:
-    """Integers, reals, flags or JSON where the text is that, as ASE has it."""
-    if text.startswith("_JSON "):
-        content = json.loads(text[6:])
-        try:
-            return np.array(content) if np.array(content).dtype.kind in "ifb" else content
-        except ValueError:  # ragged
-            return content
-    words = text.translate(_SEPARATORS).split()
-    # Python would read 300_1 as a number.
-    for convert in (int, real, _flag) if words and "_" not in text else ():
-        try:
-            values = [convert(word) for word in words]
-        except ValueError:
-            continue
-        return values[0] if len(values) == 1 else np.array(values)
-    return text
+def _add_synonyms(columns: dict[str, np.ndarray]) -> None:
+    spelled = {name.lower(): name for name, values in columns.items() if values.dtype.kind in "if"}
+    for name, synonyms in _SYNONYMS.items():
+        found = next((spelled[synonym] for synonym in synonyms if synonym in spelled), None)
+        if found is not None and name not in columns and found != "charge":  # which ASE knows too
+            columns[name] = columns[found].astype(float)
+    if "masses" in columns and (columns["masses"].ndim != 1 or columns["masses"].dtype.kind not in "if"):
+        raise InputError("the masses must be one number for each atom")
+
+
+def _species(word: str) -> int:
+    """An atomic number, or minus a type number."""
+    return -int(word) if word.isdecimal() else atomic_number(word)
 
 
 @lru_cache(maxsize=64)
@@ -138,8 +139,10 @@ def _layout(properties: str) -> tuple[_Column, ...]:
     for name, kind, width in zip(fields[0::3], fields[1::3], fields[2::3], strict=True):
         name = name.lower() if name.lower() in ("species", "pos", "z", "move_mask") else name
         name = "pos" if name.lower() == "positions" else name
-        convert = atomic_number if name == "species" else _CONVERTERS[kind.upper()]
+        convert = _species if name == "species" else _CONVERTERS[kind.upper()]
         columns.append(_Column(name, convert, start, start := start + int(width)))
+    if len({column.name for column in columns}) < len(columns):
+        raise InputError(f"Properties names a column twice: {properties}")
     shapes = {(column.name, column.stop - column.start) for column in columns}
     if ("pos", 3) not in shapes or not {("species", 1), ("z", 1)} & shapes:
         raise InputError(f"Properties must include species:S:1 or Z:I:1, and pos:R:3, but is {properties}")

@@ -2,6 +2,8 @@
 
 import re
 import warnings
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from ase import Atoms
@@ -16,15 +18,32 @@ from mlpot.errors import InputError
 def read_dump(path: Path, options: ReadOptions) -> Records:
     options.require_units("a LAMMPS dump", "kcal/mol,Angstrom")
     header = next((words for _, words in rows_of(path) if words[:2] == ["ITEM:", "ATOMS"]), [])
+    masses = _masses(path)
     for atoms in frames_of(path, "lammps-dump-text"):
         if not {"element", "mass"} & set(header):
             atoms.numbers = numbers_of_types(atoms.numbers, options.elements, first=1)
+        if "mass" in header:
+            velocities = atoms.get_velocities() if atoms.has("momenta") else None
+            atoms.set_masses(next(masses))
+            if velocities is not None:
+                atoms.set_velocities(velocities)
         # ASE makes this one up.
         if atoms.info.get("energy") == 0:
             del atoms.info["energy"]
         if not _is_metal(options):
             _drop_velocities(atoms, path)
         yield atoms, None
+
+
+def _masses(path: Path) -> Iterator[list[float]]:
+    """Each frame's, in the order of the atoms' ids. ASE uses them only to guess the elements."""
+    rows = (words for _, words in rows_of(path))
+    for words in rows:
+        if words[:4] == ["ITEM:", "NUMBER", "OF", "ATOMS"]:
+            count = int(next(rows)[0])
+        elif words[:2] == ["ITEM:", "ATOMS"]:
+            table = [dict(zip(words[2:], row, strict=True)) for row in islice(rows, count)]
+            yield [float(atom["mass"]) for atom in sorted(table, key=lambda atom: int(atom.get("id", 0)))]
 
 
 def read_data(path: Path, options: ReadOptions) -> Records:
