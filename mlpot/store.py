@@ -20,7 +20,8 @@ from mlpot.placement import DTYPES, dtype_name
 from mlpot.potential import Potential, Sum
 from mlpot.references import CodeReference, reference_to, warn_if_unguarded_script
 
-FORMAT_VERSION = 1
+# The highest that is read. Only a file that holds source needs version 2, and all others are written as 1.
+FORMAT_VERSION = 2
 
 # The only classes that a file can ask for without `trust_code`. The names on the left are part of the
 # format, so the classes can move.
@@ -42,7 +43,7 @@ _REGISTERED = {
 
 
 def save(potential: Potential, path: str | os.PathLike[str]) -> None:
-    """Write a potential to one file, atomically. Python code is stored by name, never by value."""
+    """Write a potential to one file, atomically. Code is stored by name, or a notebook's as source."""
     write_atomically(path, serialized(potential, path))
 
 
@@ -64,8 +65,8 @@ def load(path: str | os.PathLike[str], *, trust_code: bool = False) -> Potential
 
     Args:
         path: A file written by `save` or `mlpot fit`.
-        trust_code: Allow importing the Python code that the file names. Without it, no code is run, and
-            a file that names any is refused.
+        trust_code: Allow running the Python code that the file names or holds. Without it, no code is run,
+            and a file that has any is refused.
     """
     file = Path(path)
     if not file.is_file():
@@ -104,7 +105,8 @@ def describe(potential: Potential, folder: Path) -> dict[str, Any]:
     if not isinstance(potential, Potential):
         raise InputError(f"only a Potential can be saved, not a {type(potential).__name__}")
     terms = [_describe_term(term, folder) for term in potential.terms]
-    return {"format_version": FORMAT_VERSION, "written_by": mlpot.__version__, "terms": terms}
+    version = 2 if any("source" in (entry["code"] or ()) for entry in _with_nested(terms)) else 1
+    return {"format_version": version, "written_by": mlpot.__version__, "terms": terms}
 
 
 def _require_known_version(description: dict[str, Any]) -> None:
@@ -153,7 +155,7 @@ def _describe_term(term: Potential, folder: Path) -> dict[str, Any]:
     if reference is None and (kind == "custom" or term._wraps_function):
         raise InputError(
             f"{term._label} cannot be saved, because no other process could import it. A lambda, a closure "
-            "and anything defined in a notebook have no importable name: define it at the top of a .py file. "
+            "or an object made on the spot has no importable name: define it at the top of a .py file. "
             "For an ASE calculator, wrap its class, with the constructor's arguments as params."
         )
     if reference is not None:
