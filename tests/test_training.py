@@ -12,7 +12,15 @@ from mlpot.datasets.samples import Sample, Values
 from mlpot.derivatives import Derivatives
 from mlpot.training import PotentialModule, StructureDataModule
 from mlpot.training.loss import Objective, loss_of, targets_of
-from tests.helpers import ETHANOL_TEST, Gaussians, evaluate, morse_pair, quiet_trainer, silicon_carbide
+from tests.helpers import (
+    ETHANOL_TEST,
+    Gaussians,
+    evaluate,
+    morse_pair,
+    network,
+    quiet_trainer,
+    silicon_carbide,
+)
 
 
 def labelled(potential, count=12):
@@ -160,3 +168,21 @@ def test_bad_frames_are_named_before_training():
         fit(PotentialModule(), [silicon_carbide()], max_steps=1)
     with pytest.raises(mlpot.MLPotError, match="nothing to train"):
         fit(PotentialModule(morse_pair()), frames, max_steps=1)
+
+
+@pytest.mark.parametrize("has_network", [False, True])
+def test_a_network_joins_the_other_terms_on_their_device(monkeypatch, has_network):
+    """The meta device stands in for a GPU, up to the first evaluation."""
+
+    def first_evaluation(network, total, *arguments):
+        raise StopIteration({tensor.device.type for tensor in total.state_dict().values()})
+
+    for name in ("calibrate", "recalibrate"):
+        monkeypatch.setattr(f"mlpot.training.assembly.{name}", first_evaluation)
+    term = Gaussians(4.0).to("meta")
+    if has_network:
+        monkeypatch.setattr("mlpot.training.assembly.is_calibrated", lambda network: True)
+    module = PotentialModule(term + network()) if has_network else PotentialModule(term, preset="fast")
+    with pytest.raises(StopIteration) as caught:
+        fit(module, labelled(morse_pair(), 3), max_steps=1)
+    assert caught.value.value == {"meta"}

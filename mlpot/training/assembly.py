@@ -68,6 +68,9 @@ class Assembly:
 
     def from_data(self, potential: Potential | None, data: StructureDataModule, stage: str) -> Potential:
         """With its network built or adapted, and calibrated."""
+        if potential is not None:
+            # Terms may come on different devices, and are evaluated together before Lightning moves them.
+            potential.to(device_of(potential))
         if potential is not None and stage == "fit" and offsets_in(potential) is not None:
             potential = with_offsets_for(potential, data._elements())
         if self.preset is not None and self._settings is None:
