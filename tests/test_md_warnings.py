@@ -17,7 +17,7 @@ from mlpot.networks.base import TrainingRange
 from mlpot.simulation.md import speed, surroundings
 from mlpot.simulation.md.surroundings import SurroundingsWatch
 from tests.helpers import ETHANOL_TRAIN, network
-from tests.md_helpers import log, md, on, workspace  # noqa: F401
+from tests.md_helpers import argon, log, md, on, workspace  # noqa: F401
 
 pytestmark = [pytest.mark.usefixtures("workspace"), pytest.mark.filterwarnings("ignore:.*does not vanish")]
 
@@ -74,12 +74,20 @@ def onto_a_grid(atoms):
     molecules += 25 / 3 * np.indices((3, 3, 3)).reshape(3, -1).T[:, None] - molecules[:, :1]
 
 
+def filling(atoms):
+    heights = atoms.positions[:, 2]
+    heights[:] = np.argsort(np.argsort(heights)) * atoms.cell[2, 2] / len(atoms)
+
+
 def test_a_run_that_leaves_its_start_is_told_how():
     assert "density has gone from 8.97 to 2.99 g/cm³" in departures(copper(), scaled(3))
     assert "density has gone from 8.97 to 19.9 g/cm³" in departures(copper(), scaled(0.45))
     assert re.search("by step 2 .* 2 pieces .* atom 35 ", departures(slab(), *[moved(35, [0, 0, 3])] * 3))
     assert "2 pieces" in departures(Icosahedron("Ar", 2, latticeconstant=5.3), moved(5, [20, 0, 0]))
     assert "2 pieces" in departures(molecule("CH3CH2OH"), moved([2, 3], [-5, 0, 0]))
+    assert "filled its vacuum of 20 Å" in departures(
+        fcc111("Cu", (3, 3, 16), vacuum=10, periodic=True), filling
+    )
     assert "28 pieces where there were 27" in departures(gas("N2"), onto_a_grid, moved(0, [4, 4, 4]))
     assert "atom 0 (O) and atom 1 (H) have collapsed" in departures(molecule("H2O"), moved(1, [0, -0.6, 0.5]))
     for start, change in ((copper(), "collapsed to 1.5 Å"), (argon(4), "the mean number of neighbors")):

@@ -48,17 +48,15 @@ class CalculatorFunction:
         calculator, properties = self._with(params), self.properties(params)
         atoms.calc = calculator
         # The dearest first, since calculators keep what they find on the way.
-        wanted = [
-            name for name in ("stress", "forces") if name in properties and (with_stress or name != "stress")
-        ]
-        wanted += ["energy", *["free_energy"] * ("free_energy" in properties)]
+        possible = ["stress"] * with_stress + ["forces", "energy", "free_energy"]
+        wanted = [name for name in possible if name in properties or name == "energy"]
         found = self._all_at_once(calculator, atoms, wanted) if _calculates_plainly(calculator) else {}
         getters = {
             "stress": atoms.get_stress,
             "forces": atoms.get_forces,
             "energy": atoms.get_potential_energy,
         }
-        if "free_energy" in wanted and not found:
+        if "free_energy" in wanted and "energy" not in found:
             getters["free_energy"] = partial(_free_energy, atoms)
         found |= {name: getters[name]() for name in wanted if name in getters and name not in found}
         energy = found.get("free_energy", found["energy"])

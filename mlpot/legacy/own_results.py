@@ -56,6 +56,7 @@ class OwnResults(Potential):
         (structure,) = batch._structures
         has_stress = self.has_stress and bool(structure.pbc.any() and structure.volume)
         total, gradient, stress = self._calculate(structure, batch._wants_stress and has_stress)
+        assert gradient is not None
         energies = np.zeros(len(structure.numbers))
         energies[0] = total.sum()
         strain = np.full(6, np.nan) if stress is None else full_3x3_to_voigt_6_stress(stress)

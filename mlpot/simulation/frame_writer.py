@@ -130,8 +130,7 @@ def _remove_beginnings(path: str) -> None:
     for partial in target.parent.glob(f"partial-{'[0-9a-f]' * 8}-{glob.escape(Path(path).name)}"):
         with suppress(OSError):
             with partial.open("rb") as earlier, target.open("rb") as whole:
-                blocks = iter(lambda stream=earlier: stream.read(1 << 20), b"")
-                is_held = all(block == whole.read(len(block)) for block in blocks)
+                is_held = all(line == whole.read(len(line)) for line in earlier)
             if is_held:
                 partial.unlink()
 

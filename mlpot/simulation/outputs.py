@@ -65,15 +65,15 @@ def _first_task(target: Path, stem: str, command: object) -> Iterator[None]:
     claim = target.with_name(f"{stem}.task-{hashlib.sha256(launch.encode()).hexdigest()[:16]}")
     task = repr(list(map(os.environ.get, _LAUNCHERS))).encode()
     try:
-        stream = claim.open("xb")
+        with naming_errors(target):
+            claim.touch(exist_ok=False)
     except FileExistsError:
         # Its own claim is one that a kill has left, in a launch of the same name.
         if _content(claim) != task:
             raise LeftToAnotherTask(f"it runs as one process, and another task writes {target}") from None
-        stream = claim.open("r+b")
     try:
-        with naming_errors(target), stream:
-            stream.write(task)
+        with naming_errors(target):
+            claim.write_bytes(task)
         yield
     finally:
         claim.unlink(missing_ok=True)

@@ -78,13 +78,13 @@ def _read_types(path: Path, known: Sequence[int] | None) -> list[tuple[str | Non
     label_of = {kind: label for label, kind in labels.items()}
     by_type = {labels.get(word) or int(word): entry for word, entry in masses.items()}
     return [
-        _element(kind, label_of.get(kind, ""), *by_type.get(kind, (None, "")), known)
+        _element(kind, label_of.get(kind, ""), known, *by_type.get(kind, (None, "")))
         for kind in range(1, count + 1)
     ]
 
 
 def _element(
-    kind: int, label: str, mass: float | None, comment: str, known: Sequence[int] | None
+    kind: int, label: str, known: Sequence[int] | None, mass: float | None, comment: str
 ) -> tuple[str | None, bool]:
     named = [word for word in (label, *comment.split()[:1]) if word in chemical_symbols[1:]]
     own = element_of_mass(mass, known or ())

@@ -81,6 +81,7 @@ class _Start:
         gap: In Å. Pieces this far apart have parted: about twice the longest link that any piece needs.
         pieces: How many there are: molecules, and one body that most atoms are in. None for a gas of atoms.
         neighbors: The mean number within `gap`, if there is such a body and they are enough to compare.
+        vacuum: In Å, the widest beside that body in a periodic cell.
         is_bulk: Whether that body fills a periodic cell, so that its density means something.
         cores: (atoms,) Å, the radii that a collapse is judged by.
         collapsed: The `closeness` in those that is one.
@@ -90,6 +91,7 @@ class _Start:
         self.gap, self.collapsed, self.is_bulk = 2.0, np.zeros(2), bool(atoms.pbc.all())
         # A model in reduced units has atoms far smaller than the element that they are named after.
         self.cores = np.minimum(covalent_radii[atoms.numbers], cutoff / 4)
+        self.vacuum = 0.0
         self.pieces: int | None = None
         self.neighbors: float | None = None
         count, radii = len(atoms), _CONTACT_RADII[atoms.numbers] + _TOUCHING / 2
@@ -111,7 +113,9 @@ class _Start:
         if is_condensed and (near := _pairs_within(atoms, self.gap)) is not None:
             mean = 2 * len(near.first) / count
             self.neighbors = mean if mean >= _FEWEST_TO_COMPARE else None
-        self.is_bulk = self.is_bulk and is_condensed and _widest_vacuum(atoms) < self.gap
+        if is_condensed and atoms.pbc.all():
+            self.vacuum = _widest_vacuum(atoms)
+        self.is_bulk = self.is_bulk and is_condensed and self.vacuum < self.gap
 
 
 def _widest_vacuum(atoms: Atoms) -> float:
@@ -138,7 +142,7 @@ class SurroundingsWatch:
     ) -> None:
         self._atoms, self._ranges, self._moves_cell = atoms, ranges, moves_cell
         self._start, self._volume = _Start(atoms, cutoff), atoms.cell.volume
-        self._mass, self._next_search = atoms.get_masses().sum(), 0.0
+        self._mass, self._next_search, self._search_seconds = atoms.get_masses().sum(), 0.0, 0.0
         self.found: dict[str, str] = {}
 
     def look(self, step: int, now: float, *, thoroughly: bool = False) -> None:
@@ -153,7 +157,9 @@ class SurroundingsWatch:
         if searches:
             start = time.monotonic()
             self._search(step)
-            self._next_search = now + (time.monotonic() - start) / _TIME_SHARE
+            # The quicker of two, so that one pause of the process does not blind it for forty times as long.
+            earlier, self._search_seconds = self._search_seconds, time.monotonic() - start
+            self._next_search = now + min(earlier, self._search_seconds) / _TIME_SHARE
 
     def _note(self, reference: str, step: int, change: str | None) -> None:
         if change and reference not in self.found:
@@ -219,6 +225,9 @@ class SurroundingsWatch:
                 f"the mean number of neighbors within {start.gap:.1f} Å has gone from "
                 f"{start.neighbors:.0f} to {mean:.0f}"
             )
+        # A vapor can be too dense to be in pieces.
+        if start.vacuum > 1.5 * start.gap and _widest_vacuum(self._atoms) < start.gap / 2:
+            return f"atoms have filled its vacuum of {start.vacuum:.0f} Å"
         if start.pieces and (pieces := pairs.pieces(count)).max() + 1 > start.pieces:
             sizes = np.bincount(pieces)
             return (
