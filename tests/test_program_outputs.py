@@ -228,6 +228,7 @@ def test_a_cp2k_single_point_needs_no_other_file(new):
     os.remove("w-pos-1.xyz")
     text = out.cp2k_start() + out.cp2k_step(*STEPS[0], new=new) + out.CP2K_END
     assert_are(read(text), STEPS[:1])
+    assert_are(read(text.partition("\n")[2].removesuffix(out.CP2K_END).rstrip()), STEPS[:1])
     assert not read(text.replace(" DFT|", " POISSON| Periodicity NONE\n DFT|"))[0].pbc.any()
 
 

@@ -66,6 +66,7 @@ def _frame(sections: dict[str, Rows]) -> Atoms:
 
     if not sections.get(_TABLES[-1]):
         raise InputError("the configuration is cut off before the end of its stress")
+    del sections[_TABLES[-1]][1:]  # part of the next one's title, in a file that is cut off there
     numbers = []
     for line, (name, *count) in sections.get(_SPECIES, []):
         # One element may be split into several types, such as O1 and O2.

@@ -36,7 +36,9 @@ _FIXED = "(cons'd)"
 
 def read(log: Log) -> Iterator[Step]:
     numbers: list[int] = []
-    step, cell, fractions = None, None, None
+    step: Step | None = None
+    cell: np.ndarray | None = None
+    fractions: np.ndarray | None = None
     force_unit, stress_unit, internal = 1.0, unit_size("GPa", "stress"), np.nan
     is_printed = is_repeat = is_whole = False
     for mark, text in log.find(_MARKS):

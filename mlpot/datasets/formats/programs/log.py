@@ -50,9 +50,9 @@ class Log:
         self.path, self.line = path, 0
         self.begun = self.finished = self.failed = self.exhausted = False
         self._stream = enumerate(stream, 1)
-        self._bounds = marks(begin=begin, finished=finished, failed=failed)
+        self._bounds = marks(finished=finished, failed=failed, begin=begin)
         self._held: str | None = None
-        self._is_fresh = True
+        self._is_fresh, self._unended = True, ""
 
     def next_job(self) -> None:
         self.begun = self.finished = self.failed = False
@@ -82,6 +82,8 @@ class Log:
             elif rows or (heading := heading - 1) < 0:
                 self._held = None if self.finished or self.failed else text
                 return rows
+        if rows and self._unended and not pattern.match(self._unended):
+            return rows
         raise JobEnded
 
     def _take(self) -> str | None:
@@ -93,6 +95,7 @@ class Log:
             # A last line with no end may stop in the middle of a number.
             if text and (raw.endswith("\n") or self._bounds.match(text)):
                 return text
+            self._unended = text
         self.exhausted = True
         return None
 
