@@ -37,6 +37,8 @@ ORDERS = {
 
 @pytest.mark.parametrize("name", [*ARITHMETIC, *EXACT, *PRODUCTS, *tables.INEXACT_UFUNCS])
 def test_ufunc(name):
+    if name == "matvec" and not hasattr(np, name):
+        pytest.skip("matvec came with NumPy 2.2")
     ufunc = getattr(scipy.special if name == "i0" or not hasattr(np, name) else np, name)
     if name.startswith(("bitwise", "logical", "invert")):
         agrees(lambda x: ufunc(*[x > 0.5, x[0] > 0.4][: ufunc.nin]))

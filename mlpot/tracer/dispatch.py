@@ -149,8 +149,10 @@ class Tracer(Context):
     def _promoted(self, name: str, operands: list[Any]) -> list[Any]:
         # torch would promote integers to its default float32, and refuses to subtract a flag.
         if name in ("divide", "float_power") or any(is_inexact(x) or isinstance(x, float) for x in operands):
-            return [self._inexact(x) if isinstance(x, Tensor) else x for x in operands]
-        return [x.long() if isinstance(x, Tensor) and name == "subtract" else x for x in operands]
+            return [self._inexact(x) if isinstance(x, Tensor) else x + 0 for x in operands]
+        if name == "subtract":
+            return [x.long() if isinstance(x, Tensor) else x + 0 for x in operands]
+        return operands
 
     def _inexact(self, tensor: Tensor) -> Tensor:
         return tensor if is_inexact(tensor) else tensor.to(self.dtype)
@@ -158,7 +160,10 @@ class Tracer(Context):
     def _at(self, ufunc: np.ufunc, target: Any, key: Any, values: Any) -> None:
         name, target = ufunc.__name__, writable(target, self)
         current, places = target.tensor, target.places(target.selector(key)[0])
-        values = self.tensor(values).to(current.dtype).broadcast_to(places.shape).flatten()
+        values = self.tensor(values)
+        if torch.promote_types(values.dtype, current.dtype) != current.dtype:
+            raise TraceError(f"{name}.at rounds after each entry into this type, which is not supported")
+        values = values.to(current.dtype).broadcast_to(places.shape).flatten()
         # Inductor would add in place even to a broadcast tensor, whose entries share one address.
         flat = current.contiguous().flatten()
         if name in ("add", "subtract"):

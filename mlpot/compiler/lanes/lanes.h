@@ -1,5 +1,8 @@
 // Vectors that hold one number of each of several independent inputs, and arithmetic on them.
 // MLPOT_REAL is float or double, and MLPOT_REAL_BYTES its size.
+//
+// A function with a template argument EXACT has two forms. The quick one is right to a few roundings, or is
+// not finite. The exact one rounds as NumPy does, for a value on which a comparison or an index depends.
 #include <stdint.h>
 
 #ifdef __AVX512F__
@@ -24,13 +27,19 @@ enum { LANES = VECTOR_BYTES / sizeof(R), MANTISSA = Format<R>::mantissa, PRECISE
 typedef int (*Kernel)(long blocks, const double *numbers, void *const *tables, V *work, V *const *io);
 
 #define INF __builtin_inf()
+#define LARGEST_WHOLE (PRECISE ? INT64_MAX : INT32_MAX)
 #define NOT_A_NUMBER __builtin_nan("")
 #define EACH_LANE for (int lane = 0; lane < LANES; lane++)
 
 INLINE V real(R x) { return x - V{}; }
 INLINE I whole(Z x) { return x - I{}; }
+#if defined __clang__ || __GNUC__ >= 9
 INLINE V to_real(I x) { return __builtin_convertvector(x, V); }
-INLINE I to_whole(V x) { return __builtin_convertvector(x, I); }
+INLINE I truncated(V x) { return __builtin_convertvector(x, I); }
+#else
+INLINE V to_real(I x) { V y; EACH_LANE y[lane] = x[lane]; return y; }
+INLINE I truncated(V x) { I y; EACH_LANE y[lane] = x[lane]; return y; }
+#endif
 INLINE bool any(I flags) { Z found = 0; EACH_LANE found |= flags[lane]; return found; }
 
 INLINE V v_abs(V x) { return (V)((I)x & ~(I)real(-0.0)); }
@@ -38,20 +47,102 @@ INLINE I v_abs(I x) { return x < 0 ? -x : x; }
 INLINE V v_copysign(V x, V y) { return (V)((I)v_abs(x) | ((I)y & (I)real(-0.0))); }
 INLINE V v_sign(V x) { return to_real((x < 0) - (x > 0)); }
 INLINE I v_sign(I x) { return (x < 0) - (x > 0); }
-// As in torch, NaN on either side gives NaN.
+// As in NumPy, NaN on either side gives NaN.
 template <class T> INLINE T v_max(T x, T y) { return (x > y) | (x != x) ? x : y; }
 template <class T> INLINE T v_min(T x, T y) { return (x < y) | (x != x) ? x : y; }
 
+// Hides a value from the compiler, which then neither fuses its product into a sum, nor loads it again.
+INLINE V in_register(V x) {
+#ifdef __AVX__
+    asm("" : "+v"(x));
+#endif
+    return x;
+}
+
+// With a fused product, a * b - a * b would not be zero.
+template <bool EXACT> INLINE V v_mul(V x, V y) {
+    V product = x * y;
+#ifdef __AVX__
+    if (EXACT) product = in_register(product);
+#else
+    if (EXACT) asm("" : "+m"(product));
+#endif
+    return product;
+}
+
+// One reciprocal serves several quotients, but 49 * (1 / 49.0) is not 1.
+template <bool EXACT> INLINE V v_div(V x, V y) { return EXACT ? x / y : x * (1 / y); }
+
+// x y + z, rounded once.
+INLINE V v_fma(V x, V y, V z) {
+#ifdef __FMA__
+    if (PRECISE) asm("vfmadd231pd %2, %1, %0" : "+v"(z) : "v"(x), "v"(y));
+    else asm("vfmadd231ps %2, %1, %0" : "+v"(z) : "v"(x), "v"(y));
+#else
+    EACH_LANE z[lane] = PRECISE ? __builtin_fma(x[lane], y[lane], z[lane]) : __builtin_fmaf(x[lane], y[lane], z[lane]);
+#endif
+    return z;
+}
+
+// NumPy's integers have 64 bits, and those beside floats have 32. One that outgrows them is noted in `faults`.
+INLINE I fitting(I value, V estimate, I &faults) {
+    if (!PRECISE) faults |= (v_abs(estimate) >= (R)2e9) & (v_abs(estimate) < (R)INF);
+    return value;
+}
+INLINE I to_whole(V x, I &faults) { return fitting(truncated(x), x, faults); }
+INLINE I whole_add(I x, I y, I &faults) { return fitting(x + y, to_real(x) + to_real(y), faults); }
+INLINE I whole_mul(I x, I y, I &faults) { return fitting(x * y, to_real(x) * to_real(y), faults); }
+
+// NumPy refuses a negative exponent.
+static inline I whole_pow(I base, I exponent, I &faults) {
+    I result = whole(1);
+    faults |= exponent < 0;
+    while (any(exponent > 0)) {
+        result = whole_mul(result, (exponent & 1) != 0 ? base : whole(1), faults);
+        exponent >>= 1;
+        base = whole_mul(base, exponent > 0 ? base : whole(1), faults);
+    }
+    return result;
+}
+
 // Adding this pushes the fraction out of the mantissa, and leaves the nearest integer in its last bits.
 static const R SHIFTER = (R)(3LL << (MANTISSA - 1));
-INLINE V v_round(V x) { return v_abs(x) < SHIFTER / 3 ? (x + SHIFTER) - SHIFTER : x; }
+// From here on, every number is whole.
+static const R ALL_WHOLE = (R)(1LL << MANTISSA);
+INLINE V v_round(V x) { return v_abs(x) < ALL_WHOLE ? v_copysign((v_abs(x) + ALL_WHOLE) - ALL_WHOLE, x) : x; }
 INLINE V v_floor(V x) { V near = v_round(x); return near > x ? near - 1 : near; }
 INLINE V v_ceil(V x) { return -v_floor(-x); }
-INLINE V v_trunc(V x) { return x < 0 ? v_ceil(x) : v_floor(x); }
-INLINE V v_remainder(V x, V y) { return x - y * v_floor(x / y); }
-INLINE V v_floor_divide(V x, V y) { return v_floor(x / y); }
-INLINE I v_floor_divide(I x, I y) { return to_whole(v_floor(to_real(x) / to_real(y))); }
-INLINE I v_remainder(I x, I y) { return x - y * v_floor_divide(x, y); }
+INLINE V v_trunc(V x) { return v_copysign(v_floor(v_abs(x)), x); }
+
+// Exact, as C's is: the rounded quotient may be one too large, so that 1 / 0.1 is 10 where 0.1 fits 9 times.
+INLINE V v_fmod(V x, V y) {
+    const V a = v_abs(x), b = v_abs(y), times = v_floor(a / b);
+    V rest = times == 0 ? a : v_fma(-times, b, a);
+    if (__builtin_expect(any(times >= ALL_WHOLE), 0))
+        EACH_LANE rest[lane] = __builtin_fmod(a[lane], b[lane]);
+    return v_copysign(rest < 0 ? rest + b : rest, x);
+}
+INLINE V v_remainder(V x, V y) {
+    const V rest = v_fmod(x, y);
+    return rest == 0 ? v_copysign(rest, y) : (rest < 0) != (y < 0) ? rest + y : rest;
+}
+INLINE V v_floor_divide(V x, V y) {
+    const V rest = v_fmod(x, y), times = (x - rest) / y;
+    const V lower = (rest != 0) & ((rest < 0) != (y < 0)) ? times - 1 : times, whole = v_floor(lower);
+    return y == 0 ? x / y : lower == 0 ? v_copysign(lower, x / y) : lower - whole > (R)0.5 ? whole + 1 : whole;
+}
+
+INLINE V v_trunc_divide(V x, V y) { return v_round((x - v_fmod(x, y)) / y); }
+
+// As in NumPy, a divisor of zero gives zero. The processor would trap on that, and on the least number over -1.
+INLINE I v_fmod(I x, I y) { return x % ((y == 0) | (y == -1) ? whole(1) : y); }
+INLINE I v_remainder(I x, I y) { I rest = v_fmod(x, y); return (rest != 0) & ((rest ^ y) < 0) ? rest + y : rest; }
+INLINE I v_floor_divide(I x, I y) {
+    const I rest = v_fmod(x, y), special = (y == 0) | (y == -1);
+    return special ? x * y : x / (special ? whole(1) : y) + ((rest != 0) & ((rest ^ y) < 0));
+}
+
+INLINE I v_trunc_divide(I x, I y) { return v_floor_divide(x - v_fmod(x, y), y); }
 
 INLINE V v_sqrt(V x) {
     V root;
@@ -64,13 +155,23 @@ INLINE V v_sqrt(V x) {
     return root;
 }
 
-template <int N, class T> INLINE T v_power(T x) {
-    if constexpr (N < 0) return v_power<-N>(1 / x);
-    else if constexpr (N == 0) return T{} + 1;
+template <int N, bool EXACT> INLINE V v_power(V x) {
+    if constexpr (N < 0) return EXACT ? 1 / v_power<-N, EXACT>(x) : v_power<-N, EXACT>(1 / x);
+    else if constexpr (N == 0) return real(1);
     else if constexpr (N == 1) return x;
-    else if constexpr (N % 2) return x * v_power<N - 1>(x);
-    else return v_power<N / 2>(x * x);
+    else if constexpr (N % 2) return v_mul<EXACT>(x, v_power<N - 1, EXACT>(x));
+    else return v_power<N / 2, EXACT>(v_mul<EXACT>(x, x));
 }
+
+// The rarer functions go lane by lane through the C library, as do the exact forms of the others.
+#define BY_LANE(prefix, name) \
+    static inline V prefix##name(V x) { EACH_LANE x[lane] = __builtin_##name(x[lane]); return x; }
+BY_LANE(v_, erf) BY_LANE(v_, erfc) BY_LANE(v_, tan) BY_LANE(v_, tanh) BY_LANE(v_, sinh) BY_LANE(v_, cosh)
+BY_LANE(v_, asin) BY_LANE(v_, acos) BY_LANE(v_, atan) BY_LANE(v_, asinh) BY_LANE(v_, acosh) BY_LANE(v_, atanh)
+BY_LANE(v_, log1p) BY_LANE(v_, expm1) BY_LANE(v_, log2) BY_LANE(v_, log10) BY_LANE(v_, exp2)
+BY_LANE(c_, exp) BY_LANE(c_, log) BY_LANE(c_, sin) BY_LANE(c_, cos)
+static inline V c_pow(V x, V y) { EACH_LANE x[lane] = __builtin_pow(x[lane], y[lane]); return x; }
+static inline V v_atan2(V y, V x) { EACH_LANE y[lane] = __builtin_atan2(y[lane], x[lane]); return y; }
 
 constexpr double factorial(int n) { return n < 2 ? 1 : n * factorial(n - 1); }
 
@@ -84,12 +185,13 @@ template <int FIRST, int STEP, int LAST> INLINE V taylor(V x) {
 // ln 2 in two parts, the first with so few digits that its multiples are exact.
 static const R LN2_HIGH = 0.693359375, LN2_LOW = -2.1219444005469058277e-4;
 
-INLINE V v_exp(V x) {
+template <bool EXACT> INLINE V v_exp(V x) {
     const R limit = PRECISE ? 708 : 86;
+    if (EXACT && any(v_abs(x) > limit)) return c_exp(x);
     V shifted = x * (R)1.4426950408889634074 + SHIFTER, n = shifted - SHIFTER;
     V near_one = taylor<0, 1, PRECISE ? 12 : 7>((x - n * LN2_HIGH) - n * LN2_LOW);
     V scaled = (V)((I)near_one + ((I)shifted << (Z)MANTISSA));
-    return x < -limit ? real(0) : x <= limit ? scaled : x * (R)INF;
+    return x < -limit ? real(0) : x <= (R)(PRECISE ? 709.782712893384 : 88.722) ? scaled : x * (R)INF;
 }
 
 template <int FIRST, int LAST> INLINE V odd_reciprocals(V x) {
@@ -97,35 +199,40 @@ template <int FIRST, int LAST> INLINE V odd_reciprocals(V x) {
     else return (R)1 / FIRST + x * odd_reciprocals<FIRST + 2, LAST>(x);
 }
 
-INLINE V v_log(V x) {
+template <bool EXACT> INLINE V v_log(V x) {
+    if (EXACT) return c_log(x);
     I exponent = ((I)x - (I)real(0.70710678118654752440)) >> (Z)MANTISSA;
     V rest = (V)((I)x - (exponent << (Z)MANTISSA)), n = to_real(exponent), s = (rest - 1) / (rest + 1);
     V value = n * LN2_HIGH + (2 * s * odd_reciprocals<1, PRECISE ? 21 : 9>(s * s) + n * LN2_LOW);
-    return x > 0 ? (x < (R)INF ? value : x) : x == 0 ? real(-INF) : real(NOT_A_NUMBER);
+    const R smallest = PRECISE ? __DBL_MIN__ : __FLT_MIN__;
+    return x >= smallest ? (x < (R)INF ? value : x) : x == 0 ? real(-INF) : real(NOT_A_NUMBER);
 }
+
+// Beyond this, taking away the multiples of pi leaves too few digits.
+static const R LARGEST_ANGLE = PRECISE ? 1e8 : 1e5;
 
 // sin(x + pi * turn)
 INLINE V shifted_sine(V x, R turn) {
     V shifted = (x * (R)0.31830988618379067154 + turn) + SHIFTER, n = (shifted - SHIFTER) - turn;
     V r = (x - n * (R)3.140625) - n * (R)9.6765358979323846264e-4;
-    return (V)((I)(r * taylor<1, 2, PRECISE ? 21 : 13>(-r * r)) ^ ((I)shifted << (Z)(8 * sizeof(R) - 1)));
+    V value = (V)((I)(r * taylor<1, 2, PRECISE ? 21 : 13>(-r * r)) ^ ((I)shifted << (Z)(8 * sizeof(R) - 1)));
+    return v_abs(x) < LARGEST_ANGLE ? value : real(NOT_A_NUMBER);
 }
-INLINE V v_sin(V x) { return shifted_sine(x, 0); }
-INLINE V v_cos(V x) { return shifted_sine(x, 0.5); }
-INLINE V v_sigmoid(V x) { return 1 / (1 + v_exp(-x)); }
+// Only at 0 and at 1 can a comparison tell the quick form from the exact.
+template <bool EXACT> INLINE bool is_delicate(V sine) {
+    const R margin = PRECISE ? 1e-12 : 1e-6;
+    return EXACT && any(~((v_abs(sine) > margin) & (v_abs(sine) < 1 - margin)));
+}
+template <bool EXACT> INLINE V v_sin(V x) { V y = shifted_sine(x, 0); return is_delicate<EXACT>(y) ? c_sin(x) : y; }
+template <bool EXACT> INLINE V v_cos(V x) { V y = shifted_sine(x, 0.5); return is_delicate<EXACT>(y) ? c_cos(x) : y; }
+INLINE V v_sigmoid(V x) { return 1 / (1 + v_exp<false>(-x)); }
 
-INLINE V v_pow(V x, V y) {
-    V size = y == 0 ? real(1) : v_exp(y * v_log(v_abs(x)));
+template <bool EXACT> INLINE V v_pow(V x, V y) {
+    if (EXACT) return c_pow(x, y);
+    V size = (y == 0) | (v_abs(x) == 1) ? real(1) : v_exp<false>(y * v_log<false>(v_abs(x)));
     V of_negative = v_round(y) != y ? real(NOT_A_NUMBER) : v_round(y / 2) != y / 2 ? -size : size;
     return x < 0 ? of_negative : size;
 }
-
-// The rarer functions go lane by lane through the C library.
-#define BY_LANE(name) static inline V v_##name(V x) { EACH_LANE x[lane] = __builtin_##name(x[lane]); return x; }
-BY_LANE(erf) BY_LANE(erfc) BY_LANE(tan) BY_LANE(tanh) BY_LANE(sinh) BY_LANE(cosh) BY_LANE(asin) BY_LANE(acos)
-BY_LANE(atan) BY_LANE(asinh) BY_LANE(acosh) BY_LANE(atanh) BY_LANE(log1p) BY_LANE(expm1) BY_LANE(log2)
-BY_LANE(log10) BY_LANE(exp2)
-static inline V v_atan2(V y, V x) { EACH_LANE y[lane] = __builtin_atan2(y[lane], x[lane]); return y; }
 
 // An index as Python means it, made safe to use. One that is out of range is noted in `faults`.
 INLINE I checked(I index, Z size, I &faults) {
@@ -161,22 +268,14 @@ INLINE void take_four(V *out, long step, const R *table, I index) {
 #endif
 }
 
-// How many entries of a sorted table are below x, or also equal to it.
+// How many entries of a sorted table are below x, or also equal to it. NaN comes after them all.
 static inline I v_search(const R *table, Z size, V x, bool right) {
     I low = I{};
     for (; size > 1; size -= size / 2) {
         V middle = take(table, low + (size / 2 - 1));
-        low += (right ? middle <= x : middle < x) & (size / 2);
+        low += ~(right ? middle > x : middle >= x) & (size / 2);
     }
-    return low - (right ? take(table, low) <= x : take(table, low) < x);
-}
-
-// The compiler would otherwise load a value again for each of its uses.
-INLINE V in_register(V x) {
-#ifdef __AVX__
-    asm("" : "+v"(x));
-#endif
-    return x;
+    return low - ~(right ? take(table, low) > x : take(table, low) >= x);
 }
 
 template <class T> struct Matrix { T *data; long row, column; };

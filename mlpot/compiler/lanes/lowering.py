@@ -21,29 +21,17 @@ SHAPE_ONLY = frozenset(
 )
 
 _OWN_NAMES = (
-    *(
-        "abs",
-        "sign",
-        "sqrt",
-        "exp",
-        "log",
-        "sin",
-        "cos",
-        "tan",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asin",
-        "acos",
-        "atan",
-    ),
-    *("asinh", "acosh", "atanh", "erf", "erfc", "log1p", "expm1", "log2", "log10", "exp2", "sigmoid"),
-    *("floor", "ceil", "trunc"),
+    *("abs", "sign", "sqrt", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh"),
+    *("atanh", "erf", "erfc", "log1p", "expm1", "log2", "log10", "exp2", "sigmoid", "floor", "ceil", "trunc"),
 )
-# With operands of the result's type. A quotient is a product, so that one reciprocal serves several.
+# With operands of the result's type. `lanes.h` says what EXACT is for.
 _ARITHMETIC = {
     **{name: f"v_{name}({{0}})" for name in _OWN_NAMES},
-    **{name: f"v_{name}({{0}}, {{1}})" for name in ("atan2", "copysign", "remainder", "floor_divide")},
+    **{name: f"v_{name}<EXACT>({{0}})" for name in ("exp", "log", "sin", "cos")},
+    **{
+        name: f"v_{name}({{0}}, {{1}})" for name in ("atan2", "copysign", "fmod", "remainder", "floor_divide")
+    },
+    **{name: f"v_{name}<EXACT>({{0}}, {{1}})" for name in ("mul", "div")},
     **dict.fromkeys(["clone", "_to_copy"], "{0}"),
     **dict.fromkeys(["bitwise_and", "logical_and"], "({0} & {1})"),
     **dict.fromkeys(["bitwise_or", "logical_or"], "({0} | {1})"),
@@ -54,8 +42,7 @@ _ARITHMETIC = {
     "add": "({0} + {1})",
     "sub": "({0} - {1})",
     "rsub": "({1} - {0})",
-    "mul": "({0} * {1})",
-    "div": "({0} * (1 / {1}))",
+    "trunc_divide": "v_trunc_divide({0}, {1})",
     "neg": "(-{0})",
     "sgn": "v_sign({0})",
     "round": "v_round({0})",
@@ -66,25 +53,47 @@ _ARITHMETIC = {
     "sigmoid_backward": "({0} * {1} * (1 - {1}))",
     "tanh_backward": "({0} * (1 - {1} * {1}))",
 }
-_OF_FLAGS = {"add": "({0} | {1})", "mul": "({0} & {1})"}
+_ROUNDINGS = ("floor", "ceil", "trunc", "round")
+# Where integers and flags differ from floats. A true flag is -1, so its arithmetic is that of bits.
+_BY_KIND = {
+    "f": _ARITHMETIC,
+    "i": _ARITHMETIC
+    | dict.fromkeys(_ROUNDINGS, "{0}")
+    | {name: f"whole_{name}({{0}}, {{1}}, faults)" for name in ("add", "mul")}
+    | {"sub": "whole_add({0}, -{1}, faults)", "rsub": "whole_add({1}, -{0}, faults)"},
+    "b": {name: text for name, text in _ARITHMETIC.items() if name.startswith(("bitwise", "logical"))}
+    | dict.fromkeys(["clone", "_to_copy", "sign", "sgn"], "{0}")
+    | dict.fromkeys(["add", "maximum", "clamp_min"], "({0} | {1})")
+    | dict.fromkeys(["mul", "minimum", "clamp_max"], "({0} & {1})"),
+}
+_JUMPING = (*_ROUNDINGS, "sign", "copysign", "atan2", "fmod", "remainder", "floor_divide", "trunc_divide")
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _HARMLESS_OPTIONS = ("dtype", "layout", "device", "memory_format", "pin_memory", "non_blocking")
 
 
-def _map(memory: Memory, result: Tensor, text: str, operands: tuple[Any, ...], kinds: str) -> None:
+def _map(
+    memory: Memory, result: Tensor, text: str, operands: tuple[Any, ...], kinds: str, jumps: bool = False
+) -> None:
     """`kinds` has the type to which each operand is converted."""
     parts = [converted(f"{{{k}}}", kind_of(x), kinds[k]) for k, x in enumerate(operands)]
     reads = [memory.read(operand, result.shape) for operand in operands]
-    memory.program.add(tuple(result.shape), memory.new(result), text.format(*parts), *reads)
+    memory.program.add(tuple(result.shape), memory.new(result), text.format(*parts), *reads, jumps=jumps)
+
+
+def _text(name: str, kind: str) -> str:
+    if name not in _BY_KIND[kind]:
+        raise NotOneGraphError(f"{name} of flags has no vectorized form")
+    return _BY_KIND[kind][name]
 
 
 def _arithmetic(name: str, memory: Memory, func: Any, result: Tensor, *args: Any, **options: Any) -> None:
-    kind = kind_of(result)
-    text = _OF_FLAGS.get(name, _ARITHMETIC[name]) if kind == "b" else _ARITHMETIC[name]
+    if mode := options.pop("rounding_mode", None):
+        name = f"{mode}_divide"
     changes = {key: value for key, value in options.items() if key not in _HARMLESS_OPTIONS}
-    if changes not in ({}, {"alpha": 1}, {"decimals": 0}, {"rounding_mode": None}) or len(args) > 2:
+    if changes not in ({}, {"alpha": 1}, {"decimals": 0}) or len(args) > 2:
         raise NotOneGraphError(f"{name} with {options} has no vectorized form")
-    _map(memory, result, text, args, kind * 2)
+    kind = kind_of(result)
+    _map(memory, result, _text(name, kind), args, kind * 2, jumps=name in _JUMPING)
 
 
 def _compare(symbol: str, memory: Memory, func: Any, result: Tensor, left: Any, right: Any) -> None:
@@ -97,21 +106,19 @@ def _where(memory: Memory, func: Any, result: Tensor, *args: Any) -> None:
 
 
 def _power(memory: Memory, func: Any, result: Tensor, base: Any, exponent: Any) -> None:
-    known, kind = memory.read(exponent, result.shape), kind_of(result)
-    if isinstance(known, Literal) and abs(known.value) <= 64 and (2 * known.value) % 1 == 0:
-        whole = known.value % 1 == 0
-        text = (
-            f"v_power<{int(known.value)}>({{0}})"
-            if whole
-            else f"v_power<{int(2 * known.value)}>(v_sqrt({{0}}))"
-        )
-        _map(memory, result, text, (base,), kind)
+    known = memory.read(exponent, result.shape)
+    if (kind := kind_of(result)) != "f":
+        text = converted("whole_pow({0}, {1}, faults)", "i", kind)
+        _map(memory, result, text, (base, exponent), "ii")
+    elif isinstance(known, Literal) and abs(known.value) <= 64 and (2 * known.value) % 1 == 0:
+        times, root = (known.value, "{0}") if known.value % 1 == 0 else (2 * known.value, "v_sqrt({0})")
+        _map(memory, result, f"v_power<{int(times)}, EXACT>({root})", (base,), "f")
     else:
-        _map(memory, result, converted("v_pow({0}, {1})", "f", kind), (base, exponent), "ff")
+        _map(memory, result, "v_pow<EXACT>({0}, {1})", (base, exponent), "ff")
 
 
 def _reduce(
-    text: str,
+    name: str,
     start: float,
     memory: Memory,
     func: Any,
@@ -130,10 +137,8 @@ def _reduce(
     if source.numel() == result.numel():
         memory.program.add(tuple(source.shape), spread, value, operand)
         return
-    if kind != "f" and math.isinf(start):
-        start = math.copysign(2**30, start)
-    memory.program.add(tuple(result.shape), target, "{0}", Literal(start, kind))
-    memory.program.add(tuple(source.shape), spread, text.format("{out}", value), operand)
+    memory.program.add(tuple(result.shape), target, "{0}", Literal(start > 0 if kind == "b" else start, kind))
+    memory.program.add(tuple(source.shape), spread, _text(name, kind).format("{out}", value), operand)
 
 
 def _product(memory: Memory, func: Any, result: Tensor, left: Tensor, right: Tensor) -> None:
@@ -166,7 +171,7 @@ def _positions(access: Access, shape: torch.Size) -> np.ndarray:
 
 
 def _copy_entries(
-    memory: Memory, result: Tensor, to: np.ndarray, source: Tensor, of: np.ndarray, sign: str
+    memory: Memory, result: Tensor, to: np.ndarray, source: Tensor, of: np.ndarray, adds: bool
 ) -> None:
     """Entries `of` the source go `to` those of the result, both counted in order."""
     target, origin = (memory.access(x, x.shape, "address") for x in (result, source))
@@ -177,7 +182,8 @@ def _copy_entries(
         if kind_of(source) == "f"
         else "whole({1}[{2}])"
     )
-    text = f"{{out}}[{{0}}] {sign} {converted(entry, kind_of(source), kind_of(result))}"
+    place, value = "{out}[{0}]", converted(entry, kind_of(source), kind_of(result))
+    text = f"{place} = {_text('add', kind_of(result)).format(place, value) if adds else value}"
     operands = (
         places(_positions(target, result.shape)[to]),
         origin._replace(strides=(0,)),
@@ -221,13 +227,13 @@ def _move(
         memory.program.add(tuple(result.shape), target, "{0}", Literal(0, kind_of(result)))
     for source, start in sources:
         (to,) = np.nonzero((moved >= start) & (moved < start + source.numel()))
-        _copy_entries(memory, result, to, source, moved[to] - start, "=")
+        _copy_entries(memory, result, to, source, moved[to] - start, adds=False)
 
 
 def _add_at(memory: Memory, result: Tensor, base: Tensor, to: Tensor, values: Tensor) -> None:
     _map(memory, result, "{0}", (base,), kind_of(result))
     of = _numbered(values).expand(to.shape)
-    _copy_entries(memory, result, to.long().numpy().ravel(), values, of.long().numpy().ravel(), "+=")
+    _copy_entries(memory, result, to.long().numpy().ravel(), values, of.long().numpy().ravel(), adds=True)
 
 
 def _index_put(
@@ -325,11 +331,11 @@ LOWERINGS: dict[str, Callable[..., None]] = {
     "searchsorted": _search,
     "where": _where,
     "pow": _power,
-    "sum": partial(_reduce, "{0} + {1}", 0),
-    "amax": partial(_reduce, "v_max({0}, {1})", -math.inf),
-    "amin": partial(_reduce, "v_min({0}, {1})", math.inf),
-    "any": partial(_reduce, "{0} | {1}", 0),
-    "all": partial(_reduce, "{0} & {1}", 1),
+    "sum": partial(_reduce, "add", 0),
+    "amax": partial(_reduce, "maximum", -math.inf),
+    "amin": partial(_reduce, "minimum", math.inf),
+    "any": partial(_reduce, "logical_or", 0),
+    "all": partial(_reduce, "logical_and", 1),
 }
 
 
@@ -357,12 +363,15 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "mean": _mean,
     "linalg_cross": _cross,
     "masked_fill": lambda x, mask, value: torch.where(mask, value, x),
-    "dot": lambda a, b: (a * b).sum(),
-    "mv": lambda a, b: (a * b).sum(1),
+    "dot": lambda a, b: (a * b).sum().to(a.dtype),
+    "mv": lambda a, b: (a * b).sum(1).to(a.dtype),
     "logaddexp": lambda x, y: torch.maximum(x, y) + torch.log1p(torch.exp(-(x - y).abs())),
     "sinc": lambda x: torch.where(x == 0, 1, torch.sin(math.pi * x) / (math.pi * x)),
     "isnan": lambda x: x != x,
     "isinf": lambda x: x.abs() == math.inf,
-    "fmod": lambda x, y: x - y * (x / y).trunc(),
+    "signbit": lambda x: torch.ones_like(x).copysign(x) < 0 if x.is_floating_point() else x < 0,
+    "frac": lambda x: x - x.trunc(),
+    "fmax": lambda x, y: torch.where((x >= y) | (y != y), x, y),
+    "fmin": lambda x, y: torch.where((x <= y) | (y != y), x, y),
     **dict.fromkeys(["_local_scalar_dense", "nonzero", "equal", "is_nonzero"], _reads_values),
 }

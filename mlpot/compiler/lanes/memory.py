@@ -72,6 +72,6 @@ def converted(text: str, kind: str, wanted: str) -> str:
     if wanted == "b":
         return f"({text} != 0)"
     if kind == "f":
-        return f"to_whole({text})"
+        return f"to_whole({text}, faults)"
     number = f"(-{text})" if kind == "b" else text
     return f"to_real({number})" if wanted == "f" else number

@@ -1,5 +1,6 @@
 """A function as a list of loop nests over strided buffers."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -36,13 +37,15 @@ Operand = Access | Literal
 class Statement(NamedTuple):
     """For each index in `shape`: `target = text`, or `text` alone where the target is an address.
 
-    `text` is C++ with {0}, {1}, ... for the operands and {out} for the target.
+    `text` is C++ with {0}, {1}, ... for the operands and {out} for the target. EXACT in it stands for
+    whether a statement that `jumps`, as a comparison does at the last digit, depends on its result.
     """
 
     shape: tuple[int, ...]
     target: Access
     text: str
     operands: tuple[Operand, ...]
+    jumps: bool
 
     @property
     def reads(self) -> list[Access]:
@@ -59,7 +62,19 @@ class Program:
     arguments: list[Buffer] = field(default_factory=list)  # the inputs, then the outputs
     statements: list[Statement] = field(default_factory=list)
 
-    def add(self, shape: tuple[int, ...], target: Access, text: str, *operands: Operand) -> None:
+    def largest_integer(self) -> float:
+        """In size, among its constants."""
+        sizes = [0.0]
+        for operand in (operand for statement in self.statements for operand in statement.operands):
+            if isinstance(operand, Literal):
+                sizes += [abs(operand.value)] * (operand.kind == "i" and math.isfinite(operand.value))
+            elif operand.buffer.kind == "i" and operand.buffer.constants is not None:
+                sizes.append(np.abs(operand.buffer.constants.astype(float)).max(initial=0))
+        return max(sizes)
+
+    def add(
+        self, shape: tuple[int, ...], target: Access, text: str, *operands: Operand, jumps: bool = False
+    ) -> None:
         """Axes of length one are left out, so that nests that differ only by those can be fused."""
         kept = [axis for axis, length in enumerate(shape) if length != 1]
 
@@ -68,7 +83,11 @@ class Program:
                 return operand
             return operand._replace(strides=tuple(operand.strides[axis] for axis in kept))
 
+        # Any flag or integer that is made from floats, unless it only tells whether they are finite.
+        jumps |= target.buffer.kind != "f" and not any(
+            isinstance(operand, Literal) and math.isinf(operand.value) for operand in operands
+        )
         if 0 not in shape:
             out = target._replace(strides=tuple(target.strides[axis] for axis in kept))
             lengths = tuple(shape[axis] for axis in kept)
-            self.statements.append(Statement(lengths, out, text, tuple(map(squeezed, operands))))
+            self.statements.append(Statement(lengths, out, text, tuple(map(squeezed, operands)), jumps))

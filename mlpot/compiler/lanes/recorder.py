@@ -17,6 +17,7 @@ from mlpot.compiler.lanes.program import Program
 from mlpot.errors import NotOneGraphError
 
 MAXIMUM_STATEMENTS = 5000
+_DTYPES = (torch.float64, torch.float32, torch.int64, torch.bool)
 
 
 class Recorder(TorchDispatchMode):
@@ -30,6 +31,8 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.wants_guards = wants_guards
         self._memory = Memory()
+        # Integers are as wide as the floats, and those that are read at run time pass through a double.
+        self._integer_limit = 2**53 if inputs[0].dtype == torch.float64 else 2**31
         self._memory.program.arguments += [self._memory.new(tensor).buffer for tensor in inputs]
         self.varies = self._memory.varies
 
@@ -44,6 +47,8 @@ class Recorder(TorchDispatchMode):
             target = memory.new(torch.empty(output.shape, dtype=output.dtype))
             memory.program.add(tuple(output.shape), target, "{0}", memory.read(output, output.shape))
             memory.program.arguments.append(target.buffer)
+        if memory.program.largest_integer() >= self._integer_limit:
+            raise NotOneGraphError("it uses integers that are too large for a kernel of this precision")
         return memory.program
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -67,6 +72,8 @@ class Recorder(TorchDispatchMode):
             result = func(*args, **kwargs)
             if result.is_complex():
                 raise NotOneGraphError("it uses complex numbers")
+            if result.dtype not in _DTYPES:
+                raise NotOneGraphError(f"it uses {result.dtype}, which has no vectorized form")
             if result.numel():
                 LOWERINGS[name](self._memory, func, result, *args, **kwargs)
             return result

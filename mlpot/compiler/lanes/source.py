@@ -46,11 +46,16 @@ def write_source(program: Program) -> Source:
 
 
 def _needed(program: Program) -> list[Statement]:
+    """Those that an output depends on, each in its quick or its exact form."""
     live, kept = set(program.arguments), []
+    exact: set[Buffer] = set()
     for statement in reversed(program.statements):
         if statement.target.buffer in live:
-            kept.append(statement)
+            is_exact = statement.target.buffer in exact
+            kept.append(statement._replace(text=statement.text.replace("EXACT", str(is_exact).lower())))
             live.update(access.buffer for access in statement.reads)
+            if is_exact or statement.jumps:
+                exact.update(access.buffer for access in statement.reads if access.buffer.kind == "f")
     return kept[::-1]
 
 
@@ -194,6 +199,8 @@ class _Writer:
                 return (
                     f"real({self._number(float(value)) if math.isfinite(value) else _finite_or_named(value)})"
                 )
+            if math.isinf(value):
+                return "whole(LARGEST_WHOLE)" if value > 0 else "whole(~LARGEST_WHOLE)"
             number = self._number(-int(value) if kind == "b" else int(value))
             return number if kind == "size" else f"whole({number})"
         buffer = operand.buffer

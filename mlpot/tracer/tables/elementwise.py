@@ -51,7 +51,10 @@ def _multiply(left: Any, right: Any) -> Tensor:
 
 
 def _divide(left: Any, right: Any) -> Tensor:
-    return _guarded_quotient(left, right) if isinstance(right, Tensor) else left / right
+    if not isinstance(right, Tensor):
+        return left / right
+    # torch would multiply a plain number by the reciprocal, and 49 * (1 / 49) is not 1.
+    return _guarded_quotient(right.new_full((), left) if isinstance(left, int | float) else left, right)
 
 
 def _power(base: Any, exponent: Any) -> Tensor:
@@ -62,7 +65,7 @@ def _power(base: Any, exponent: Any) -> Tensor:
     return (_fractional_power if 0 < exponent < 1 else _guarded_power)(base, exponent)
 
 
-sqrt = guarded(torch.sqrt, lambda x: x == 0)
+sqrt, _reciprocal = guarded(torch.sqrt, lambda x: x == 0), guarded(torch.reciprocal)
 
 # These take Python numbers as they are, so that the compiler sees constants.
 ARITHMETIC: dict[str, Operation] = {
@@ -86,16 +89,20 @@ ARITHMETIC: dict[str, Operation] = {
 # These sum over an axis, and take operands of one dtype.
 PRODUCTS: dict[str, Operation] = {
     "matmul": torch.matmul,
-    "matvec": lambda x, y: (x * y[..., None, :]).sum(-1),
-    "vecdot": lambda x, y: (x.conj() * y).sum(-1),
+    "matvec": lambda x, y: (x * y[..., None, :]).sum(-1).to(x.dtype),
+    "vecdot": lambda x, y: (x.conj() * y).sum(-1).to(x.dtype),
 }
 
 # These keep integers as integers.
 EXACT: dict[str, Operation] = {
     "negative": torch.neg,
     "positive": torch.clone,
-    "absolute": torch.abs,
-    "sign": torch.sign,
+    "absolute": lambda x: x.clone() if x.dtype == torch.bool else x.abs(),
+    "sign": lambda x: torch.where(x.isnan(), x.detach(), x.sign()) if is_inexact(x) else x.sign(),
+    "reciprocal": lambda x: _reciprocal(x) if is_inexact(x) else x * (x.abs() == 1),
+    "floor": lambda x: x.floor() if is_inexact(x) else x.clone(),
+    "ceil": lambda x: x.ceil() if is_inexact(x) else x.clone(),
+    "trunc": lambda x: x.trunc() if is_inexact(x) else x.clone(),
     "square": lambda x: _power(x, 2),
     "conjugate": torch.conj_physical,
     "maximum": torch.maximum,
@@ -121,7 +128,6 @@ EXACT: dict[str, Operation] = {
 INEXACT: dict[str, Operation] = {
     "sqrt": sqrt,
     "cbrt": lambda x: x.sign() * _power(x.abs(), 1 / 3),
-    "reciprocal": guarded(torch.reciprocal),
     "fabs": torch.abs,
     "exp": guarded(torch.exp),
     "exp2": guarded(torch.exp2),
@@ -152,9 +158,6 @@ INEXACT: dict[str, Operation] = {
     "rad2deg": lambda x: x * (180 / math.pi),
     "radians": lambda x: x * (math.pi / 180),
     "deg2rad": lambda x: x * (math.pi / 180),
-    "floor": torch.floor,
-    "ceil": torch.ceil,
     "rint": torch.round,
-    "trunc": torch.trunc,
-    "heaviside": lambda x, at_zero: torch.where(x == 0, at_zero, (x > 0).to(x.dtype)),
+    "heaviside": lambda x, at_zero: torch.where(x == 0, at_zero, (EXACT["sign"](x) + 1) / 2),
 }

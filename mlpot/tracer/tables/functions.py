@@ -27,8 +27,9 @@ def _select(condlist: list[Tensor], choicelist: list[Tensor], default: Any = 0) 
 
 
 def _clip(a: Tensor, a_min: Any = None, a_max: Any = None) -> Tensor:
-    a = a if a_min is None else torch.where(a < a_min, a_min, a)
-    return a if a_max is None else torch.where(a > a_max, a_max, a)
+    """As in NumPy, a bound that is NaN gives NaN."""
+    a = a if a_min is None else torch.where((a < a_min) | (a_min != a_min), a_min, a)
+    return a if a_max is None else torch.where((a > a_max) | (a_max != a_max), a_max, a)
 
 
 def _interp(x: Tensor, xp: Tensor, fp: Tensor, left: Any = None, right: Any = None) -> Tensor:

@@ -39,7 +39,7 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
         return a * b
     a, b = common(a, b)
     if a.ndim == b.ndim == 1:
-        return (a * b).sum()
+        return (a * b).sum().to(a.dtype)
     return torch.tensordot(a, b, dims=([a.ndim - 1], [max(b.ndim - 2, 0)]))
 
 

@@ -22,7 +22,9 @@ def _reduction(operation: Operation, neutral: float | None = None) -> Operation:
         axes = tuple(range(a.ndim)) if axis is None else (axis,) if isinstance(axis, int) else tuple(axis)
         if initial is not None and a.numel() == 0 and axis is None:
             return a.sum() + initial
-        result = operation(a, dim=axes, keepdim=keepdims) if axes else a.clone()
+        result = (
+            operation(a, dim=axes, keepdim=keepdims) if axes else operation(a[None], dim=(0,), keepdim=False)
+        )
         if initial is None:
             return result
         return operation(torch.stack([result, torch.zeros_like(result) + initial]), dim=(0,), keepdim=False)
