@@ -1,5 +1,7 @@
 """Kernels in vector lanes against torch, operation by operation, and the cache that keeps them."""
 
+import errno
+import io
 import os
 import platform
 import subprocess
@@ -9,9 +11,11 @@ import numpy as np
 import pytest
 import torch
 from ase.calculators.lj import LennardJones
+from torch._inductor import config
 
 import mlpot
 from mlpot.compiler import cache
+from mlpot.compiler.kernel import require_compiler
 from mlpot.compiler.lanes import lowering
 from mlpot.compiler.lanes.kernel import LaneKernel, record
 from mlpot.errors import CompileError, NotOneGraphError
@@ -27,7 +31,8 @@ from tests.helpers import (
 )
 
 TABLE = torch.linspace(0, 1, 40, dtype=torch.float64).sin().reshape(10, 4)
-UNARY = [name for name in lowering._OWN_NAMES if name != "acosh"] + ["neg", "reciprocal", "rsqrt", "round"]
+UNARY = [name for name in lowering._OWN_NAMES if name != "acosh"]
+UNARY += ["exp", "log", "sin", "cos", "neg", "reciprocal", "rsqrt", "round"]
 
 
 def in_place(x):
@@ -109,8 +114,8 @@ def test_an_index_out_of_range_and_a_read_of_a_value_are_never_passed_over():
 
 
 def test_a_wrong_kernel_is_never_used(monkeypatch):
-    monkeypatch.setitem(lowering._ARITHMETIC, "exp", "(v_exp({0}) * real(1.001))")
-    monkeypatch.setitem(lowering._ARITHMETIC, "cos", "(v_cos({0}) * real(1.001))")
+    monkeypatch.setitem(lowering._ARITHMETIC, "exp", "(v_exp<EXACT>({0}) * real(1.001))")
+    monkeypatch.setitem(lowering._ARITHMETIC, "cos", "(v_cos<EXACT>({0}) * real(1.001))")
     for potential in (morse_pair(), network().double()):
         with pytest.raises(CompileError, match="differs from eager"):
             mlpot.MLPotCalculator(potential, compile=True).get_forces(silicon_carbide())
@@ -141,7 +146,9 @@ def in_new_process(code, **variables):
 
 def test_several_processes_share_one_build_and_a_damaged_entry_is_built_again(folder, tmp_path):
     compiler, log = tmp_path / "compiler", tmp_path / "log"
-    compiler.write_text(f'#!/bin/sh\necho built >> "{log}"\nsleep 0.5\nexec "{cache.find_compiler()}" "$@"\n')
+    compiler.write_text(
+        f'#!/bin/sh\necho built >> "{log}"\nsleep 0.5\nexec "{cache.find_compiler()[0]}" "$@"\n'
+    )
     compiler.chmod(0o755)
     code = f"from mlpot.compiler.cache import *; assert load_library({SOURCE!r}).answer() == 42"
     processes = [in_new_process(code, CXX=str(compiler)) for _ in range(4)]
@@ -153,6 +160,74 @@ def test_several_processes_share_one_build_and_a_damaged_entry_is_built_again(fo
         entry.write_bytes(damaged)
         assert in_new_process(code, CXX="none").wait() == 1
         assert in_new_process(code).wait() == in_new_process(code, CXX="none").wait() == 0
+
+
+def fake_compiler(tmp_path, monkeypatch, refused):
+    compiler = tmp_path / "my compiler"
+    refusal = f'case "$*" in *{refused}*) echo "error: unknown option {refused}" >&2; exit 1;; esac'
+    compiler.write_text(f'#!/bin/sh\n{refusal}\nexec "{cache.find_compiler()[0]}" "$@"\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+
+
+def test_a_build_without_openmp_is_announced_and_does_not_outlive_its_compiler(folder, tmp_path, monkeypatch):
+    source = """extern "C" int threads() {
+        int count = 0;
+        #pragma omp parallel num_threads(2) reduction(+ : count)
+        count++;
+        return count;
+    }"""
+    with monkeypatch.context() as patch:
+        fake_compiler(tmp_path, patch, "-fopenmp")
+        for may_build in (True, False):
+            with pytest.warns(UserWarning, match="one thread.*OpenMP.*unknown option"):
+                assert cache.load_library(source, may_build).threads() == 1
+    assert cache.load_library(source, may_build=False).threads() == 2
+
+
+def test_an_old_compiler_is_told_the_least_version(folder, tmp_path, monkeypatch):
+    fake_compiler(tmp_path, monkeypatch, "-std=c++17")
+    with pytest.raises(CompileError, match=r"need g\+\+ 8 .*CXX"):
+        cache.load_library(SOURCE)
+
+
+def test_an_old_compiler_is_told_what_inductor_needs(tmp_path, monkeypatch):
+    fake_compiler(tmp_path, monkeypatch, "-std=c++20")
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda *_, **__: 1 / 0)
+    with pytest.raises(CompileError, match=r"Inductor needs g\+\+ 10"):
+        mlpot.MLPotCalculator(mlpot.wrap(lambda x: np.sum(x**2)), compile=True).get_forces(silicon_carbide())
+
+
+@pytest.mark.skipif(not os.environ.get("MLPOT_TEST_OLD_CXX"), reason="MLPOT_TEST_OLD_CXX names no g++ 8")
+def test_the_oldest_compiler(folder, monkeypatch):
+    monkeypatch.setenv("CXX", os.environ["MLPOT_TEST_OLD_CXX"])
+    atoms, potential = silicon_carbide(2), morse_pair() + network([6, 14]).double()
+    calculator = mlpot.MLPotCalculator(potential, compile=True)
+    assert_same(served(calculator, atoms), evaluate(potential, atoms))
+    assert used_kernels(calculator)
+
+
+def test_a_wrapped_compiler_with_flags(folder, monkeypatch):
+    compiler = cache.find_compiler()[0]
+    monkeypatch.setenv("CXX", f"env {compiler} -DEXTRA=5")
+    assert cache.load_library('extern "C" int extra() { return EXTRA; }').extra() == 5
+    with config.patch({"cpp.cxx": (None, os.environ["CXX"])}):
+        require_compiler(torch.device("cpu"))
+
+
+@pytest.mark.parametrize("number", [errno.ENOLCK, 524])
+def test_a_disk_without_locks(folder, monkeypatch, number):
+    def flock(*_):
+        raise OSError(number, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    assert cache.load_library(SOURCE).answer() == 42 and len(list(folder.iterdir())) == 1
+
+
+@pytest.mark.parametrize("text", ["", "model name : made up\nflags : fpu"])
+def test_processor_information_that_is_empty_or_has_no_blank_line(text, monkeypatch):
+    monkeypatch.setattr(cache, "open", lambda _: io.StringIO(text), raising=False)
+    assert ("made up" if text else platform.node()) in cache._machine.__wrapped__()
 
 
 def test_a_folder_that_others_can_write_to_is_not_used(folder):

@@ -8,17 +8,18 @@ import ctypes
 import hashlib
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 import tempfile
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import nullcontext, suppress
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from mlpot.errors import CompileError
-from mlpot.files import write_atomically
+from mlpot.files import locked, write_atomically
 
 _FLAGS = (
     "-std=c++17",
@@ -27,6 +28,7 @@ _FLAGS = (
     "-shared",
     "-fno-math-errno",
     "-fno-strict-aliasing",
+    "-fwrapv",
     "-ffp-contract=fast",
 )
 _DIGEST_BYTES = 32
@@ -54,34 +56,52 @@ def _machine() -> str:
     """What decides the instructions that `-march=native` picks, and the C library that they call."""
     facts = [platform.machine(), platform.system(), platform.node()]
     with suppress(OSError), open("/proc/cpuinfo") as lines:
-        first = iter(lines.readline, "\n")
-        facts[2:] = [
+        first = takewhile(str.strip, lines)
+        features = [
             line for line in first if line.startswith(("model name", "flags", "Features", "CPU part"))
         ]
+        facts[2:] = features or facts[2:]
         facts.append(
             os.confstr("CS_GNU_LIBC_VERSION") or "" if "CS_GNU_LIBC_VERSION" in os.confstr_names else ""
         )
     return " ".join(facts)
 
 
-def find_compiler() -> str:
-    names = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "clang++", "c++"]
-    if (found := next(filter(None, map(shutil.which, names)), None)) is None:
-        raise CompileError(NO_COMPILER)
-    return found
+def find_compiler() -> list[str]:
+    """Its command, which CXX may give with a wrapper or flags, as in "ccache g++"."""
+    named = os.environ.get("CXX", "").strip()
+    # A path with spaces in it need not be quoted.
+    commands = [[named], shlex.split(named)] if named else [["g++"], ["clang++"], ["c++"]]
+    for program, *arguments in commands:
+        if found := shutil.which(program):
+            return [found, *arguments]
+    raise CompileError(NO_COMPILER + f". CXX is now {named!r}" * bool(named))
 
 
 def load_library(source: str, may_build: bool = True) -> ctypes.CDLL:
     if os.name != "posix":
         raise CompileError("kernels are built only on Linux and macOS")
-    name = hashlib.sha256("\0".join([source, *_FLAGS, _machine()]).encode()).hexdigest()[:40] + ".so"
-    folder = cache_folder()
-    if library := _stored(folder, name):
+    folder, threads = cache_folder(), ["-fopenmp"] * ("pragma omp" in source)
+    if library := _stored(folder, _name(source, threads)):
         return library
-    if not may_build:
+    # One without threads has a name of its own, and serves only while the compiler can do no better.
+    serial = _stored(folder, _name(source, [])) if threads else None
+    if not may_build and serial is None:
         raise NotCachedError("it has not been built yet")
-    with _turn_to_build(folder, name):
-        return _stored(folder, name) or _build_and_keep(source, folder, name)
+    try:
+        return _built(source, threads, folder)
+    except CompileError as error:
+        if not threads:
+            raise
+        library = serial or _built(source, [], folder)
+        warnings.warn(
+            f"kernels run on one thread, since they cannot be built with OpenMP ({error})", stacklevel=2
+        )
+        return library
+
+
+def _name(source: str, flags: list[str]) -> str:
+    return hashlib.sha256("\0".join([source, *_FLAGS, *flags, _machine()]).encode()).hexdigest()[:40] + ".so"
 
 
 def _stored(folder: Path | None, name: str) -> ctypes.CDLL | None:
@@ -93,25 +113,17 @@ def _stored(folder: Path | None, name: str) -> ctypes.CDLL | None:
     return None
 
 
-@contextmanager
-def _turn_to_build(folder: Path | None, name: str) -> Iterator[None]:
-    """So that the ranks of a parallel run start one compiler, not one each. Without locks, each builds."""
-    import fcntl
-
-    with ExitStack() as stack:
-        if folder is not None:
-            with suppress(OSError):
-                lock = folder / f"{name}.lock"
-                stream = stack.enter_context(lock.open("ab"))
-                stack.callback(lock.unlink, missing_ok=True)
-                fcntl.flock(stream, fcntl.LOCK_EX)
-        yield
+def _built(source: str, flags: list[str], folder: Path | None) -> ctypes.CDLL:
+    name = _name(source, flags)
+    # So that the ranks of a parallel run start one compiler, not one each.
+    with locked(folder / f"{name}.lock") if folder else nullcontext():
+        return _stored(folder, name) or _build_and_keep(source, flags, folder, name)
 
 
-def _build_and_keep(source: str, folder: Path | None, name: str) -> ctypes.CDLL:
+def _build_and_keep(source: str, flags: list[str], folder: Path | None, name: str) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory(prefix="mlpot-") as scratch:
         built = Path(scratch, name)
-        _build(source, built)
+        _build(source, flags, built)
         try:
             if folder is None:
                 raise OSError("there is no folder that only this user can write to")
@@ -128,13 +140,25 @@ def _build_and_keep(source: str, folder: Path | None, name: str) -> ctypes.CDLL:
             raise CompileError(f"a compiled kernel cannot be loaded: {error}") from error
 
 
-def _build(source: str, output: Path) -> None:
+def _build(source: str, flags: list[str], output: Path) -> None:
     native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
-    command = [find_compiler(), *_FLAGS, native, "-Wno-psabi", "-x", "c++", "-", "-o", str(output)]
-    # Apple's compiler has no OpenMP, and the code then runs on one thread.
-    for threads in (["-fopenmp"], []) if "pragma omp" in source else ([],):
-        process = subprocess.run([*command, *threads], input=source, capture_output=True, text=True)
-        if process.returncode == 0:
-            return
-    reason = next((line for line in process.stderr.splitlines() if "error" in line), process.stderr[:200])
-    raise CompileError(f"the C++ compiler failed: {reason}")
+    if fault := _failure(source, *_FLAGS, *flags, native, "-Wno-psabi", "-o", str(output)):
+        require_standard("c++17", "kernels need g++ 8 or clang++ 10")
+        raise CompileError(f"the C++ compiler failed: {fault}")
+
+
+def require_standard(standard: str, needed: str) -> None:
+    """Raise if the compiler is too old for that version of C++."""
+    if fault := _failure("", f"-std={standard}", "-fsyntax-only"):
+        raise CompileError(f"{needed}, or later: name such a compiler in the CXX variable ({fault})")
+
+
+def _failure(source: str, *flags: str) -> str | None:
+    """The compiler's first complaint, if it fails."""
+    command = [*find_compiler(), *flags, "-x", "c++", "-"]
+    try:
+        process = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        return str(error)
+    errors = [line for line in process.stderr.splitlines() if "error" in line]
+    return None if process.returncode == 0 else next(iter(errors), process.stderr[:200] or "no message")

@@ -1,16 +1,18 @@
 """A function of tensors as one Inductor graph with symbolic sizes, checked against the function itself."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mlpot.compiler.cache import NO_COMPILER
+from mlpot.compiler.cache import NO_COMPILER, find_compiler, require_standard
 from mlpot.compiler.tracing import MAXIMUM_OPERATIONS, AxisNames, Trace, named_sizes
 from mlpot.errors import CompileError, NotOneGraphError
 
@@ -31,15 +33,24 @@ class Tolerance(NamedTuple):
 
 def require_compiler(device: torch.device) -> None:
     """Raise unless Inductor has what it needs to build for `device`."""
+    from torch._inductor import config
     from torch._inductor.cpp_builder import get_cpp_compiler
     from torch.utils._triton import has_triton
 
     try:
-        get_cpp_compiler()
+        with config.patch(_compiler_option()):
+            get_cpp_compiler()
     except (RuntimeError, OSError) as error:
         raise CompileError(NO_COMPILER) from error
     if device.type == "cuda" and not has_triton():
         raise CompileError("compiling for CUDA needs Triton: pip install triton")
+
+
+def _compiler_option() -> dict[str, Any]:
+    """Inductor takes CXX for one program, so of "ccache g++ -m64" it is given g++."""
+    if " " not in os.environ.get("CXX", "").strip():
+        return {}
+    return {"cpp.cxx": (list(takewhile(lambda word: not word.startswith("-"), find_compiler()))[-1],)}
 
 
 class Kernel:
@@ -155,8 +166,11 @@ def _build(trace: Trace, concurrent: bool = False) -> Callable[..., Any]:
     inner = partial(compile_fx_inner, cpp_wrapper=True) if concurrent else compile_fx_inner
     try:
         with torch.no_grad(), tracing(TracingContext(trace.fake_mode)):
-            compiled: Any = compile_fx(trace.graph, trace.inputs, inner, config_patches=options)
+            compiled: Any = compile_fx(
+                trace.graph, trace.inputs, inner, config_patches=options | _compiler_option()
+            )
     except Exception as error:
+        require_standard("c++20", "Inductor needs g++ 10 or clang++ 10")
         reason = str(error).strip().partition("\n")[0]
         raise CompileError(f"Inductor failed with {type(error).__name__}: {reason}") from error
     return compiled
