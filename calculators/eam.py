@@ -29,6 +29,8 @@ class CubicTables:
         self.coefficients = np.stack(
             [values[..., :-1], left, 3 * rise - 2 * left - right, left + right - 2 * rise], axis=-1
         )
+        # mlpot compares a writable array at every step, in case it has changed.
+        self.coefficients.setflags(write=False)
         self.step = step
         self.intervals = values.shape[-1] - 1
         self.final_slopes = slopes[..., -1] / step

@@ -109,6 +109,7 @@ class MLPotCalculator(BaseCalculator):
         self._device = device_of(self._members[0])
         self._terms = [term for member in self._members for term in member.terms]
         self._reads_details = any(term._reads_details for term in self._terms)
+        self._watches = [term._is_outdated for term in self._terms]
         reported: set[str] = set()
         members = [_runners_for(member, self._mode, self._skin, reported) for member in self._members]
         self._runners = [runner for member in members for runner in member]
@@ -168,13 +169,21 @@ class MLPotCalculator(BaseCalculator):
         return Properties({name: value for name, value in self.results.items() if name in all_outputs})
 
     def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
-        return [] if state_of(atoms, self._reads_details, self._state) is self._state else list(all_changes)
+        is_same = state_of(atoms, self._reads_details, self._state) is self._state
+        return [] if is_same and not self._is_outdated() else list(all_changes)
+
+    def _is_outdated(self) -> bool:
+        """Whether there are no results, or a parameter of the user's code has changed, which drops them."""
+        for is_outdated in self._watches:
+            if is_outdated():
+                self._state = self._found = self._results = None
+        return self._state is None
 
     def get_forces(self, atoms: Atoms | None = None) -> np.ndarray:
         # Spelled out, since an integrator asks three times in each step.
         state = self._state if atoms is None else state_of(atoms, self._reads_details, self._state)
-        if state is None or state is not self._state:
-            self._calculate(atoms, state, False)
+        if state is not self._state or self._is_outdated():
+            self._calculate(atoms, None if atoms is None else state, False)
         return self._found[2].copy()  # type: ignore[index]
 
     def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
@@ -182,7 +191,7 @@ class MLPotCalculator(BaseCalculator):
             return self._on_request(name, atoms, allow_calculation)
         state = self._state if atoms is None else state_of(atoms, self._reads_details, self._state)
         left_out = name == "stress" and not self._wants_stress and name not in self.results
-        if state is None or state is not self._state or left_out:
+        if state is not self._state or self._is_outdated() or left_out:
             if not allow_calculation:
                 return None
             self._calculate(atoms, None if atoms is None else state, name == "stress")
@@ -206,7 +215,7 @@ class MLPotCalculator(BaseCalculator):
     def _on_request(self, name: str, atoms: Atoms | None, allow_calculation: bool) -> np.ndarray | None:
         if name not in _ON_REQUEST:
             raise PropertyNotImplementedError(f"{name} is not implemented")
-        if name not in self.results or (atoms is not None and self.check_state(atoms)):
+        if name not in self.results or (self._is_outdated() if atoms is None else self.check_state(atoms)):
             if not allow_calculation:
                 return None
             self._provide(name, atoms)
@@ -299,7 +308,7 @@ class MLPotCalculator(BaseCalculator):
 
     def __getstate__(self) -> dict[str, Any]:
         # Built kernels cannot be pickled, and a copy must share no results with its original.
-        runners = "_runners", "_networks", "_estimator", "_summands", "_caches"
+        runners = "_runners", "_networks", "_estimator", "_summands", "_caches", "_watches"
         rebuilt = (*runners, "_state", "atoms", "_found", "_results", "_uncertainties")
         return {name: value for name, value in vars(self).items() if name not in rebuilt}
 

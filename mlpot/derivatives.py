@@ -36,6 +36,7 @@ def differentiate(terms: Iterable[Potential], batch: Batch) -> list[Derivatives]
         batch = batch._map(lambda tensor: tensor.clone() if tensor.is_inference() else tensor)
         results = []
         for term in terms:
+            term._is_outdated()
             term._admit(batch)
             results.append(
                 term._differentiate(batch._narrowed(term.cutoff), partial(differentiate_term, term))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import reduce
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from mlpot.batch import Batch
 from mlpot.errors import InputError
+from mlpot.func.module_watch import ModuleWatch
 from mlpot.references import CodeReference
 
 if TYPE_CHECKING:
@@ -78,6 +80,7 @@ class Potential(nn.Module):
             raise InputError(f"cutoff must be a positive number of Å, not {cutoff!r}")
         self.cutoff: float | None = None if cutoff is None else float(cutoff)
         self.elements = None if elements is None else tuple(sorted({int(number) for number in elements}))
+        self._code_watch = ModuleWatch()
         self.register_buffer("_precision", torch.empty(0), persistent=False)
 
     @property
@@ -127,15 +130,21 @@ class Potential(nn.Module):
 
     def _differentiate(self, batch: Batch, engine: Callable[[Batch], "Derivatives"]) -> "Derivatives":
         """The place for a term to check what `engine` gives for it, or to get its derivatives elsewhere."""
-        return engine(batch)
+        derivatives = engine(batch)
+        # What its own code has changed, as a counter, outdates nothing.
+        self._code_watch.changed(self)
+        return derivatives
 
     def _explain_route(self, route: str, reason: str) -> str:
         """For `check`: the reason for `route`, where the term knows a better one than `reason`."""
         return reason
 
     def _is_outdated(self) -> bool:
-        """Whether something that it reads has just been found changed, so that it must be admitted again."""
-        return False
+        """Whether something that it reads has just been found changed, so that no earlier result holds."""
+        if not self._code_watch.changed(self):
+            return False
+        self._graph_version += 1
+        return True
 
     def _local_energy(self, first: Tensor, *others: Tensor) -> Tensor:
         """In eV, less `_energy_offsets`.
@@ -149,8 +158,8 @@ class Potential(nn.Module):
         """(atoms,) eV, to be added to `_local_energy` in float64."""
         return None
 
-    def _admit_site(self, atom: Surroundings) -> None:
-        """`_admit`, for the first atom with some count of neighbors."""
+    def _admit_site(self, atom: Surroundings, again: bool = False) -> None:
+        """`_admit`, for the first atom with some count of neighbors, or `again` for one that raised doubt."""
 
     def _reference_energy(self, atom: Surroundings) -> float:
         """One atom's `_local_energy`, without compiling."""
@@ -204,12 +213,25 @@ class Sum(Potential):
         return all(term.has_atom_energies for term in self.terms)
 
     @property
+    def dtype(self) -> torch.dtype:
+        """The finest arithmetic among its terms."""
+        return reduce(torch.promote_types, (term.dtype for term in self.terms))
+
+    @property
+    def _graph_version(self) -> int:  # type: ignore[override]
+        return sum(term._graph_version for term in self.terms)
+
+    @property
     def reach(self) -> float:
         return max(term.reach for term in self.terms)
 
     @property
     def terms(self) -> tuple[Potential, ...]:
         return tuple(term for term in self.parts if isinstance(term, Potential))
+
+    def _is_outdated(self) -> bool:
+        # Each must be asked, since that is when it takes note.
+        return sum(term._is_outdated() for term in self.terms) > 0
 
     def forward(self, batch: Batch) -> Tensor:
         return torch.stack([term(batch).double() for term in self.terms]).sum(0)

@@ -83,6 +83,7 @@ class TermRunner:
         start = time.perf_counter()
         with torch.inference_mode(False), torch.no_grad():
             batch = snapshot.batch(self.term.cutoff, self._device)
+            self.term._is_outdated()
             self.term._admit(batch)
             energies, forces, strain = (
                 x.cpu().numpy() for x in self.term._differentiate(batch, self._evaluate)

@@ -158,13 +158,19 @@ def check_batching(potential: Potential, atoms: Atoms, *, tolerance: float = 1e-
 def check_compiled(potential: Potential, atoms: Atoms, *, tolerance: float = 1e-8) -> None:
     """The compiled path equals eager, here and at another geometry. It takes up to a minute.
 
-    A term that cannot be compiled at all warns and runs eagerly, as it does in the calculator.
+    It fails if no term could be compiled, since it would then compare eager with eager. In a sum, one
+    that cannot warns and runs eagerly, as it does in the calculator.
     """
     compiled = _calculator(potential, compile=True)
     other = _plain(atoms)
     other.rattle(0.05, seed=2)
     for frame in (atoms, other):
         _require("compilation", _results_from(compiled, frame), _results(potential, frame), tolerance)
+    if not any(runner.compilations and runner.obstacle is None for runner in compiled._runners):
+        reasons = {
+            runner.obstacle or "this structure or term is never compiled" for runner in compiled._runners
+        }
+        raise AssertionError(f"compilation: nothing was compiled, because {'; '.join(sorted(reasons))}")
 
 
 def _calculator(potential: Potential, compile: bool = False) -> MLPotCalculator:

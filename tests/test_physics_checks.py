@@ -74,3 +74,15 @@ def test_compile_check_catches_a_graph_that_goes_stale(monkeypatch):
     monkeypatch.setattr(kernel, "_build", stuck)
     with pytest.raises(AssertionError, match="compilation"):
         testing.check_compiled(Gaussians(4.0), silicon_carbide())
+
+
+class Branching(mlpot.Potential):
+    def forward(self, batch):
+        energies = (batch.positions**2).sum(1)
+        return energies if energies.sum().item() > 0 else -energies
+
+
+@pytest.mark.filterwarnings("ignore:.*stays in eager mode")
+def test_check_compiled_fails_where_nothing_was_compiled():
+    with pytest.raises(AssertionError, match="nothing was compiled"):
+        mlpot.testing.check_compiled(Branching(), silicon_carbide())

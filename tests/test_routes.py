@@ -2,6 +2,7 @@
 
 import ctypes
 import pickle
+import os
 import subprocess
 import sys
 import warnings
@@ -119,15 +120,16 @@ def test_a_changed_attribute_or_array_outdates_the_graph_at_once(without_inducto
 
 
 def test_a_change_that_cannot_be_watched_is_found_by_the_periodic_comparison(without_inductor, monkeypatch):
-    hidden, atoms = bytearray([1]), cluster()
+    atoms = cluster()
+    monkeypatch.setenv("STRENGTH", "1")
 
     def energy(x):
-        return hidden[0] * np.sum(x**2)
+        return int(os.getenv("STRENGTH")) * np.sum(x**2)
 
     monkeypatch.setattr(routes, "RECHECK_RATIO", 1e-9)
     calculator = mlpot.MLPotCalculator(mlpot.wrap(energy), compile=True)
     assert_right(calculator, energy, atoms)
-    hidden[0] = 2
+    monkeypatch.setenv("STRENGTH", "2")
     atoms.rattle()
     with pytest.warns(UserWarning, match="stopped agreeing"):
         assert_right(calculator, energy, atoms)

@@ -1,6 +1,7 @@
 """The C++ neighbor list and force loop, against ASE's Lennard-Jones."""
 
 import copy
+import os
 
 import numpy as np
 import pytest
@@ -151,14 +152,16 @@ def test_auto_starts_eagerly_and_compiles_once_the_work_adds_up_or_at_once_for_m
 
 def test_a_changed_value_never_outlives_its_kernel(monkeypatch):
     monkeypatch.setattr(recheck, "RECHECK_RATIO", 1e-9)
-    watched, hidden, atoms = [1.0], bytearray([1]), silicon_carbide()
+    monkeypatch.setenv("STRENGTH", "1")
+    watched, atoms = [1.0], silicon_carbide()
     calculator = mlpot.MLPotCalculator(
-        mlpot.wrap_pair(lambda r: watched[0] * hidden[0] / r, 3.0), compile=True
+        mlpot.wrap_pair(lambda r: watched[0] * int(os.getenv("STRENGTH")) / r, 3.0), compile=True
     )
     first = calculator.get_potential_energy(atoms)
     watched[0], atoms.positions = 2.0, atoms.positions + 1
     assert calculator.get_potential_energy(atoms) == pytest.approx(2 * first)
-    hidden[0], atoms.positions = 3, atoms.positions + 1
+    monkeypatch.setenv("STRENGTH", "3")
+    atoms.positions += 1
     with pytest.warns(UserWarning, match="stopped agreeing"):
         assert calculator.get_potential_energy(atoms) == pytest.approx(6 * first)
 

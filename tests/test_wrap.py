@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from ase import Atoms
+from ase.build import molecule
 from ase.neighborlist import neighbor_list
 from scipy.interpolate import interp1d
 
@@ -143,3 +144,21 @@ def test_pair_function_with_masks_or_a_bounded_table_compiles():
         masked(neighbor_list("d", atoms, 4.0)).sum() / 2
     )
     assert calculator._runners[0].compilations == 1
+
+
+def test_returns_energy_takes_the_first_item_of_a_list():
+    def total_and_parts(x):
+        parts = np.sum(x**2), np.sum(x**4)
+        return [sum(parts), *parts]
+
+    atoms = molecule("H2O")
+    x, potential = atoms.positions, mlpot.wrap(total_and_parts, returns="energy")
+    assert evaluate(potential, atoms)["forces"] == pytest.approx(-2 * x - 4 * x**3)
+    pair = mlpot.wrap_pair(lambda r: [1 / r], 3.0, returns="energy")
+    assert evaluate(pair, atoms[:2])["energy"] == pytest.approx(1 / atoms.get_distance(0, 1))
+
+
+def test_a_sum_has_the_finest_dtype_of_its_terms():
+    double, single = mlpot.wrap_pair(np.exp, 3.0), mlpot.wrap_pair(np.exp, 3.0).float()
+    assert [(double + double).dtype, (single + double).dtype] == [torch.float64] * 2
+    assert (single + single).dtype == torch.float32

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from mlpot.compiler.kernel import compare
 from mlpot.compiler.modes import RandomState, allowing_requires_grad, for_autograd
 from mlpot.compiler.orders import tolerance_for
+from mlpot.compiler.places import Places
 from mlpot.compiler.products import factored_gradients
 from mlpot.errors import InputError
-from mlpot.func.places import Places
 from mlpot.func.programs import uncompiled
 from mlpot.func.trees import flatten, rebuild
 

@@ -8,7 +8,7 @@ import dis
 import logging
 import random
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property, lru_cache, partial
 from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mlpot.compiler.places import CONTAINERS, Places
 from mlpot.errors import NotOneGraphError
 from mlpot.func.calls import SOURCE
-from mlpot.func.places import CONTAINERS, Places
 from mlpot.func.trees import is_plain, plain_key
 
 _MOST_VALUES = 100_000
@@ -69,7 +69,7 @@ def _names_in(code: CodeType) -> _Names:
     return _Names(tuple(dict.fromkeys(variables)), tuple(imports), frozenset(attributes))
 
 
-def _is_library(module_name: Any) -> bool:
+def is_library(module_name: Any) -> bool:
     return module_name != "__main__" and str(module_name).partition(".")[0] in _LIBRARIES
 
 
@@ -79,6 +79,7 @@ class Reads:
     Args:
         roots: A function, and those of its arguments that are neither tensors nor plain values.
         names: Those of an earlier walk from the same function, which saves passes.
+        is_library: From a module's name, whether its globals and classes are taken to be constant.
 
     Attributes:
         key: Equal where all but the tensors is. It holds ids, so it is valid while this object lives.
@@ -86,7 +87,10 @@ class Reads:
         obstacle: Why no graph could stand for the function, if that is plain already.
     """
 
-    def __init__(self, roots: list[Any], names: Collection[str] = ()) -> None:
+    def __init__(
+        self, roots: list[Any], names: Collection[str] = (), is_library: Callable[[Any], bool] = is_library
+    ) -> None:
+        self._is_library = is_library
         self.roots, self.names = roots, {*names, *_IMPLIED, *_FORWARD_HOOKS, *_BACKWARD_HOOKS}
         known = 0
         # Code that is reached late may name an attribute of an object that was passed early.
@@ -147,7 +151,7 @@ class Reads:
         elif isinstance(value, Iterator):
             self.obstacle = f"it reads {label!r}, an iterator or a file"
         elif isinstance(value, logging.Logger) or (
-            isinstance(value, ModuleType) and _is_library(value.__name__)
+            isinstance(value, ModuleType) and self._is_library(value.__name__)
         ):
             self._tokens.append(id(value))
         else:
@@ -161,7 +165,7 @@ class Reads:
             return self._visit(vars(function).get(SOURCE), function.__name__)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._visit(self.places.cell(cell, name), name)
-        if _is_library(home):
+        if self._is_library(home):
             return None
         names = _names_in(code)
         self.names |= names.attributes
@@ -192,7 +196,7 @@ class Reads:
     def _visit_class(self, kind: type, with_library: bool) -> None:
         self._tokens.append(id(kind))
         for base in kind.__mro__:
-            in_library = _is_library(base.__module__)
+            in_library = self._is_library(base.__module__)
             if base is nn.Module or base.__module__ == "builtins" or (in_library and not with_library):
                 continue
             for name, member in list(vars(base).items()):
@@ -212,7 +216,7 @@ class Reads:
         return name in self.names or (_ANY in self.names and not in_library and not name.startswith("_"))
 
     def _visit_namespace(self, namespace: dict[str, Any]) -> None:
-        self.places.size(namespace)
+        self.places.size(namespace, "an attribute")
         for name in [name for name in namespace if isinstance(name, str) and self._is_named(name)]:
             self._tokens.append(name)
             self._visit(self.places.entry(namespace, name), name)

@@ -33,11 +33,12 @@ class WrappedPairSum(PairSum, BoundFunction):
         self._scalar, self._binding = True, self._bound({})
         self._bound_with_charges: bool | None = None
         self._elements: list[int] = []
+        self._changes_proved = 0
         self._proof = PairProof(self._label, self._radius, self._real_cluster, self._real_dimer, self._warn)
         # What a box argument gets: large enough for any pair, and small enough to cost float32 few digits.
         self._cell = np.eye(3) * 2.0 ** np.ceil(np.log2(4 * self._radius))
 
-    def _admit(self, batch: Batch) -> None:
+    def _examine(self, batch: Batch) -> None:
         for structure in batch._structures:
             self._bind_for(structure)
             present = structure.elements
@@ -50,8 +51,12 @@ class WrappedPairSum(PairSum, BoundFunction):
                 self._proof.require_sum_over_pairs(structure)
                 self._require_box_not_to_matter(structure)
                 self._verified.add(key)
+            if self._changes != self._changes_proved:
+                # A three-body term, say, may have been switched on.
+                self._proof.require_around(structure, 0)
+                self._changes_proved = self._changes
             self._proof.require_same_box(structure)
-        super()._admit(batch)
+        super()._examine(batch)
 
     def _require_box_not_to_matter(self, structure: Structure) -> None:
         if self._binding.uses(*BOXES, "atoms"):

@@ -176,7 +176,7 @@ class PairSum(LocalFunction):
     def _real_energies(self, batch: Batch) -> Tensor:
         return self._over_true_pairs(self._real, batch)
 
-    def _admit(self, batch: Batch) -> None:
+    def _examine(self, batch: Batch) -> None:
         for structure in batch._structures:
             if "charges" in self._local_facts:
                 require_charges(self._label, structure)

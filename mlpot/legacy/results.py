@@ -38,7 +38,7 @@ class Returns:
                 f'{self._name} returns a tuple. Say what it holds with returns="energy,forces" or '
                 'returns="energy,gradient", or take its first item alone with returns="energy"'
             )
-        return result[0] if self.sign or isinstance(result, tuple) else result
+        return result[0] if self._text is not None and isinstance(result, tuple | list) else result
 
     def outcome(self, result: Any, shape: tuple[int, ...], energy_unit: float, length_unit: float) -> Outcome:
         """From a real result, whose forces must have as many entries as `shape`."""

@@ -23,6 +23,8 @@ from mlpot.tracer.watch import Watch
 RECHECK_RATIO = 70.0
 # After this many graphs have been outdated by a changed global or attribute, no more are built.
 _MAXIMUM_REBUILDS = 3
+# Comparing this much takes about a millisecond.
+_BYTES_TO_MENTION = 8_000_000
 
 
 class RoutedFunction(WrappedFunction):
@@ -32,10 +34,17 @@ class RoutedFunction(WrappedFunction):
         super().__init__(*args, **kwargs)
         self._has_own_forces = bool(self._returns.sign)
         self._verified: set[Hashable] = set()
-        self._watch = Watch()
+        # What the graphs have built in, and what the last result without one was made from.
+        self._graph_watch = Watch()
+        self._eager_watch: Watch | None = None
         self._outdated_by: list[str] = []
+        self._changes = 0
         self._warned: set[str] = set()
         self._work_until_recheck = 0.0
+
+    def _examine(self, batch: Batch) -> None:
+        """Verify the function for whatever is new in `batch`."""
+        raise NotImplementedError
 
     def _traced_energies(self, batch: Batch) -> Tensor:
         raise NotImplementedError
@@ -62,12 +71,27 @@ class RoutedFunction(WrappedFunction):
             self._require_compilable()
             return self._traced_energies(batch)
         self._admit(batch)
-        return self._traced_energies(batch) if self._opaque_reason is None else self._opaque_energies(batch)
+        if self._opaque_reason is not None:
+            return self._opaque_energies(batch)
+        self._eager_watch = None
+        return self._traced_energies(batch)
+
+    def _admit(self, batch: Batch) -> None:
+        self._is_outdated()
+        calls = self._function.calls
+        self._examine(batch)
+        if self._function.calls != calls:
+            self._remember()
+
+    def _remember(self) -> None:
+        """After real calls, which may move a counter or fill a cache, and outdate nothing by that."""
+        for watch in filter(None, (self._graph_watch, self._eager_watch)):
+            watch.remember()
 
     def _differentiate(self, batch: Batch, engine: Callable[[Batch], Derivatives]) -> Derivatives:
         if self._is_outdated():
             self._admit(batch)
-        start, traced = self._work(), self._opaque_reason is None
+        start, traced, calls = self._work(), self._opaque_reason is None, self._function.calls
         derivatives = self._by_present_route(batch, engine)
         if traced == (self._opaque_reason is None):
             self._work_until_recheck -= self._work() - start
@@ -76,9 +100,10 @@ class RoutedFunction(WrappedFunction):
             agrees = self._agrees(batch, derivatives)
             self._work_until_recheck = RECHECK_RATIO * (self._work() - start)
             if not agrees:
+                self._remember()
                 derivatives = self._after_disagreement(batch, engine, derivatives)
-            # A real call may have moved a counter or filled a cache, which outdates nothing.
-            self._watch.remember()
+        if self._function.calls != calls:
+            self._remember()
         return derivatives
 
     def _work(self) -> float:
@@ -143,7 +168,7 @@ class RoutedFunction(WrappedFunction):
             self._opaque_reason = str(error)
         if self._opaque_reason is not None:
             self._work_until_recheck = 5 * RECHECK_RATIO
-        self._watch.remember()
+        self._remember()
 
     def _stop_tracing(self, error: TraceError, batch: Batch) -> None:
         self._opaque_reason = str(error)
@@ -156,9 +181,14 @@ class RoutedFunction(WrappedFunction):
         self, arguments: Mapping[str, Any] | Rows, like: Tensor, pick: Callable[[Any], Any]
     ) -> Tensor:
         """In eV."""
-        energies, reads = self._function.trace(arguments, like, pick)
-        if is_symbolic(like) or is_recording():
-            self._watch.include(reads)
+        for_graph = is_symbolic(like) or is_recording()
+        self._eager_watch = None if for_graph else self._eager_watch or Watch()
+        energies = self._function.trace(arguments, like, pick, self._eager_watch or self._graph_watch)
+        if for_graph and (size := self._graph_watch.places.bytes_compared) > _BYTES_TO_MENTION:
+            self._warn(
+                f"reads arrays that are compared at every call, in case they change: {size / 1e6:.0f} MB. "
+                "To spare that time, make them read-only with array.setflags(write=False)"
+            )
         return energies if self._units.energy == 1 else energies * self._units.energy
 
     def _require_compilable(self) -> None:
@@ -168,16 +198,23 @@ class RoutedFunction(WrappedFunction):
             raise NotOneGraphError(f"it reads {self._outdated_by[-1]}, which keeps changing")
 
     def _is_outdated(self) -> bool:
-        if (name := self._watch.changed()) is not None:
+        eager = self._eager_watch
+        if self._graph_watch.places.are_unchanged() and (eager is None or eager.places.are_unchanged()):
+            return False
+        if (name := self._graph_watch.changed()) is not None:
             self._outdate_graphs(name)
             self._verified.clear()
-        return name is not None
+        elif eager is None or eager.changed() is None:
+            return False
+        self._changes += 1
+        self._remember()
+        return True
 
     def _after_comparison(self, agrees: bool) -> bool:
         if not agrees:
             self._verified.clear()
             self._report_staleness()
-        self._watch.remember()
+        self._remember()
         return True
 
     def _report_staleness(self) -> None:
@@ -185,7 +222,7 @@ class RoutedFunction(WrappedFunction):
         self._warn("has stopped agreeing with the code made from it, so some earlier results may be stale")
 
     def _outdate_graphs(self, cause: str) -> None:
-        self._watch = Watch()
+        self._graph_watch = Watch()
         self._outdated_by.append(cause)
         self._graph_version += 1
 

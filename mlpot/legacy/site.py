@@ -148,7 +148,7 @@ class WrappedSite(LocalFunction):
     def _real_energies(self, batch: Batch) -> Tensor:
         return self._by_groups(self._one_by_one, batch)
 
-    def _admit(self, batch: Batch) -> None:
+    def _examine(self, batch: Batch) -> None:
         # Inside the derivative engine it has been admitted already, and without a table there are no counts.
         if batch._vectors is not None or not batch._tables:
             return
@@ -161,14 +161,14 @@ class WrappedSite(LocalFunction):
                         Surroundings(values_of(vectors[row]), int(numbers[row]), others, 0.0, none)
                     )
 
-    def _admit_site(self, atom: Surroundings) -> None:
+    def _admit_site(self, atom: Surroundings, again: bool = False) -> None:
         key = (len(atom.vectors), atom.number, *np.unique(atom.numbers)) if self._taken else len(atom.vectors)
-        if key in self._verified:
+        if key in self._verified and not again:
             return
 
         def probe(seed: int) -> Probe:
             # Shaken, since a perfect lattice sits on kinks; and drawn in, so as to stay within the cutoff.
-            vectors = atom.vectors + 0.005 * random_direction(atom.vectors.shape, seed)
+            vectors = atom.vectors + (1e-7 if again else 0.005) * random_direction(atom.vectors.shape, seed)
             lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
             vectors *= np.minimum(1, (self._radius - 2e-3) / lengths)
             numbers = torch.tensor([atom.number]), torch.tensor(atom.numbers[None])
@@ -187,6 +187,8 @@ class WrappedSite(LocalFunction):
         if not close(reordered.energies, first.real(first.start).energies):
             raise WrapError(f"{self._label} depends on the order of the neighbors, and they have none")
         self._verified.add(key)
+        if again:
+            self._require_compilable()
 
 
 def _if_shared(column: Tensor) -> Any:

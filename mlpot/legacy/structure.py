@@ -198,7 +198,7 @@ class WrappedStructure(BoundFunction):
         normal = normal if lengths else normal.mean(1, keepdim=True).expand_as(normal)
         return derivatives._replace(strain_gradients=torch.cat([normal, normal * 0], dim=1))
 
-    def _admit(self, batch: Batch) -> None:
+    def _examine(self, batch: Batch) -> None:
         if batch._structures[0] is not self._last_admitted:
             self._bindings = {
                 names: each for names, each in self._bindings.items() if names not in self._unsettled
@@ -221,6 +221,8 @@ class WrappedStructure(BoundFunction):
             self.has_atom_energies = energies.ndim == 1
         if self.has_stress and self._function.calculator is None:
             self.has_stress = self._takes_strain(binding, structure)
+        if self._function.calculator is not None:
+            self._eager_watch = self._function.watch_on_settings()
         probe = partial(self._probe, binding, structure)
         try:
             self._verify(probe(0), partial(probe, 1))

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from inspect import Parameter
 from types import MethodType
@@ -17,10 +18,11 @@ from mlpot.legacy.ase_calculators import CalculatorFunction, is_calculator
 from mlpot.references import CodeReference, find_code, reference_to
 from mlpot.tracer.branches import Paths, on_rows
 from mlpot.tracer.call import tracing
+from mlpot.tracer.constants import as_constant
 from mlpot.tracer.dispatch import Tracer
 from mlpot.tracer.namespace import Rebinder
 from mlpot.tracer.places import place_of
-from mlpot.tracer.watch import Reads
+from mlpot.tracer.watch import Reads, Watch
 
 FunctionSource = Callable[..., Any] | str | CodeReference | Any
 _ONE_ARGUMENT = inspect.Signature([Parameter("x", Parameter.POSITIONAL_ONLY)])
@@ -98,6 +100,13 @@ class UserFunction:
     def is_attribute(self, name: str) -> bool:
         return name not in self.signature.parameters and self.owner is not None and hasattr(self.owner, name)
 
+    def watch_on_settings(self) -> Watch:
+        """For an ASE calculator, of which only its `parameters` are known to matter."""
+        watch, reads = Watch(), Reads()
+        reads.add_state(getattr(self._source, "parameters", None))
+        watch.include(reads)
+        return watch
+
     def run(self, arguments: Mapping[str, Any], invalid: str = "ignore") -> Any:
         """Call it in real NumPy, on copies of the arrays. `invalid` is as for `np.errstate`."""
         values = {name: _private(value) for name, value in arguments.items()}
@@ -122,19 +131,18 @@ class UserFunction:
             ) from error
 
     def trace(
-        self, arguments: Mapping[str, Any] | Rows, like: Tensor, pick: Callable[[Any], Any]
-    ) -> tuple[Tensor, Reads]:
+        self, arguments: Mapping[str, Any] | Rows, like: Tensor, pick: Callable[[Any], Any], watch: Watch
+    ) -> Tensor:
         """Call it with each tensor as a traced array, so that the result can be differentiated.
 
         Args:
             arguments: By name; or for many calls, whose results are stacked.
             like: Has the dtype and device to work in.
             pick: Takes the energy out of what the function returns.
-
-        Returns:
-            The energy, and all else that the function read.
+            watch: Is told all else that the function reads, also if tracing it fails.
         """
-        with tracing(self.function, like.dtype, like.device) as (tracer, rebind):
+        with tracing(self.function, like.dtype, like.device) as (tracer, rebind), ExitStack() as stack:
+            stack.callback(watch.include, rebind.reads)
             function = rebind(self.function)
 
             def call(given: Mapping[str, Any]) -> Any:
@@ -149,7 +157,7 @@ class UserFunction:
                 )
             else:
                 result = tracer.tensor(call(arguments))
-            return result.to(like.dtype), rebind.reads
+            return result.to(like.dtype)
 
     def _call(self, function: Any, arguments: Mapping[str, Any]) -> Any:
         keywords = dict(arguments)
@@ -190,4 +198,7 @@ def _copy_of(owner: Any) -> Any:
 def _traced(value: Any, tracer: Tracer, rebind: Rebinder) -> Any:
     if isinstance(value, Deferred):
         return value.traced(tracer, rebind)
+    if type(value) is np.ndarray and value.dtype != object:
+        # The wrapper's own copy, which needs no watching.
+        return as_constant(value)
     return tracer.wrap(value) if isinstance(value, torch.Tensor) else rebind(value)

@@ -1,6 +1,7 @@
 """Building a local term's kernels as a C++ loop comes to need them, and dropping those that are outdated."""
 
 import warnings
+from collections.abc import Iterable
 from functools import partial
 from itertools import combinations_with_replacement
 from typing import Any
@@ -16,11 +17,13 @@ from mlpot.errors import CompileError, NotOneGraphError
 from mlpot.geometry import Structure
 from mlpot.potential import Potential, Surroundings
 from mlpot.stepping.loop import Loop, Status
-from mlpot.stepping.recheck import Recheck
+from mlpot.stepping.recheck import Recheck, wrong_site
+from mlpot.stepping.samples import Kind, atoms_by_kind, pair_samples, site_samples
 
 # With fewer, waking a second thread takes longer than its share of the work.
 _ATOMS_PER_THREAD = {"pairs": 150, "sites": 40}
-_PAIR_SAMPLES = 512
+# Sites on which a kernel is compared. A network's are dear, and its kernel is one text for most counts.
+_SITE_SAMPLES, _FEW_SITE_SAMPLES = 32, 4
 _FAILURES_TO_MENTION = 10
 
 
@@ -39,6 +42,9 @@ class KernelRunner:
         self._built_for: Any = None
         self._guarded, self._failures, self._recheck = False, 0, Recheck(term)
         self._references: list[Source] | None = None
+        # The pairs of kinds of atoms for which the kernels have been compared, and a site for each count.
+        self._compared: set[tuple[Kind, Kind]] = set()
+        self._sites: dict[int, Surroundings] = {}
 
     def _surroundings(self, atom: int) -> Surroundings:
         """Of an atom of the last step."""
@@ -51,14 +57,36 @@ class KernelRunner:
         # One element's number is built into the kernels, which turns every table into a constant.
         several = len(self._elements) > 1 and "numbers" in self._term._local_facts
         self._only = None if several else self._elements[0]
-        if self._built_for != self._purpose():
+        facts = self._term._local_facts
+        numbers = structure.numbers if several else np.full_like(structure.numbers, self._only)
+        self._kinds = atoms_by_kind(numbers, self._charges * ("charges" in facts))
+        if self._loop.kernels:
+            self._meet_new_pairs()
+        if self._built_for != self._purpose() or not self._loop.kernels:
             self._drop_kernels()
+
+    def _meet_new_pairs(self) -> None:
+        new = [pair for pair in combinations_with_replacement(self._kinds, 2) if pair not in self._compared]
+        if not new or self._built_for != self._purpose():
+            return
+        if self._pairs:
+            samples, expected = self._eager_pairs(new)
+            # Unless that has shown a path through the code which the kernel lacks.
+            if self._built_for == self._purpose():
+                self._loop.kernels[0].require_same(samples, expected)
+        else:
+            # Kernels with one text differ only in their sizes.
+            counts = {kernel.code: count for count, kernel in sorted(self._loop.kernels.items())}
+            for count in counts.values():
+                self._compare_sites(self._loop.kernels[count], self._sites[count], new)
+        self._compared.update(new)
 
     def _purpose(self) -> tuple[Any, ...]:
         return self._term._graph_version, "numbers" in self._term._local_facts and self._only
 
     def _drop_kernels(self) -> None:
         self._loop.drop_kernels()
+        self._compared = set(combinations_with_replacement(self._kinds, 2))
         self._built_for, self._references, self._recheck.seconds_left = self._purpose(), None, 0.0
 
     def _recover(self, status: int) -> bool:
@@ -98,22 +126,21 @@ class KernelRunner:
     def _tensors(self, *arrays: Any) -> list[Tensor]:
         return [torch.from_numpy(np.array(array, self._real)) for array in arrays]
 
-    def _build_pair_kernel(self) -> None:
-        # Eagerly first, over all distances, which also shows the paths that the code takes.
-        random, structure = np.random.default_rng(0), self._structure
-        kinds = list(combinations_with_replacement(self._elements if self._only is None else [self._only], 2))
-        members = {number: np.flatnonzero(structure.numbers == number) for number in self._elements}
-        atoms = np.concatenate(
-            [[random.choice(members[n], _PAIR_SAMPLES) for n in kind] for kind in kinds], axis=1
-        )
-        squares = np.tile(self._cutoff * np.linspace(0.9993, 0.1, _PAIR_SAMPLES), len(kinds)) ** 2
-        samples = self._tensors(squares, *structure.numbers[atoms], *self._charges[atoms])
+    def _eager_pairs(self, pairs: list[tuple[Kind, Kind]]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """A kernel's inputs over all distances, and its right outputs. This also shows the code's paths."""
+        samples = self._tensors(*pair_samples(pairs, self._kinds, self._cutoff))
         with torch.inference_mode(False), torch.enable_grad():
             leaf = samples[0].clone().requires_grad_()
             energies = self._energy(leaf, *samples[1:]) + 0 * leaf
-            expected = [energies.detach().numpy(), torch.autograd.grad(energies.sum(), leaf)[0].numpy()]
-        kernel = LaneKernel(record(self._energy, [x[:1] for x in samples], self._guarded), [], self.may_build)
-        kernel.require_same([x.numpy()[:, None] for x in samples], [expected[0], expected[1][:, None]])
+            (slopes,) = torch.autograd.grad(energies.sum(), leaf)
+        return [x.numpy()[:, None] for x in samples], [energies.detach().numpy(), slopes.numpy()[:, None]]
+
+    def _build_pair_kernel(self) -> None:
+        pairs = list(combinations_with_replacement(self._kinds, 2))
+        samples, expected = self._eager_pairs(pairs)
+        recording = record(self._energy, self._tensors(*(x[0] for x in samples)), self._guarded)
+        kernel = LaneKernel(recording, [], self.may_build)
+        kernel.require_same(samples, expected)
         self._install(0, kernel)
 
     def _build_site_kernel(self, atom: Surroundings) -> None:
@@ -129,7 +156,29 @@ class KernelRunner:
                 ]
             except NotOneGraphError:
                 self._references = []
-        self._install(len(atom.vectors), LaneKernel(recording, self._references, self.may_build))
+        kernel = LaneKernel(recording, self._references, self.may_build)
+        self._compare_sites(kernel, atom, self._compared)
+        self._sites[len(atom.vectors)] = atom
+        self._install(len(atom.vectors), kernel)
+
+    def _compare_sites(
+        self, kernel: LaneKernel, atom: Surroundings, kinds: Iterable[tuple[Kind, Kind]]
+    ) -> None:
+        pairs = sorted({(a[0], b[0]) for pair in kinds for a, b in (pair, pair[::-1])})
+        count, is_new = _SITE_SAMPLES, kernel.code not in self.codes
+        if not self._term._wraps_function:
+            count = count if is_new else _FEW_SITE_SAMPLES
+            # A network looks its elements up in tables, for which a few of the pairs can stand.
+            pairs = [
+                pairs[k]
+                for k in np.random.default_rng(len(atom.vectors)).permutation(len(pairs))[: count // 4]
+            ]
+        samples = list(site_samples(atom, pairs, self._cutoff, count, is_new and self._term._wraps_function))
+        if (fault := wrong_site(self._term, kernel, samples)) is not None:
+            # The fault may be the tracer's, and then eager execution is no better.
+            self._term._admit_site(fault[0], again=True)
+            raise CompileError(f"the compiled kernel differs from eager: {fault[1]}")
+        self._term._after_comparison(True)
 
     def _made_up_site(self, count: int) -> list[Tensor]:
         random = np.random.default_rng(0)

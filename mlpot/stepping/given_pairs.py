@@ -73,11 +73,10 @@ class GivenPairsRunner(KernelRunner):
             gradients: (pairs, 3), filled with the energy's gradient by each vector, in eV/Å.
         """
         start, term, self._given = time.perf_counter(), self._term, pairs
-        if term._is_outdated() or sample is not self._sample:
+        term._is_outdated()
+        if sample is not self._sample or term._graph_version != self._built_for[0]:
             self._admit(sample)
             self._sample = sample
-        if term._graph_version != self._built_for[0]:
-            self._drop_kernels()
         energies = np.empty(len(pairs.counts))
         threads = max(1, min(threads, len(energies) // self._atoms_per_thread))
         numbers = pairs.numbers if self._only is None else None

@@ -29,23 +29,22 @@ class LocalRunner(KernelRunner):
             skin = min(1.0, (0.13 if self._pairs else 0.3) * self._cutoff)
         self._loop = self.stepper = Stepper(self._cutoff, skin, self._pairs, self._real, may_build)
         self.companions: np.ndarray | None = None
-        # The parts of a `State` that the stepper has been told.
+        # The parts of a `State` that the stepper has been told, and for which version of the term.
         self._atoms_told: Any = None
         self._cell_told: bytes | None = None
 
     def __call__(self, snapshot: Snapshot) -> Results | None:
         start, state, term = time.perf_counter(), snapshot.state, self._term
         self.companions = None
-        if term._is_outdated() or (state.numbers, state.others) != self._atoms_told:
+        term._is_outdated()
+        if (state.numbers, state.others, term._graph_version) != self._atoms_told:
             self._tell_atoms(snapshot)
         elif state.cell != self._cell_told:
             # Wrapped code may have a box of its own, which must still be this cell.
             term._admit(bare_batch(snapshot.structure))
-            self._tell_cell(snapshot)
+            (self._tell_cell if term._graph_version == self._built_for[0] else self._tell_atoms)(snapshot)
         count = len(state.positions) // 24
         threads = min(torch.get_num_threads(), self._most_threads) if self._most_threads > 1 else 1
-        if term._graph_version != self._built_for[0]:
-            self._drop_kernels()
         status, row = self.stepper.step(state.positions, threads)
         while status:
             if not self._recover(status):
@@ -69,7 +68,7 @@ class LocalRunner(KernelRunner):
         charges = structure.charges if "charges" in term._local_facts else None
         self._offsets = term._energy_offsets(structure.numbers)
         self.stepper.set_atoms(len(structure.numbers), numbers, charges, self._offsets)
-        self._atoms_told = snapshot.state.numbers, snapshot.state.others
+        self._atoms_told = snapshot.state.numbers, snapshot.state.others, term._graph_version
 
     def _tell_cell(self, snapshot: Snapshot) -> None:
         structure = snapshot.structure

@@ -13,7 +13,16 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
-from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -22,7 +31,7 @@ import torch
 from mlpot.errors import TraceError
 from mlpot.tracer.array import TracedArray
 from mlpot.tracer.builtins import NUMBER_TYPES, NumberType, is_instance, is_subclass, length
-from mlpot.tracer.constants import as_constant
+from mlpot.tracer.constants import Constant, as_constant
 from mlpot.tracer.dispatch import Tracer
 from mlpot.tracer.library_calls import Callee, LibraryCalls, is_followed_class
 from mlpot.tracer.library_objects import needs_stand_in
@@ -43,11 +52,16 @@ class _Namespace(dict[str, Any]):
         super().__init__({name: value for name, value in source.items() if name.startswith("__")})
         self["__builtins__"], self._source, self._rebinder = rebinder.builtins, source, rebinder
         self.pop("__warningregistry__", None)
+        self.is_watched = _package(source.get("__name__")) not in _LIBRARIES
 
     def __missing__(self, name: str) -> Any:
-        self[name] = self._rebinder(self._source[name])
-        if _package(self.get("__name__")) not in _LIBRARIES:
+        if name in self._source:
+            self[name] = self._rebinder(self._source[name])
+        # One that is missing counts too, since the code may have a default for it.
+        if self.is_watched and (name in self or name not in self._rebinder.builtins):
             self._rebinder.reads.add_entry(self._source, name, self._source, self)
+        if name not in self:
+            raise KeyError(name)
         return self[name]
 
 
@@ -108,6 +122,8 @@ class Rebinder:
         kind, each = type(value), self._stand_in
         if kind is np.ndarray:
             self.reads.add_array(value, copy := as_constant(value))
+            if value.dtype == object:
+                self.reads.add_state(value)
             return copy
         if kind is np.matrix:
             return Matrix(self._tracer, self._tracer.tensor(each(np.asarray(value))))
@@ -115,9 +131,13 @@ class Rebinder:
             return tuple(map(each, value))
         if kind in (list, set, deque, dict, defaultdict, OrderedDict):
             return self._container(value)
-        if isinstance(value, TracedArray | np.ndarray | np.generic | torch.Tensor):
+        if isinstance(value, TracedArray | Constant | np.generic):
+            return value
+        if isinstance(value, np.ndarray | torch.Tensor):
+            self.reads.add_state(value)
             return value
         if kind is partial:
+            self.reads.add_contents(value.keywords, value.keywords)
             return partial(
                 each(value.func), *each(value.args), **{k: each(v) for k, v in value.keywords.items()}
             )
@@ -134,9 +154,13 @@ class Rebinder:
         if kind is SimpleNamespace or (self._is_users(kind) and each(kind) is not kind):
             return self._instance(value)
         if kind is np.vectorize:
+            self.reads.add_attribute(value, "pyfunc")
             value = np.vectorize(
                 each(value.pyfunc), value.otypes, None, value.excluded, False, value.signature
             )
+        elif not isinstance(value, np.ufunc) and not hasattr(kind, "cache_info"):
+            # No copy is made of it, or of the object whose method it is, so its data is not seen to be read.
+            self.reads.add_state(getattr(value, "__self__", None) if _is_foreign_method(value) else value)
         if needs_stand_in(kind):
             return self._calls.stand_in(value)
         return self._callable(value) if callable(value) else value
@@ -169,16 +193,11 @@ class Rebinder:
     def _container(self, value: Any) -> Any:
         copy = value.copy()
         copy.clear()
+        self.reads.add_contents(value, copy)
         if isinstance(value, dict):
-            self.reads.add(
-                value, "a dictionary", lambda: (*value, *value.values()), lambda: len(copy) != len(value)
-            )
             items = list(value.items())
             self._unfinished.append(lambda: copy.update(map(self._stand_in, item) for item in items))
         else:
-            self.reads.add(
-                value, f"a {type(value).__name__}", partial(tuple, value), lambda: len(copy) != len(value)
-            )
             add = copy.update if isinstance(value, set) else copy.extend
             self._unfinished.append(lambda: add([self._stand_in(item) for item in value]))
         return copy
@@ -206,11 +225,26 @@ class Rebinder:
 
         def finish() -> None:
             copy.__defaults__ = self._stand_in(function.__defaults__)
-            copy.__kwdefaults__ = {k: self._stand_in(v) for k, v in (function.__kwdefaults__ or {}).items()}
+            copy.__kwdefaults__ = self._stand_in(function.__kwdefaults__)
             vars(copy).update({k: self._stand_in(v) for k, v in vars(function).items()})
+            if self._namespace(function.__globals__).is_watched:
+                self._watch_namespace(function, copy)
+                # A notebook's autoreload replaces the code of a function that is in use.
+                for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                    if getattr(function, name) is not None:
+                        self.reads.add_attribute(function, name)
 
         self._unfinished.append(finish)
         return copy
+
+    def _watch_namespace(self, owner: Any, copy: Any) -> None:
+        """Of a function, a class or an instance, once its copy is filled."""
+        for name, value in vars(owner).items():
+            # ASE's classes have hundreds of methods, which nobody replaces.
+            is_fixed = callable(value) and isinstance(owner, type) and _package(owner.__module__) == "ase"
+            if name in vars(copy) and not is_fixed and (callable(value) or not name.startswith("__")):
+                self.reads.add_entry(owner, name, vars(owner), vars(copy))
+        self.reads.add_size(owner, copy)
 
     def _cell(self, name: str, cell: CellType) -> CellType:
         """One for each original, since closures that share a variable must go on sharing it."""
@@ -219,7 +253,7 @@ class Rebinder:
             self._stand_ins[id(cell)] = cell, copy
             with suppress(ValueError):  # not yet assigned
                 contents = cell.cell_contents
-                self.reads.add(cell, name, lambda: cell.cell_contents)
+                self.reads.add(cell, name, lambda places: places.cell(cell, name))
                 self._unfinished.append(lambda: setattr(copy, "cell_contents", self._stand_in(contents)))
         return self._stand_ins[id(cell)][1]
 
@@ -263,8 +297,7 @@ class Rebinder:
                     setattr(copy, name, member := self._stand_in(value))
                     if isinstance(member, cached_property):
                         member.__set_name__(copy, name)
-                    if not callable(value):
-                        self.reads.add_entry(kind, name, vars(kind), vars(copy))
+            self._watch_namespace(kind, copy)
 
         self._unfinished.appendleft(finish)
         return copy
@@ -278,10 +311,10 @@ class Rebinder:
         def finish() -> None:
             for name, item in _state(value).items():
                 vars(copy)[name] = self._stand_in(item)
-                if name in getattr(value, "__dict__", ()):
-                    self.reads.add_entry(value, name, vars(value), vars(copy))
-                else:
-                    self.reads.add(value, name, partial(getattr, value, name, None))
+                if name not in getattr(value, "__dict__", ()):
+                    self.reads.add_attribute(value, name)
+            if hasattr(value, "__dict__"):
+                self._watch_namespace(value, copy)
 
         self._unfinished.append(finish)
         return copy
@@ -301,16 +334,28 @@ class Rebinder:
 class _Uncached:
     """A function under `lru_cache`. Calls with traced arguments go past the cache."""
 
-    def __init__(self, cached: Any, plain: Callable[..., Any], rebind: Callable[[Any], Any]) -> None:
+    def __init__(self, cached: Any, plain: Callable[..., Any], rebind: Rebinder) -> None:
         self._cached, self._plain, self._rebind = cached, plain, rebind
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if all(type(x) in _PLAIN for x in (*args, *kwargs.values())):
-            return self._rebind(self._cached(*args, **kwargs))
+            read = partial(self._cached, *args, **kwargs)
+            # The cache may be cleared, as it is after a parameter has changed.
+            key, label = (args, *kwargs.items()), getattr(self._cached, "__name__", "a cache")
+            self._rebind.reads.add(self._cached, repr(key), lambda places: places.result(read, label))
+            return self._rebind(read())
         return self._plain(*args, **kwargs)
 
     def __get__(self, instance: Any, kind: Any = None) -> Any:
         return self if instance is None else partial(self, instance)
+
+
+def _is_foreign_method(value: Any) -> bool:
+    """Bound to an object, by code that is not followed."""
+    if isinstance(value, MethodType):
+        package = _package(getattr(value, "__module__", None))
+        return package in (*_LIBRARIES, "torch") or package in sys.stdlib_module_names
+    return isinstance(value, BuiltinMethodType | MethodWrapperType)
 
 
 def _refuse_outside(name: str, *args: Any) -> None:

@@ -1,64 +1,112 @@
 """Noticing when a global, attribute or table that a traced call read has changed since."""
 
-from collections.abc import Callable, Hashable
+import gc
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from functools import partial
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 
-# Comparing a larger array at every step would cost too much. The periodic comparison still covers it.
-_LARGEST_ARRAY = 10_000
+from mlpot.compiler.places import CONTAINERS, Places
+
+_NUMBERS = (bytes, int, float, complex, str, np.generic)
+_CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType, CodeType)
+# Their objects lead to half the interpreter, or change by themselves, and hold no parameter of an energy.
+_NO_PARAMETERS = frozenset(
+    "logging io _io threading _thread random numba llvmlite matplotlib tqdm weakref pathlib re mlpot".split()  # noqa: SIM905
+)
+# In one object that the tracer does not copy. Any more would slow every step.
+_MOST_PARTS = 1000
+
+Look = Callable[[Places], Any]
 
 
 class Reads:
-    """What one traced call read."""
+    """What one traced call read.
+
+    `written` tells afterwards whether the call itself changed it, as it does a counter or scratch memory.
+    """
 
     def __init__(self) -> None:
-        self._entries: list[tuple[Hashable, str, Callable[[], Any], Callable[[], bool]]] = []
+        self._looks: dict[Hashable, tuple[Look, Callable[[], bool]]] = {}
 
-    def add(
-        self, holder: Any, name: str, read: Callable[[], Any], written: Callable[[], bool] = bool
-    ) -> None:
-        """`written` tells afterwards whether the call itself changed it, as it does a counter or scratch."""
-        self._entries.append(((id(holder), name), name, read, written))
+    def add(self, holder: Any, name: Hashable, look: Look, written: Callable[[], bool] = bool) -> None:
+        self._looks[id(holder), name] = look, written
 
-    def add_entry(self, holder: Any, name: str, original: Any, copy: Any) -> None:
-        """One name of a namespace, whose stand-in is already in `copy`."""
-        first = copy[name]
-        self.add(holder, name, partial(original.get, name), lambda: copy.get(name) is not first)
+    def add_attribute(self, owner: Any, name: str) -> None:
+        self.add(owner, name, lambda places: places.attribute(owner, name))
+
+    def add_entry(self, holder: Any, name: Any, original: Any, copy: Any) -> None:
+        """One name of a namespace, whose stand-in is already in `copy`, unless it has no value."""
+        first = copy.get(name)
+        self.add(
+            holder,
+            name,
+            lambda places: places.entry(original, name),
+            lambda: not _same(copy.get(name), first),
+        )
+
+    def add_size(self, owner: Any, copy: Any) -> None:
+        """Of its attributes, since a new one may hide the class's, or replace a default."""
+        size = len(vars(copy))
+        look = partial(Places.size, container=vars(owner), label="an attribute")
+        self.add(owner, len, look, lambda: len(vars(copy)) != size)
+
+    def add_contents(self, original: Any, copy: Any) -> None:
+        """Of a container. If the call adds to it, as to a log or a cache, only what it had is watched."""
+        label = "a dictionary" if isinstance(original, dict) else f"a {type(original).__name__}"
+        size = len(original)
+        self.add(original, label, lambda places: places.contents(original, label), lambda: len(copy) != size)
+        if isinstance(original, dict):
+            self.add(original, dict, partial(_entries, original, list(original)), lambda: len(copy) == size)
 
     def add_array(self, original: np.ndarray, copy: np.ndarray) -> None:
         kind = type(copy)
-        if original.size <= _LARGEST_ARRAY:
-            self.add(original, "an array", original.tobytes, lambda: type(copy) is not kind)
+        self.add(
+            original, "", lambda places: places.array(original, "an array"), lambda: type(copy) is not kind
+        )
 
-    def unwritten(self) -> dict[Hashable, tuple[str, Callable[[], Any]]]:
-        return {key: (name, read) for key, name, read, written in self._entries if not written()}
+    def add_state(self, value: Any) -> None:
+        """All the data in an object that is used as it is, such as a spline."""
+        if _may_hold_parameters(value):
+            self.add(value, "", partial(_state, value))
+
+    def unwritten(self) -> dict[Hashable, Look]:
+        return {key: look for key, (look, written) in self._looks.items() if not written()}
 
 
 class Watch:
-    """A compiled graph has such values built in, and must not outlive them."""
+    """A graph has such values built in, and neither it nor a kept result may outlive them."""
 
     def __init__(self) -> None:
-        self._seen: dict[Hashable, tuple[str, Callable[[], Any], Any]] = {}
+        self._looks: dict[Hashable, Look] = {}
+        self.places = Places()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of a potential has no compiled graphs, so it has nothing to watch.
+        # A copy of a potential has no graphs and no results, so it has nothing to watch.
         return Watch, ()
 
     def include(self, reads: Reads) -> None:
-        self._seen = {
-            key: (name, read, read()) for key, (name, read) in reads.unwritten().items()
-        } | self._seen
+        for key, look in reads.unwritten().items():
+            if self._looks.setdefault(key, look) is look:
+                look(self.places)
 
     def remember(self) -> None:
-        self._seen = {key: (name, read, read()) for key, (name, read, _) in self._seen.items()}
+        """Take all as it is now. That hides a change, so ask for one before doing what may cause another."""
+        if not self.places.are_unchanged():
+            self.places = Places()
+            for look in self._looks.values():
+                look(self.places)
 
     def changed(self) -> str | None:
-        """The name of something that is not as it was remembered."""
-        for name, read, seen in self._seen.values():
-            if (now := read()) is not seen and not _same(now, seen):
-                return name
+        """The name of something that no longer has the value that was remembered."""
+        for label, now, before in self.places.changes():
+            if not _same(now, before):
+                return label
+        self.remember()
         return None
 
 
@@ -69,4 +117,45 @@ def _same(now: Any, before: Any) -> bool:
         return False
     if type(now) is tuple:
         return len(now) == len(before) and all(map(_same, now, before))
-    return isinstance(now, bytes | int | float | str | np.generic) and bool(now == before)
+    return isinstance(now, _NUMBERS) and bool(now == before)
+
+
+def _entries(dictionary: dict[Any, Any], keys: list[Any], places: Places) -> None:
+    for key in keys[:_MOST_PARTS]:
+        places.entry(dictionary, key)
+
+
+def _may_hold_parameters(value: Any) -> bool:
+    package = str(type(value).__module__).partition(".")[0]
+    return not (value is None or isinstance(value, _NUMBERS + _CODE) or package in _NO_PARAMETERS)
+
+
+def _state(root: Any, places: Places) -> None:
+    label, waiting, seen = f"a {type(root).__name__}", [root], {id(root)}
+    # The list grows as it is walked, so the nearest parts come first.
+    for count, value in enumerate(waiting):
+        if count == _MOST_PARTS:
+            return
+        for part in _parts(value, label, places):
+            if id(part) not in seen and _may_hold_parameters(part):
+                seen.add(id(part))
+                waiting.append(part)
+
+
+def _parts(value: Any, label: str, places: Places) -> Iterator[Any]:
+    # Asked for first, since Python makes an object's dictionary only then, and holds other things before.
+    namespace = getattr(value, "__dict__", None)
+    if isinstance(value, np.ndarray):
+        places.array(value, label)
+        yield from [namespace, *value.flat] if value.dtype == object else [namespace]
+    elif isinstance(value, torch.Tensor):
+        places.tensor(value, label)
+    elif type(value) in CONTAINERS:
+        yield from places.contents(value, label)
+    elif type(value) is tuple:
+        yield from value
+    else:
+        with suppress(TypeError, ValueError):
+            memoryview(value).release()
+            places.value(lambda: bytes(memoryview(value)), label)
+        yield from places.items(lambda: tuple(gc.get_referents(value)), label)

@@ -1,0 +1,60 @@
+"""Noticing when a global or an attribute that a user's torch modules can read has changed."""
+
+import sys
+from collections.abc import Hashable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from mlpot.compiler.places import Places
+from mlpot.errors import NotOneGraphError
+from mlpot.func.reads import Reads, is_library
+
+
+class ModuleWatch:
+    """Weights are left out, since graphs take them as inputs.
+
+    Attributes:
+        places: While they are unchanged, `changed` is False. None until it has first been asked.
+    """
+
+    def __init__(self) -> None:
+        self.places: Places | None = None
+        self._reads: Reads | None = None
+        self._key: Hashable = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of a module has no graphs and no results, so it has nothing to watch.
+        return ModuleWatch, ()
+
+    def changed(self, module: nn.Module) -> bool:
+        """Since it was last asked."""
+        if self.places is not None and self.places.are_unchanged():
+            return False
+        is_first, before, alive = self.places is None, self._key, self._reads
+        own = [part for part in module.modules() if not is_library(type(part).__module__)]
+        homes = {type(part).__module__.partition(".")[0] for part in own}
+        self.places, self._key = Places(), None
+        with suppress(NotOneGraphError):
+            self._reads = reads = _OwnReads(own, alive.names if alive else (), partial(_is_foreign, homes))
+            weights = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+            constants = [each for each in reads.tensors if id(each) not in weights]
+            self.places = reads.places
+            self._key = reads.key, *(reads.places.tensor(each, "a tensor") for each in constants)
+        return not is_first and self._key != before
+
+
+class _OwnReads(Reads):
+    def _visit_new(self, value: Any, label: str) -> None:
+        # mlpot's own objects look after themselves, and keep notes that no result depends on.
+        if not type(value).__module__.startswith("mlpot."):
+            super()._visit_new(value, label)
+
+
+def _is_foreign(homes: set[str], module_name: Any) -> bool:
+    """Following other installed packages, such as DGL, would find thousands of values to compare."""
+    if is_library(module_name) or str(module_name).partition(".")[0] in homes:
+        return is_library(module_name)
+    return "-packages" in (getattr(sys.modules.get(module_name), "__file__", None) or "")
