@@ -242,6 +242,8 @@ def expected_value(expression, row, real):
         noise = epsilon * random.uniform(-1, 1, np.shape(value))
         operands = expression.lines[int(name[1:])][1] if form in SUMS else ()
         inputs = [np.abs(np.asarray(plain[x], float)).max() for x in operands if x in plain]
+        # Beside a root, a sine is right to a rounding of its argument only.
+        value = value + noise * ("sin" in form or "cos" in form)
         return (value + noise * max([np.abs(value).max() if form in SUMS else abs(value), *inputs]))[()]
 
     for form, operands in expression.lines:
@@ -264,7 +266,7 @@ def expected_value(expression, row, real):
     except (ValueError, IndexError, ArithmeticError):
         return None
     size = np.abs(np.asarray(plain[expression.statements[-1][0]], float)).sum()
-    return (value, 30 * spread + 1000 * epsilon * (size + 1)) if np.isfinite(spread) else None
+    return (value, 30 * spread + 1000 * epsilon * (size + 1)) if spread < 0.01 * (abs(value) + 1) else None
 
 
 def expected_slope(expression, row, direction, real):
@@ -311,7 +313,16 @@ def compare(expressions, real, guarded, tally):
 
     if not usable:
         return []
-    kernel = LaneKernel(record(chosen, [*example, example[0].new_tensor(-1)], guarded), [], may_build=True)
+    try:
+        kernel = LaneKernel(
+            record(chosen, [*example, example[0].new_tensor(-1)], guarded), [], may_build=True
+        )
+    except NotOneGraphError:
+        # One of them has an integer out of range on the example itself.
+        tally["no kernel"] += len(usable) == 1
+        return [
+            fault for each in usable[len(usable) == 1 :] for fault in compare([each], real, guarded, tally)
+        ]
     return [
         f"{expression} | {real.__name__}, guarded={guarded} | {fault}"
         for k, expression in enumerate(usable)

@@ -52,6 +52,7 @@ DELICATE = [
     lines("np.max(p) + 2 * np.min(q)"),
     lines("np.min(m * 2**40)"),
     lines("np.any(x[0])"),
+    lines("q @ p"),
     lines("np.heaviside(x / y, 3) < 1"),
     lines("np.fmod(np.floor(m), n + 100)"),
     lines("np.isinf(np.exp(x))"),

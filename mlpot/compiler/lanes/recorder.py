@@ -57,8 +57,15 @@ class Recorder(TorchDispatchMode):
             x for arg in (*args, *kwargs.values()) for x in (arg if isinstance(arg, list | tuple) else [arg])
         ]
         tensors = [x for x in flat if isinstance(x, Tensor)]
-        if name in SHAPE_ONLY or func.is_view or not any(map(self.varies, tensors)):
+        if name in SHAPE_ONLY or not any(map(self.varies, tensors)):
             return func(*args, **kwargs)
+        if func.is_view:
+            # `to`, `reshape` and `contiguous` count as views, but may copy, and a copy must be recorded.
+            views = func(*args, **kwargs)
+            if all(
+                self.varies(x) or not x.numel() for x in ([views] if isinstance(views, Tensor) else views)
+            ):
+                return views
         if len(self._memory.program.statements) > MAXIMUM_STATEMENTS:
             raise NotOneGraphError(f"it has more than the limit of {MAXIMUM_STATEMENTS:,} operations")
         if any(tensor.is_complex() for tensor in tensors):
