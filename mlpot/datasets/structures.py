@@ -20,7 +20,7 @@ def read_structure(path: str) -> Atoms:
     """The last frame."""
     if not Path(path).is_file():
         raise InputError(f"cannot find the structure file {path}")
-    with errors_at(path):
+    with errors_at(f"cannot read a structure from {path}"):
         if (kind := format_of(Path(path), None)) in _LEFT_TO_ASE:
             with ase_errors(kind):
                 return ase.io.read(Path(path).absolute(), do_not_split_by_at_sign=True)
