@@ -8,6 +8,7 @@ from ase.build import molecule
 import mlpot
 from mlpot.cli import main
 from mlpot.datasets.structures import read_structure
+from tests import program_outputs as out
 from tests.helpers import ROOT, silicon_carbide
 
 MORSE = [f"{ROOT}/calculators/morse.py:smooth_pair_energy", "--kind=pair", "--cutoff=5", "--no-compile"]
@@ -82,3 +83,31 @@ def test_columns_of_masses_and_charges_are_used(tmp_path, mass, charge):
     for atoms in (ase.io.read("md.last.traj"), labelled("d2.xyz"), read_structure("d2.xyz")):
         assert atoms.get_masses().tolist() == [2.014, 3.016]
         assert atoms.get_initial_charges().tolist() == [0.5, -0.5]
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        (out.cp2k_start() + out.cp2k_step(1, -1.5) + out.CP2K_END, 1),
+        (out.ml_ab((1, -1.5)), 1),
+        ((out.GAUSSIAN_START + out.gaussian_step(1, -1.5, change=0.5) + out.GAUSSIAN_END) * 2, 2),
+        (out.OUTCAR_START + out.outcar_step(2, 0, ml="ML") + out.outcar_step(1, -1.5) + out.OUTCAR_END, 1),
+    ],
+    ids=["cp2k", "ml_ab", "gaussian", "outcar"],
+)
+def test_the_outputs_of_programs_serve_as_structures(tmp_path, text, count):
+    (tmp_path / "run").write_text(text)
+    np.testing.assert_allclose(labelled("run").positions, out.positions(1), atol=1e-6)
+    assert len(ase.io.read("predicted.xyz", ":")) == count
+
+
+def test_the_fixed_atoms_of_a_programs_output_stay_fixed(tmp_path):
+    step = out.qe_step(2, -1.5).replace("\n C ", " 0 0 0\n C ")
+    (tmp_path / "run").write_text(out.QE_START + step + out.QE_END)
+    assert [each.index.tolist() for each in labelled("run").constraints] == [[0]]
+
+
+def test_elements_that_are_not_used_give_a_warning(capsys):
+    ase.io.write("a.xyz", silicon_carbide())
+    labelled("a.xyz", "--elements=O,H")
+    assert "elements option has no effect on a.xyz" in capsys.readouterr().err

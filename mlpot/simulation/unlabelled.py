@@ -3,33 +3,25 @@
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import replace
-from itertools import repeat
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import ase.io
 import numpy as np
 from ase import Atoms
 from ase.calculators.calculator import all_properties
-from ase.constraints import FixAtoms, FixCartesian
-from ase.io.formats import ioformats
 
 from mlpot.datasets.conversion import given_units
-from mlpot.datasets.formats import extxyz
-from mlpot.datasets.formats.ase_files import ase_errors
-from mlpot.datasets.formats.common import errors_at, open_text, place_of, plain_name, uncompressed
+from mlpot.datasets.formats.common import errors_at, place_of
 from mlpot.datasets.formats.detection import format_of, records_of
 from mlpot.datasets.labels import candidates_for
 from mlpot.datasets.options import ReadOptions
+from mlpot.datasets.reading import unused_options
 from mlpot.datasets.sources import Source, paths_of
 from mlpot.errors import InputError
 from mlpot.units import unit_size
 
 _RESULT = re.compile(r"energ|enthalp|force|gradient|stress|virial|dipole|hessian|uncertaint", re.IGNORECASE)
 _SETTING = re.compile(r"weight|sigma|cutoff", re.IGNORECASE)
-_WITHOUT_CONSTRAINTS = ("deepmd", "mtp", "n2p2", "npz", "lammps-dump-text", "lammps-data")
 
 
 class Frame(NamedTuple):
@@ -48,16 +40,16 @@ def read_unlabelled(source: Source, options: ReadOptions) -> Iterator[Frame]:
             kind = format_of(path, options.format)
             # Only its labels could be in other units, and they are not used.
             own = replace(options, units="eV") if kind == "extxyz" else options
-            constraints = _constraints_in(path, kind)
             for index, (atoms, line) in enumerate(records_of(path, own, kind)):
                 with errors_at(place_of(path, index, line)):
                     _make_plain(atoms, length)
-                    atoms.set_constraint(next(constraints))
                 if len(paths) > 1:
                     atoms.info.setdefault("source_file", str(path))
                 yield Frame(atoms, place_of(path, index))
             if index < 0:
                 raise InputError(f"read as {kind}, it holds no frames")
+    for message in unused_options(paths, options):
+        warnings.warn(message, stacklevel=2)
 
 
 def _make_plain(atoms: Atoms, length: float) -> None:
@@ -94,41 +86,3 @@ def _is_result(key: str, value: Any) -> bool:
         value, bool
     )
     return is_numeric and bool(_RESULT.search(key)) and not _SETTING.search(key)
-
-
-def _constraints_in(path: Path, kind: str) -> Iterator[list]:
-    """Each frame's, in a pass of their own, since the readers of labels drop them."""
-    if kind in _WITHOUT_CONSTRAINTS:
-        return repeat([])
-    return _move_masks(path) if kind == "extxyz" else _from_ase(path, kind)
-
-
-def _move_masks(path: Path) -> Iterator[list]:
-    with open_text(path) as stream:
-        for count in filter(str.strip, stream):
-            comment, rows = extxyz._take_frame(stream, int(count))
-            free = None
-            if "move_mask" in comment.lower():
-                properties = extxyz._parse_comment(comment).get("properties")
-                free = extxyz._read_columns(properties, rows, 0).get("move_mask") if properties else None
-            yield [] if free is None else _fixing(~free.astype(bool))
-
-
-def _fixing(fixed: np.ndarray) -> list:
-    if fixed.ndim == 1:
-        return [FixAtoms(mask=fixed)] if fixed.any() else []
-    patterns = [pattern for pattern in np.unique(fixed, axis=0) if pattern.any()]
-    return [FixCartesian(np.flatnonzero((fixed == each).all(axis=1)), each) for each in patterns]
-
-
-def _from_ase(path: Path, kind: str) -> Iterator[list]:
-    is_text = ioformats[kind].acceptsfd and not ioformats[kind].isbinary
-    if kind == "db":
-        kind = {".json": "json", ".aselmdb": "aselmdb"}.get(plain_name(path).suffix.lower(), "db")
-    with (
-        uncompressed(path) as plain,
-        open_text(plain) if is_text else nullcontext(plain) as source,
-        ase_errors(kind),
-    ):
-        for atoms in ase.io.iread(source, ":", kind, parallel=False, do_not_split_by_at_sign=True):
-            yield atoms.constraints

@@ -20,8 +20,7 @@ from mlpot.datasets.formats.common import (
     place_of,
     real,
 )
-from mlpot.datasets.formats.xyz_comment import doubts_about, flag
-from mlpot.datasets.formats.xyz_comment import parse_comment as _parse_comment
+from mlpot.datasets.formats.xyz_comment import doubts_about, flag, parse_comment
 from mlpot.datasets.options import ReadOptions
 from mlpot.errors import InputError
 
@@ -79,7 +78,7 @@ def _take_frame(stream: IO[str], count: int) -> tuple[str, list[list[str]]]:
 
 
 def _frame(comment: str, rows: list[list[str]], first_line: int, options: ReadOptions) -> Atoms:
-    info = _parse_comment(comment)
+    info = parse_comment(comment)
     properties = str(info.pop("properties", "species:S:1:pos:R:3"))
     if isinstance(info.get("comment"), float) and len(rows[-1]) == 7 and "=" not in comment:
         options.require_units("XYZ with a bare energy and force columns, as in MD17,", "kcal/mol,Angstrom")
