@@ -1,5 +1,6 @@
 """`mlpot fit` with the variables that sbatch, srun and torchrun set."""
 
+import multiprocessing
 import os
 import signal
 import socket
@@ -125,28 +126,35 @@ class Weights(pl.Callback):
         torch.save(module.potential.readout.data, f"{trainer.global_rank}_of_{trainer.world_size}.pt")
 
 
+def run_task(rank):
+    os.environ.update(srun(2, 1, "2", PROCID=rank, LOCALID=rank))
+    options = "--trainer.logger", "false", "--trainer.accelerator", "cpu"
+    assert fit(*options, "--output", f"{rank}.mlpot") == 1
+    assert fit(*options, *callback("tests.test_clusters.Weights")) == 0
+    torch.distributed.barrier()
+
+
 def test_two_tasks_of_srun_train_one_model_though_no_checkpoint_can_be_written():
     with socket.create_server((LOOPBACK["MASTER_ADDR"], 0)) as probe:
-        shared = LOOPBACK | {"MASTER_PORT": str(probe.getsockname()[1]), "PYTHONPATH": str(ROOT)}
+        variables = LOOPBACK | {"MASTER_PORT": str(probe.getsockname()[1]), "PYTHONPATH": str(ROOT)}
     Path("checkpoints").write_text("a file where the folder should be")
-    command = [sys.executable, "-m", "mlpot", "fit", "--data.train", "train.xyz", "--trainer.max_steps", "3"]
-    command += ["--trainer.logger", "false", "--trainer.accelerator", "cpu"]
-    tasks = [
-        subprocess.Popen(
-            [*command, *callback("tests.test_clusters.Weights")],
-            env=os.environ | shared | srun(2, 1, "2", PROCID=rank, LOCALID=rank),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for rank in range(2)
-    ]
-    try:
-        printed = "".join(task.communicate(timeout=300)[0] for task in tasks)
-    finally:
-        for task in tasks:
-            task.kill()
-    assert [task.returncode for task in tasks] == [0, 0], printed
-    assert printed.count("Saved the model") == printed.count("cannot write the checkpoint") == 1
+    command = [sys.executable, "-m", "tests.test_clusters"]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("were given different outputs") == 2
+    assert done.stdout.count("Saved the model") == done.stderr.count("cannot write the checkpoint") == 1
     assert torch.equal(torch.load("0_of_2.pt"), torch.load("1_of_2.pt"))
-    assert mlpot.load("model.mlpot").elements == (1,)
+    assert [mlpot.load(path).elements for path in Path().glob("*.mlpot")] == [(1,)]
+
+
+if __name__ == "__main__":
+    # Forked, since importing takes longer than all else.
+    fork = multiprocessing.get_context("fork")
+    tasks = [fork.Process(target=run_task, args=[rank]) for rank in range(2)]
+    for task in tasks:
+        task.start()
+    for task in tasks:
+        task.join(60)
+    for task in tasks:
+        task.kill()
+    sys.exit(any(task.exitcode != 0 for task in tasks))

@@ -183,6 +183,8 @@ def test_a_network_joins_the_other_terms_on_their_device(monkeypatch, has_networ
     if has_network:
         monkeypatch.setattr("mlpot.training.assembly.is_calibrated", lambda network: True)
     module = PotentialModule(term + network()) if has_network else PotentialModule(term, preset="fast")
+    # Lightning ends a run with this, and nothing can be copied from that device.
+    monkeypatch.setattr(module, "cpu", lambda: module)
     with pytest.raises(StopIteration) as caught:
         fit(module, labelled(morse_pair(), 3), max_steps=1)
     assert caught.value.value == {"meta"}

@@ -43,7 +43,8 @@ _NOISE = (
     ".*smaller than the logging interval",
     ".*LeafSpec",
     ".*tensorboardX",
-    # mlpot sees to these two itself.
+    # mlpot sees to these itself.
+    ".*sync_dist=True",
     ".*`srun` command is available",
     "Experiment logs directory",
 )

@@ -44,8 +44,8 @@ class MetricsLog(CSVLogger):
             warnings.warn(f"cannot write {path}: {error.strerror}. Training goes on unlogged", stacklevel=1)
 
 
-def begin_logs(trainer: pl.Trainer, config: str, inputs: Sequence[Path]) -> None:
-    """Write the run's whole `config`. For the first rank, before `fit`.
+def begin_logs(trainer: pl.Trainer, folder: Path, config: str, inputs: Sequence[Path]) -> None:
+    """Write the run's whole `config` into its `log_folder`. For the first rank, before `fit`.
 
     With no logger, or with one of a fixed version, the folder is also that of earlier runs.
     """
@@ -53,7 +53,7 @@ def begin_logs(trainer: pl.Trainer, config: str, inputs: Sequence[Path]) -> None
         if isinstance(logger, CSVLogger) and (earlier := Path(logger.log_dir, _METRICS)).is_file():
             # Lightning deletes what it finds under this name.
             write_atomically(earlier, b"", keep_earlier=True)
-    path = log_folder(trainer) / "config.yaml"
+    path = folder / "config.yaml"
     if path.resolve() in {source.resolve() for source in inputs}:
         path = path.with_name("config.full.yaml")
     write_atomically(path, config.encode(), keep_earlier=True)

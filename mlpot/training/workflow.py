@@ -66,9 +66,9 @@ def train_and_save(
         read_checkpoint(checkpoint, trust_code=trust_code)
     # A job that began from a checkpoint has got further by the time that it is requeued.
     checkpoint = job.requeued_checkpoint(trainer) or checkpoint
-    if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-        begin_logs(trainer, config, inputs)
     logs = log_folder(trainer)
+    if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+        begin_logs(trainer, logs, config, inputs)
     trainer.callbacks[:0] = [job, _BestWeightsOnFailure()]  # type: ignore[attr-defined]
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = DirectCheckpointIO()
