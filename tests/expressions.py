@@ -262,6 +262,7 @@ def expected_value(expression, row, real):
         changes = [rounded_otherwise(sign, name) for sign in (1, -1) for name in (None, *rough)] + [
             shaken
         ] * 3
+        changes.append(lambda name, form, value: np.float64(real(value)) if kind_of(value) == "f" else value)
         spread = np.ptp([value, *(expression.result(row, change) for change in changes)])
     except (ValueError, IndexError, ArithmeticError):
         return None

@@ -58,8 +58,8 @@ class LocalCurvature:
         if not is_smooth(term):
             for group, multiply in self._groups:
                 self._verify(group, multiply)
-            if not pairs and self._groups:
-                self._require_fresh(*self._groups[-1])
+                for site in () if pairs else self._unlike_sites(group):
+                    self._require_own_slope(group.part(slice(site, site + 1)), multiply)
 
     def products(self, directions: np.ndarray) -> np.ndarray:
         """The Hessian times each of (directions, atoms, 3)."""
@@ -148,8 +148,14 @@ class LocalCurvature:
         if is_contradicted((products * across).sum((1, 2)), sizes, slopes_at, self._term.dtype):
             raise NotOneGraphError("its second derivative is not that of its forces")
 
-    def _require_fresh(self, group: Group, multiply: Multiply) -> None:
-        """A kernel has built in whatever the function read when it was recorded."""
+    def _unlike_sites(self, group: Group) -> set[int]:
+        """The one with the shortest bond, and one for each pair of elements."""
+        pairs = 256 * self._numbers[group.centers, None] + self._numbers[group.neighbors]
+        shortest = np.square(group.vectors).sum(2).argmin()
+        return {int(k) // pairs.shape[1] for k in (shortest, *np.unique(pairs, return_index=True)[1])}
+
+    def _require_own_slope(self, group: Group, multiply: Multiply) -> None:
+        """Of one site. Its kernel was compared on another, and has built in what the function read then."""
         center, others, numbers, charges = group.centers[0], group.neighbors[0], self._numbers, self._charges
         atom = Surroundings(
             group.vectors[0], int(numbers[center]), numbers[others], charges[center], charges[others]
@@ -163,10 +169,10 @@ class LocalCurvature:
 
         # Off the geometry itself, where the slope may be zero whatever the function.
         atom = atom._replace(vectors=0.99 * atom.vectors)
-        slope = multiply(group.part(slice(1))._replace(vectors=atom.vectors[None]), along[None])[0]
+        slope = multiply(group._replace(vectors=atom.vectors[None]), along[None])[0]
         if is_contradicted(slope, np.abs(slope), energy_at, self._term.dtype):
             self._term._after_comparison(False)
-            raise NotOneGraphError("its kernel is out of date")
+            raise NotOneGraphError("its kernel does not agree with it")
 
     def _tensors(self, *arrays: np.ndarray) -> list[Tensor]:
         return [torch.from_numpy(np.array(array, self._real)) for array in arrays]

@@ -158,9 +158,11 @@ class Rebinder:
             value = np.vectorize(
                 each(value.pyfunc), value.otypes, None, value.excluded, False, value.signature
             )
-        elif not isinstance(value, np.ufunc) and not hasattr(kind, "cache_info"):
-            # No copy is made of it, or of the object whose method it is, so its data is not seen to be read.
-            self.reads.add_state(getattr(value, "__self__", None) if _is_foreign_method(value) else value)
+        elif _is_foreign_method(value):
+            self.reads.add_state(value.__self__)
+        elif not (callable(value) and hasattr(kind, "__get__") or isinstance(value, np.ufunc)):
+            # It is no function, and no copy is made of it, so its data is not seen to be read.
+            self.reads.add_state(value)
         if needs_stand_in(kind):
             return self._calls.stand_in(value)
         return self._callable(value) if callable(value) else value
@@ -242,9 +244,12 @@ class Rebinder:
         for name, value in vars(owner).items():
             # ASE's classes have hundreds of methods, which nobody replaces.
             is_fixed = callable(value) and isinstance(owner, type) and _package(owner.__module__) == "ase"
-            if name in vars(copy) and not is_fixed and (callable(value) or not name.startswith("__")):
+            is_own = name not in _NOT_COPIED and (callable(value) or not name.startswith("__"))
+            if is_own and not is_fixed and name in vars(copy):
                 self.reads.add_entry(owner, name, vars(owner), vars(copy))
-        self.reads.add_size(owner, copy)
+        # Each place costs time at every call, and a method is given no new attributes.
+        if not (isinstance(owner, FunctionType) and owner.__code__.co_varnames[:1] == ("self",)):
+            self.reads.add_size(owner, copy)
 
     def _cell(self, name: str, cell: CellType) -> CellType:
         """One for each original, since closures that share a variable must go on sharing it."""
