@@ -6,7 +6,6 @@ import json
 import lzma
 import re
 import runpy
-import shlex
 import sqlite3
 import tarfile
 from contextlib import closing
@@ -255,7 +254,13 @@ def test_a_lammps_dump_needs_units_and_elements_and_has_no_energy(tmp_path):
 def hdf5(path, systems):
     with h5py.File(path, "w") as file:
         for home, changes in systems.items():
-            tables = {"coord": POSITIONS, "box": CELL, "energy": -1.5, "force": FORCES, "virial": VIRIAL} | changes
+            tables = {
+                "coord": POSITIONS,
+                "box": CELL,
+                "energy": -1.5,
+                "force": FORCES,
+                "virial": VIRIAL,
+            } | changes
             file[f"{home}/type.raw"], file[f"{home}/type_map.raw"] = [1, 0], np.array([b"C", b"Si"])
             file[f"{home}/nopbc"] = tables.pop("nopbc", False)
             for part in ("set.000", "set.001"):
@@ -297,7 +302,13 @@ def test_elements_replace_a_type_map_of_other_names(tmp_path):
 
 def test_fitsnap_json(tmp_path):
     bar = -STRESS[np.array([[0, 5, 4], [5, 1, 3], [4, 3, 2]])] * 1602176.634
-    entry = {"AtomTypes": ["Si", "C"], "Lattice": CELL, "Positions": POSITIONS, "Forces": FORCES, "Stress": bar}
+    entry = {
+        "AtomTypes": ["Si", "C"],
+        "Lattice": CELL,
+        "Positions": POSITIONS,
+        "Forces": FORCES,
+        "Stress": bar,
+    }
     dataset = {"EnergyStyle": "electronvolt", "StressStyle": "bar", "Data": [entry | {"Energy": -1.5}]}
     text = "# by hand\n" + json.dumps({"Dataset": dataset}, default=np.ndarray.tolist)
     assert_is_the_frame(mlpot.read(written(tmp_path / "a.json", text))[0])

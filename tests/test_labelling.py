@@ -15,6 +15,7 @@ from ase.calculators.emt import EMT
 import mlpot
 from mlpot.cli import main
 from tests.helpers import ROOT, assert_same, evaluate, morse_pair, network
+from tests.lammps_runs import launch
 
 # It computes only what it is asked for, notes each call, and fails or dies on the frames that a file names.
 SOURCE = """
@@ -196,3 +197,26 @@ def test_relax_calls_it_once_a_step_and_retraces_its_steps_for_nothing(frames):
     for atoms, earlier in zip(relaxed, (3, 0, 3), strict=True):
         assert made.count(atoms.info["name"]) == atoms.info["relax_steps"] + 1 - earlier
         assert abs(emt(atoms)["forces"]).max() < 0.05
+
+
+ON_ALL_RANKS = """
+from mpi4py import MPI
+from ase.calculators.emt import EMT
+
+class Shared(EMT):
+    def calculate(self, *arguments):
+        super().calculate(*arguments)
+        total = MPI.COMM_WORLD.allreduce(self.results["energy"] / 2)
+        self.results |= {"energy": total, "free_energy": total}
+"""
+
+
+def test_a_calculator_that_runs_on_all_ranks_gets_them(tmp_path):
+    Path("shared.py").write_text(ON_ALL_RANKS)
+    atoms = bulk("Cu", cubic=True)
+    atoms.write("one.xyz")
+    ran = launch(2, "python", "-m", "mlpot", "predict", "shared.py:Shared", "one.xyz", folder=tmp_path)
+    assert ran.returncode == 0 and ran.stdout.count("Labelled 1 frame") == 1, ran.stderr
+    assert ase.io.read("predicted.xyz").get_potential_energy() == pytest.approx(
+        EMT().get_potential_energy(atoms)
+    )

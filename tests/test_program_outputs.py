@@ -68,7 +68,9 @@ def test_every_step_of_every_job(program):
     frames = read(job(program) + job(program, STEPS[:1]))
     assert_are(frames, STEPS + STEPS[:1])
     assert all(atoms.pbc.all() == (program not in ("gaussian", "orca")) for atoms in frames)
-    assert all(atoms.info.get("charge", 1) == 1 and atoms.info.get("multiplicity", 2) == 2 for atoms in frames)
+    assert all(
+        atoms.info.get("charge", 1) == 1 and atoms.info.get("multiplicity", 2) == 2 for atoms in frames
+    )
     assert ("charge" in frames[-1].info) == (program in ("gaussian", "orca", "cp2k"))
 
 
@@ -77,7 +79,9 @@ def test_however_the_file_was_saved(program):
     text = out.ml_ab(*STEPS) if program == "ml_ab" else job(program)
     assert_are(read("\ufeff" + text.replace("\n", "\r\n"), "postgres@1 [é].txt"), STEPS)
     assert_are(read(gzip.compress(text.rstrip().encode()), "a.log.gz"), STEPS)
-    assert_are(read(lzma.compress(text.replace("\n", " \n\n").replace("  ", "\t").encode()), "POSCAR.xz"), STEPS)
+    assert_are(
+        read(lzma.compress(text.replace("\n", " \n\n").replace("  ", "\t").encode()), "POSCAR.xz"), STEPS
+    )
     assert_are(read("Job 7 on node é\n".encode("latin-1") + text.encode(), "slurm-7.out"), STEPS)
 
 
@@ -102,7 +106,9 @@ def test_a_failed_run_among_others_is_named_but_stops_nothing():
 
 @pytest.mark.parametrize("program", [*PROGRAMS, "ml_ab"])
 def test_a_file_cut_off_anywhere_gives_whole_steps_and_says_so(program):
-    options = {"espresso": {"hybrid": True}, "gaussian": {"later": "E2 = -0.1D-01 EUMP2 = {}"}}.get(program, {})
+    options = {"espresso": {"hybrid": True}, "gaussian": {"later": "E2 = -0.1D-01 EUMP2 = {}"}}.get(
+        program, {}
+    )
     text = out.ml_ab(*STEPS[:2]) if program == "ml_ab" else job(program, STEPS[:2], **options)
     ends = [index + 1 for index, letter in enumerate(text) if letter == "\n"]
     counts = set()
@@ -215,7 +221,9 @@ def test_orcas_mp2_gradient():
 
 
 def test_castep_gives_only_whole_forces():
-    held = out.castep_forces("Constrained Forces", out.FORCES * [[0], [1]]).replace(" 0.0000000000", " 0.0(cons'd)")
+    held = out.castep_forces("Constrained Forces", out.FORCES * [[0], [1]]).replace(
+        " 0.0000000000", " 0.0(cons'd)"
+    )
     text = job("castep", STEPS[:1]).replace(out.castep_forces("Symmetrised Forces", out.FORCES), held)
     with pytest.raises(mlpot.MLPotError, match="fixed atoms"):
         read(text)
@@ -252,7 +260,7 @@ def test_cp2k_takes_positions_cells_and_forces_from_its_other_files(tmp_path):
     ("text", "is_served"),
     [
         (job("espresso", STEPS[:1], hybrid=True), False),
-        ('1\nProperties=species:S:1:pos:R:3 energy=-1500 energy-unit=meV\nH 0 0 0\n', False),
+        ("1\nProperties=species:S:1:pos:R:3 energy=-1500 energy-unit=meV\nH 0 0 0\n", False),
         ('1\nLattice="2 0 0 0 2 0 0 0 2" energy=-1.5 pbc="T T T"\nH 0 0 0\n', True),
     ],
 )

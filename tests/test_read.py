@@ -102,7 +102,7 @@ def test_several_candidates_need_the_option(tmp_path):
         (FRAME.replace("energy=", "energy=-7 energy="), "energy is given twice, as -7 and as -1.5"),
         (FRAME.replace("energy=", 'note="relaxed energy='), "quote is not closed"),
         (FRAME.replace(STRESS, STRESS[:-1]), "quote is not closed"),
-        (FRAME.replace("0 0 2\"", "0 0 2"), "quote is not closed"),
+        (FRAME.replace('0 0 2"', "0 0 2"), "quote is not closed"),
         (FRAME.replace("forces:R:3", "pos:R:3"), "names a column twice"),
         (FRAME.replace("Si ", "1 ").replace("C ", "2 "), "type numbers up to 2.*elements option"),
         ("two" + FRAME[1:], "expected the number of atoms"),
@@ -227,11 +227,17 @@ def test_a_bare_energy_with_force_columns_needs_units(tmp_path):
 
 
 def test_flags_without_quotes_are_all_taken(tmp_path):
-    assert read(tmp_path, FRAME.replace("energy=", "pbc=T T F energy="))[0].pbc.tolist() == [True, True, False]
+    assert read(tmp_path, FRAME.replace("energy=", "pbc=T T F energy="))[0].pbc.tolist() == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_other_spellings_of_units(tmp_path):
-    (atoms,) = read(tmp_path, FRAME.replace("energy=", "energy-unit=Ha force-units=meV/Ang pos_unit=bohr energy="))
+    (atoms,) = read(
+        tmp_path, FRAME.replace("energy=", "energy-unit=Ha force-units=meV/Ang pos_unit=bohr energy=")
+    )
     found = atoms.get_potential_energy(), atoms.get_forces()[0, 0], atoms.positions[1, 0]
     assert found == pytest.approx((-1.5 * HARTREE, 5e-4, BOHR))
     with pytest.warns(UserWarning, match="frame 0 .*read in Hartree.*units option"):

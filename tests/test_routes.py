@@ -1,8 +1,8 @@
 """Each route, the fall from one to the next, and that none goes stale."""
 
 import ctypes
-import pickle
 import os
+import pickle
 import subprocess
 import sys
 import warnings

@@ -182,7 +182,9 @@ def test_placeholder_energies_are_named(energy, count):
     frames = ethanol()
     for atoms in frames[:count]:
         atoms.calc.results["energy"] = energy
-    assert f"placeholders: {count or len(frames)} frames with forces have exactly {energy:g} eV" in advice(frames)
+    assert f"placeholders: {count or len(frames)} frames with forces have exactly {energy:g} eV" in advice(
+        frames
+    )
     for atoms in frames:
         atoms.info["energy_weight"] = 0
     assert "placeholders" not in advice(frames)

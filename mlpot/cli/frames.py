@@ -2,13 +2,11 @@
 
 import argparse
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from mlpot.cli.potentials import potential_files
 from mlpot.errors import InputError
 from mlpot.files import require_output
-from mlpot.simulation.outputs import claimed
 
 if TYPE_CHECKING:
     from mlpot.simulation.label_store import LabelStore
@@ -49,12 +47,10 @@ def counted_frames(options: argparse.Namespace) -> tuple[int, Iterable["Frame"]]
     return count, held if len(held) == count else frames_from(options)
 
 
-def frame_output(options: argparse.Namespace) -> AbstractContextManager[None]:
-    """The context in which this process alone writes --output, which is none of its inputs."""
+def require_frame_output(options: argparse.Namespace) -> None:
     from mlpot.datasets.sources import source_files
 
     require_output(options.output, inputs=[*potential_files(options), *source_files(options.structures)])
-    return claimed(options.output, options)
 
 
 def print_label_store(store: "LabelStore") -> None:

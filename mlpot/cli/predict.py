@@ -4,9 +4,10 @@ import argparse
 import signal
 import sys
 
-from mlpot.cli.frames import add_frame_arguments, frame_output, frames_from, print_label_store
+from mlpot.cli.frames import add_frame_arguments, frames_from, print_label_store, require_frame_output
 from mlpot.cli.potentials import add_potential_arguments, potential_from
 from mlpot.errors import InputError
+from mlpot.simulation.outputs import claimed_by_first_rank
 
 
 def run(arguments: list[str]) -> int:
@@ -22,19 +23,19 @@ def run(arguments: list[str]) -> int:
     )
     options = parser.parse_args(arguments)
 
+    require_frame_output(options)
     try:
-        with frame_output(options):
-            from mlpot.simulation.labelling import label_to_file
+        from mlpot.simulation.labelling import label_to_file
 
-            done = label_to_file(
-                frames_from(options), potential_from(options), options.output, options.compile
-            )
+        potential = potential_from(options)
+        with claimed_by_first_rank(options.output, options) as path:
+            done = label_to_file(frames_from(options), potential, path, options.compile)
+            print_label_store(done.store)
+            print(f"Labelled {done.labelled:,} frame{'s' * (done.labelled > 1)}: wrote {options.output}")
     except KeyboardInterrupt:
         print("mlpot predict: interrupted", file=sys.stderr)
         # A shell reports a process that a signal has ended as 128 plus its number.
         return 128 + signal.SIGINT
-    print_label_store(done.store)
-    print(f"Labelled {done.labelled:,} frame{'s' * (done.labelled > 1)}: wrote {options.output}")
     if done.failed:
         again = ". The same command tries those alone again" * done.store.path.exists()
         raise InputError(f"{done.problem().rstrip('.')}. The output has each cause as predict_error{again}")

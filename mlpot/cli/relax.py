@@ -4,10 +4,10 @@ import argparse
 import math
 import sys
 
-from mlpot.cli.frames import add_frame_arguments, counted_frames, frame_output, print_label_store
+from mlpot.cli.frames import add_frame_arguments, counted_frames, print_label_store, require_frame_output
 from mlpot.cli.potentials import add_potential_arguments, potential_from
 from mlpot.errors import InputError
-from mlpot.simulation.outputs import require_no_code
+from mlpot.simulation.outputs import claimed_by_first_rank, require_no_code
 
 
 def run(arguments: list[str]) -> int:
@@ -36,21 +36,22 @@ def run(arguments: list[str]) -> int:
     if not 0 < options.fmax < math.inf or options.steps < 0 or not math.isfinite(options.pressure or 0):
         raise InputError("--fmax must be positive, --steps zero or more, and --pressure a finite number")
 
-    with frame_output(options):
-        from ase.units import GPa
+    require_frame_output(options)
+    from ase.units import GPa
 
-        from mlpot.simulation.relaxation import Goal
-        from mlpot.simulation.relaxing_files import relax_to_file
+    from mlpot.simulation.relaxation import Goal
+    from mlpot.simulation.relaxing_files import relax_to_file
 
-        moves_cell = options.cell or options.pressure is not None
-        pressure = (options.pressure or 0) * GPa if moves_cell else None
-        goal = Goal(options.fmax, options.steps, pressure, guesses_hessian=not options.plain_bfgs)
-        potential = potential_from(options)
-        require_no_code(options.output)
+    moves_cell = options.cell or options.pressure is not None
+    pressure = (options.pressure or 0) * GPa if moves_cell else None
+    goal = Goal(options.fmax, options.steps, pressure, guesses_hessian=not options.plain_bfgs)
+    potential = potential_from(options)
+    require_no_code(options.output)
+    with claimed_by_first_rank(options.output, options) as path:
         count, frames = counted_frames(options)
-        outcome = relax_to_file(frames, count, potential, goal, options.output, options.compile)
-    print_label_store(outcome.store)
-    print(f"{outcome.summary()}: wrote {options.output}")
+        outcome = relax_to_file(frames, count, potential, goal, path, options.compile)
+        print_label_store(outcome.store)
+        print(f"{outcome.summary()}: wrote {options.output}")
     if outcome.problem():
         print(f"mlpot relax: error: {outcome.problem()}", file=sys.stderr)
     # A shell reports a process that a signal has ended as 128 plus its number.

@@ -6,9 +6,10 @@ import re
 from functools import partial
 from pathlib import Path
 
-from mlpot.cli.frames import add_frame_arguments, frame_output, frames_from
+from mlpot.cli.frames import add_frame_arguments, frames_from, require_frame_output
 from mlpot.cli.potentials import add_potential_arguments, calculator_from
 from mlpot.errors import InputError
+from mlpot.simulation.outputs import claimed
 
 
 def run(arguments: list[str]) -> None:
@@ -21,7 +22,8 @@ def run(arguments: list[str]) -> None:
     if not options.max_uncertainty > 0:
         raise InputError(f"--max-uncertainty must be above zero, not {options.max_uncertainty}")
 
-    with frame_output(options):
+    require_frame_output(options)
+    with claimed(options.output, options):
         from mlpot.evaluation import printable
         from mlpot.simulation.frame_writer import holds_labels, with_uncertainties, writing_frames
         from mlpot.uncertainty.selection import select_frames

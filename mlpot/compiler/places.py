@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain
 from operator import call, eq, is_
 from types import CellType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -101,7 +101,7 @@ class Places:
         # `startswith` compares with an array's memory without copying it, if that is in one piece.
         in_one_piece = array.flags.c_contiguous and array.dtype.kind in "biufc"
         self._readers.append(
-            partial(data.startswith, array) if in_one_piece else partial(_holds, self._all[-1])
+            partial(data.startswith, cast(bytes, array)) if in_one_piece else partial(_holds, self._all[-1])
         )
         self._values.append(True)
         self.bytes_compared += len(data)

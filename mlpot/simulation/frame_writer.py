@@ -108,7 +108,7 @@ def _opened(partial: Path, path: str) -> tuple[Write, Callable[[], None]]:
         stream = open_with_compression(str(partial), "wb")
         return lambda atoms: stream.write(xyz_bytes(atoms)), stream.close
     if holds_labels(path):
-        trajectory = ase.io.Trajectory(partial, "w")
+        trajectory = ase.io.Trajectory(partial, "w", master=True)
         return lambda atoms: trajectory.write(_noting_lost_arrays(atoms)), trajectory.close
     return lambda atoms: _write_with_ase(partial, atoms, _ase_format(path)), lambda: None
 

@@ -18,7 +18,7 @@ from mlpot.files import naming_errors
 from mlpot.geometry import Structure
 from mlpot.legacy.own_results import Calculate
 from mlpot.legacy.results import Outcome
-from mlpot.simulation.outputs import loaded_files
+from mlpot.simulation.outputs import loaded_files, mpi_world
 
 # A result that took less is not worth waiting for the disk. It survives a kill anyway, if not a power cut.
 _SYNC_SECONDS = 1.0
@@ -54,7 +54,9 @@ class LabelStore:
         # Now, since a file may be edited while the code from it runs on.
         for name in (*named, *self._user_modules()):
             self._digest(name)
-        self._read_index()
+        # Only the first rank has the file, and a call that it alone skipped would leave the others waiting.
+        if mpi_world() is None:
+            self._read_index()
 
         def kept(structure: Structure, with_stress: bool) -> Outcome:
             key = _key(identity, structure, with_stress)

@@ -4,8 +4,10 @@ import hashlib
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 from mlpot.files import StrPath, locked, naming_errors, require_output
 
@@ -52,6 +54,28 @@ def claimed(path: StrPath, command: object = None, lock_name: str | None = None)
         locked(target.with_name(f"{stem}.lock"), busy=f"another process is writing {path}"),
     ):
         yield
+
+
+def mpi_world() -> Any:
+    """The ranks that a loaded calculator runs on together, as GPAW's does. None if there is only one."""
+    for module, name in (("mpi4py.MPI", "COMM_WORLD"), ("gpaw.mpi", "world")):
+        if (world := getattr(sys.modules.get(module), name, None)) is not None and world.size > 1:
+            return world
+    return None
+
+
+@contextmanager
+def claimed_by_first_rank(path: str, command: object) -> Iterator[str]:
+    """`claimed`, once a potential is loaded. Gives the path to write to.
+
+    A calculator that runs on several ranks needs the same calls on each, so the others write to scratch.
+    """
+    if (world := mpi_world()) is not None and world.rank > 0:
+        with TemporaryDirectory() as folder, redirect_stdout(None):
+            yield os.path.join(folder, Path(path).name)
+    else:
+        with claimed(path, command):
+            yield path
 
 
 @contextmanager

@@ -54,7 +54,7 @@ def site_samples(
     lengths = np.linalg.norm(atom.vectors, axis=1) / cutoff
     # Together they leave no gap in the distances.
     spread = random.permutation(np.linspace(_SHORTEST, _LONGEST, count * size)).reshape(count, size)
-    rungs = np.arange(-size, size + 1)[:, None] + np.arange(size) if with_ladder and size else []
+    rungs = np.arange(-size, size + 1 if with_ladder and size else -size)[:, None] + np.arange(size)
     for k in range(count + len(rungs)):
         style, directions = sum(divmod(k, len(pairs))) % 4, random.normal(size=(size, 3))
         if k >= count:
