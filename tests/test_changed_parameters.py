@@ -194,11 +194,26 @@ def test_opaque_code_and_the_settings_of_a_calculator(monkeypatch):
     for k, epsilon in (2.0, 1.0), (2.0, 3.0):
         scope["k"] = k
         inner.set(epsilon=epsilon)
-        inner.reset()
         expected = scope["energy"](atoms.positions) + LennardJones(
             sigma=0.7, epsilon=epsilon
         ).get_potential_energy(atoms)
         assert calculator.get_potential_energy(atoms) == pytest.approx(expected)
+
+
+def test_an_attribute_of_a_calculator():
+    class Scaled(LennardJones):
+        scale = 1.0
+
+        def calculate(self, *arguments):
+            super().calculate(*arguments)
+            self.results = {name: self.scale * value for name, value in self.results.items()}
+
+    atoms, inner = molecule("H2"), Scaled(sigma=0.7)
+    calculator = mlpot.MLPotCalculator(mlpot.wrap(inner))
+    for inner.scale in (1.0, 2.0):
+        assert calculator.get_forces(atoms) == pytest.approx(
+            inner.scale * LennardJones(sigma=0.7).get_forces(atoms)
+        )
 
 
 TORCH_MODEL = """k, calls = 1.0, []

@@ -1,6 +1,7 @@
 """Second derivatives, against differences of the forces, ASE, and published elastic constants."""
 
 import gc
+import os
 import warnings
 import weakref
 
@@ -156,8 +157,17 @@ def test_a_kernel_does_not_outlive_its_weights_or_what_it_read():
     next(potential.parameters()).data *= 2
     assert_close(mlpot.hessian(potential, atoms, compile=True), 2 * first)
     springs.stiffness = 3.0
+    assert_close(mlpot.hessian(potential, atoms, compile=True), 6 * first)
+
+
+def test_nor_what_cannot_be_watched(monkeypatch):
+    atoms, springs = silicon(noise=0.05), Springs()
+    monkeypatch.setenv("STRENGTH", "1")
+    potential = mlpot.wrap_site(lambda vectors: int(os.getenv("STRENGTH")) * springs.energy(vectors), 3.0)
+    first = mlpot.hessian(potential, atoms, compile=True)
+    monkeypatch.setenv("STRENGTH", "3")
     with pytest.warns(UserWarning, match="stopped agreeing"):
-        assert_close(mlpot.hessian(potential, atoms, compile=True), 6 * first)
+        assert_close(mlpot.hessian(potential, atoms, compile=True), 3 * first)
 
 
 def straight_angle(positions):

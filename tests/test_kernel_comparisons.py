@@ -125,3 +125,9 @@ def test_a_right_kernel_is_kept(wrap, function):
     for atoms in (alloy(47), later):
         assert_same(served(calculator, atoms), evaluate(potential, atoms))
     assert used_kernels(calculator)
+
+
+def test_so_is_a_float32_kernel_whose_terms_cancel():
+    potential = mlpot.wrap_pair(lambda r: 18003 * np.exp(-r / 0.205) - 133 / r**6, 4.0)
+    calculator = mlpot.MLPotCalculator(potential, compile=True, dtype="float32")
+    assert_same(served(calculator, alloy()), evaluate(potential, alloy()), 1e-4)

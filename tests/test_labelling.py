@@ -98,7 +98,8 @@ def test_one_call_a_frame_and_only_failures_are_tried_again(frames, capsys):
     assert predict() == 0 and calls() == "bd"
     assert "Took 3 of the calculator's results from predicted.xyz.labels" in capsys.readouterr().out
     assert_labelled(frames)
-    assert predict() == 0 and calls() == "" and not Path("predicted.xyz.bak2").exists()
+    # A finished run leaves nothing for the next to take.
+    assert predict() == 0 and calls() == "abcde" and not Path("predicted.xyz.bak2").exists()
 
 
 def test_labels_survive_a_kill_and_half_a_line(frames):
@@ -110,10 +111,16 @@ def test_labels_survive_a_kill_and_half_a_line(frames):
     os.truncate("predicted.xyz.labels", os.path.getsize("predicted.xyz.labels") - 9)
     assert predict() == 0 and calls() == "bcde" and not list(Path().glob("partial-*"))
     assert_labelled(frames)
-    assert predict() == 0 and calls() == ""
 
 
-def test_no_label_comes_from_other_settings_code_or_frames(frames, monkeypatch):
+@pytest.fixture
+def never_finished(monkeypatch):
+    """As if each run were killed just before it removed its results."""
+    unlink = Path.unlink
+    monkeypatch.setattr(Path, "unlink", lambda path, **how: path.suffix == ".labels" or unlink(path, **how))
+
+
+def test_no_label_comes_from_other_settings_code_or_frames(frames, never_finished):
     assert predict() == 0 and calls() == "abcde"
     assert predict("--param", "scale=2") == 0 and calls() == "abcde"
     assert_labelled(frames, 2)
@@ -138,7 +145,7 @@ def test_no_label_comes_from_other_settings_code_or_frames(frames, monkeypatch):
         assert_labelled(frames[::-1], scale)
 
 
-def test_nor_from_another_instance_or_an_edited_helper(frames, monkeypatch):
+def test_nor_from_another_instance_or_an_edited_helper(frames, monkeypatch, never_finished):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     Path("dear.py").write_text(
         SOURCE.replace("scale * peer", "FACTOR * scale * peer") + "from factor import *"

@@ -240,6 +240,12 @@ def test_a_cp2k_single_point_needs_no_other_file(new):
     assert not read(text.replace(" DFT|", " POISSON| Periodicity NONE\n DFT|"))[0].pbc.any()
 
 
+def test_a_cp2k_heading_that_is_cut_off_before_another_job():
+    text = job("cp2k")
+    with pytest.raises(mlpot.MLPotError, match="line .*cut off before its unit"):
+        read(text[: text.index("ATOMIC FORCES in") + 17] + "\n" + text)
+
+
 def test_cp2k_takes_positions_cells_and_forces_from_its_other_files(tmp_path):
     text = job("cp2k").replace(" DFT|", " MD_PAR| Ensemble type NPT_F\n DFT|").replace("ATOMIC FORCES in", "")
     with pytest.warns(UserWarning, match="2 steps are left out, since the cell is not printed"):

@@ -38,11 +38,25 @@ class CalculatorFunction:
         self._calculator, self._made_with = None if self.is_class else source, ""
         self.__name__, self._lock = self._kind.__name__, threading.Lock()
         self._details: tuple[Any, ...] | None = None
+        self._last_options: str | None = None
 
     def __call__(self, atoms: Atoms, *, with_stress: bool = False, **params: Any) -> Outcome:
         # Copies of a potential share the one calculator, which keeps its results in itself.
         with self._lock:
-            return self._calculate(atoms, with_stress, params)
+            calculator = self._with(params)
+            # Most of ASE's calculators keep their results after `set`.
+            if isinstance(calculator, BaseCalculator) and self._last_options not in (
+                None,
+                _options(calculator),
+            ):
+                calculator.atoms, calculator.results = None, {}
+            outcome = self._calculate(atoms, with_stress, params)
+            self._last_options = _options(calculator)
+            return outcome
+
+    def options(self) -> str:
+        """What a user may change between calls."""
+        return _options(self._calculator)
 
     def _calculate(self, atoms: Atoms, with_stress: bool, params: dict[str, Any]) -> Outcome:
         calculator, properties = self._with(params), self.properties(params)
@@ -118,6 +132,13 @@ class CalculatorFunction:
                     }:
                         return None, {}
         return reference_to(self._kind), parameters
+
+
+def _options(calculator: Any) -> str:
+    """Its `parameters`, and those of its attributes that are numbers or text."""
+    attributes = getattr(calculator, "__dict__", {})
+    plain = {name: value for name, value in attributes.items() if isinstance(value, int | float | str)}
+    return repr([_plain(getattr(calculator, "parameters", None)), plain])
 
 
 def _calculates_plainly(calculator: Any) -> bool:

@@ -101,9 +101,10 @@ class UserFunction:
         return name not in self.signature.parameters and self.owner is not None and hasattr(self.owner, name)
 
     def watch_on_settings(self) -> Watch:
-        """For an ASE calculator, of which only its `parameters` are known to matter."""
-        watch, reads = Watch(), Reads()
-        reads.add_state(getattr(self._source, "parameters", None))
+        """For an ASE calculator, which is not traced."""
+        watch, reads, calculator = Watch(), Reads(), self.calculator
+        assert calculator is not None
+        reads.add(calculator, "", lambda places: places.value(calculator.options, "its settings"))
         watch.include(reads)
         return watch
 

@@ -63,4 +63,7 @@ def label_to_file(
             bar.update(len(group))
         if not done.labelled:
             raise InputError(done.problem())
+    # Kept any longer, it could outlive a change that it cannot see, as to a file of weights.
+    if not done.failed:
+        done.store.path.unlink(missing_ok=True)
     return done

@@ -36,6 +36,11 @@ def is_inexact(tensor: Any) -> bool:
     return isinstance(tensor, Tensor) and (tensor.is_floating_point() or tensor.is_complex())
 
 
+def floating(tensor: Tensor) -> Tensor:
+    """For where torch would turn integers and flags into float32, and NumPy into float64."""
+    return tensor if is_inexact(tensor) else tensor.double()
+
+
 def common(*tensors: Tensor) -> list[Tensor]:
     """Products in torch want one dtype, where NumPy promotes."""
     dtype = reduce(torch.promote_types, [tensor.dtype for tensor in tensors])

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from mlpot.compiler.cache import load_library
@@ -18,6 +19,7 @@ from mlpot.errors import CompileError, MLPotError, NotOneGraphError
 REFERENCE_COUNTS = (7, 11)
 # The widest vector, in bytes.
 _ALIGNMENT = 64
+_WINDOW = 4
 
 
 def header(real: type) -> str:
@@ -106,11 +108,13 @@ class LaneKernel:
         ]
 
     def require_same(self, inputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> None:
-        """Entries that are not finite are passed over: whoever calls the kernel looks out for those."""
+        """For inputs in order. Entries that are not finite are left to whoever calls the kernel."""
         tolerance = 1e-9 if self._real is np.float64 else 5e-4
         for found, wanted in zip(self(inputs), expected, strict=True):
             both = np.isfinite(found) & np.isfinite(wanted)
             sizes = np.abs(np.where(both, wanted, 0)).reshape(len(wanted), -1).max(axis=1, initial=1e-3)
+            # Where large terms cancel, the inputs on either side show how large they are.
+            sizes = sliding_window_view(np.pad(sizes, _WINDOW), 2 * _WINDOW + 1).max(axis=1)
             differences = np.abs(np.where(both, found - wanted, 0)).reshape(len(wanted), -1)
             if (differences > tolerance * sizes[:, None]).any():
                 raise CompileError(f"the compiled kernel differs from eager by {differences.max():.3g}")

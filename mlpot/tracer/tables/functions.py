@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mlpot.compiler.values import values_of
-from mlpot.tracer.array import common
+from mlpot.tracer.array import common, floating
 from mlpot.tracer.tables.elementwise import INEXACT, Operation
 
 
@@ -81,8 +81,8 @@ FUNCTIONS: dict[Any, Operation] = {
     np.real: lambda a: a.real,
     np.imag: _imaginary,
     np.angle: lambda z, deg=False: INEXACT["arctan2"](_imaginary(z), z.real) * (180 / math.pi if deg else 1),
-    np.sinc: lambda x: torch.sinc(x),
-    np.i0: lambda x: torch.i0(x),
+    np.sinc: lambda x: torch.sinc(floating(x)),
+    np.i0: lambda x: torch.i0(floating(x)),
     np.copy: lambda a, order=None: a.clone(),
     np.diff: lambda a, n=1, axis=-1: torch.diff(a, n, axis),
     np.concatenate: lambda arrays, axis=0: torch.cat(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mlpot.compiler.values import is_recording
+from mlpot.tracer.array import floating
 from mlpot.tracer.tables.elementwise import Operation, sqrt
 
 
@@ -47,7 +48,8 @@ def _along(operation: Operation) -> Operation:
     return lambda a, axis=None: operation(a.flatten(), 0) if axis is None else operation(a, axis)
 
 
-total, _mean = _reduction(torch.sum, 0), _reduction(torch.mean)
+total = _reduction(torch.sum, 0)
+_mean = _reduction(lambda a, **options: floating(a).mean(**options))
 largest, smallest = _reduction(torch.amax, -math.inf), _reduction(torch.amin, math.inf)
 
 
@@ -69,7 +71,7 @@ def _average(a: Tensor, axis: Any = None, weights: Any = None, *, keepdims: bool
         return _mean(a, axis, keepdims=keepdims)
     if weights.ndim != a.ndim:
         weights = weights.reshape(-1, *[1] * (a.ndim - 1 - axis % a.ndim)).expand_as(a)
-    return total(a * weights, axis, keepdims=keepdims) / total(weights, axis, keepdims=keepdims)
+    return total(floating(a * weights), axis, keepdims=keepdims) / total(weights, axis, keepdims=keepdims)
 
 
 def _log_sum_exp(a: Tensor, axis: Any = None, b: Any = None, keepdims: bool = False) -> Tensor:
@@ -100,7 +102,7 @@ FUNCTIONS: dict[Any, Operation] = {
     np.nansum: _without_nan(total),
     np.nanmax: _without_nan(largest),
     np.nanmin: _without_nan(smallest),
-    np.nanmean: lambda a, axis=None: _without_nan(total)(a, axis) / total(~a.isnan(), axis),
+    np.nanmean: lambda a, axis=None: _without_nan(total)(floating(a), axis) / total(~a.isnan(), axis),
     np.any: _reduction(torch.any),
     np.all: _reduction(torch.all),
     np.count_nonzero: lambda a, axis=None: total(a != 0, axis),

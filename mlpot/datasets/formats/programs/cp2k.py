@@ -178,7 +178,9 @@ def _read(log: Log, stack: ExitStack) -> Iterator[Step]:
 
 
 def _unit(heading: str, quantity: str) -> float:
-    name = re.findall(r"[\[(](\S+)[\])]", heading)[-1]
+    if not (names := re.findall(r"[\[(](\S+)[\])]", heading)):
+        raise ValueError(f"the heading of the {quantity} is cut off before its unit")
+    name = names[-1]
     atomic = {"energy": Hartree, "forces": Hartree / Bohr, "stress": Hartree / Bohr**3}
     return atomic[quantity] if name == "a.u." else unit_size(name, quantity)
 
