@@ -12,6 +12,10 @@ from mlpot.batch import Batch, single_batch
 from mlpot.geometry import Structure, details_of
 from mlpot.neighbors import NeighborCache
 
+# Up to here, copying the arrays is quicker than comparing them where they are.
+_ATOMS_TO_COPY = 300
+_FLOAT = np.dtype(float)
+
 
 class State:
     """All in an `Atoms` that results may depend on, as bytes. Parts that have not changed are shared."""
@@ -30,26 +34,16 @@ def state_of(atoms: Atoms, with_details: bool, last: State | None) -> State:
     cell, others = atoms.cell.array.tobytes() + atoms.pbc.tobytes(), None
     if with_details or "initial_charges" in arrays:
         others = np.array(arrays.get("initial_charges", ())).tobytes(), with_details and details_of(atoms)
-    # `startswith` compares with an array's memory without copying it, if that is in one piece.
-    try:
-        if (
-            last
-            and len(last.numbers) == numbers.nbytes
-            and last.numbers.startswith(numbers)
-            and last.others == others
-        ):
-            if last.cell == cell and last.positions.startswith(positions):
-                return last
-            return State(positions.astype(float, copy=False).tobytes(), cell, last.numbers, others)
-    except ValueError:
-        if last and (last.positions, last.cell, last.numbers, last.others) == (
-            positions.tobytes(),
-            cell,
-            numbers.tobytes(),
-            others,
-        ):
+    is_large = len(numbers) > _ATOMS_TO_COPY and numbers.flags.c_contiguous and positions.flags.c_contiguous
+    # `startswith` compares with an array's memory without copying it.
+    if is_large and last and len(last.numbers) == numbers.nbytes and last.numbers.startswith(numbers):
+        if last.others == others and last.cell == cell and last.positions.startswith(positions):
             return last
-    return State(positions.astype(float, copy=False).tobytes(), cell, numbers.tobytes(), others)
+        return State(positions.astype(float, copy=False).tobytes(), cell, last.numbers, others)
+    moved = (positions if positions.dtype is _FLOAT else positions.astype(float)).tobytes()
+    if last and last.positions == moved and last.cell == cell and last.others == others:
+        return last if last.numbers == numbers.tobytes() else State(moved, cell, numbers.tobytes(), others)
+    return State(moved, cell, numbers.tobytes(), others)
 
 
 class Snapshot:

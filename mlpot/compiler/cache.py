@@ -28,7 +28,6 @@ _FLAGS = (
     "-shared",
     "-fno-math-errno",
     "-fno-strict-aliasing",
-    "-fwrapv",
     "-ffp-contract=fast",
 )
 _DIGEST_BYTES = 32

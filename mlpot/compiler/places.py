@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from operator import call, eq, is_
+from operator import eq, is_
 from types import CellType
 from typing import Any, NamedTuple, cast
 
@@ -42,8 +42,7 @@ class Places:
         self._all: list[_Place] = []
         self.bytes_compared = 0
         # The same again, laid out so that `are_unchanged` runs few lines of Python: it is part of each call.
-        self._readers: list[Callable[[], Any]] = []
-        self._values: list[Any] = []
+        self._checks: list[tuple[Callable[[], Any], Any]] = []
         self._views: list[Any] = []
         self._items: list[Any] = []
 
@@ -100,10 +99,10 @@ class Places:
         )
         # `startswith` compares with an array's memory without copying it, if that is in one piece.
         in_one_piece = array.flags.c_contiguous and array.dtype.kind in "biufc"
-        self._readers.append(
+        holds = (
             partial(data.startswith, cast(bytes, array)) if in_one_piece else partial(_holds, self._all[-1])
         )
-        self._values.append(True)
+        self._checks.append((holds, True))
         self.bytes_compared += len(data)
         return data
 
@@ -121,14 +120,14 @@ class Places:
         same: Callable[[Any, Any], bool] = is_,
     ) -> Any:
         self._all.append(place := _Place(label, read, write, same, read()))
-        self._readers.append(read if same is is_ else partial(_holds, place))
-        self._values.append(place.value if same is is_ else True)
+        self._checks.append((read, place.value) if same is is_ else (partial(_holds, place), True))
         return place.value
 
     def are_unchanged(self) -> bool:
-        return all(map(is_, map(call, self._readers), self._values)) and (
-            not self._views or all(map(is_, chain.from_iterable(self._views), self._items))
-        )
+        for read, value in self._checks:
+            if read() is not value:
+                return False
+        return not self._views or all(map(is_, chain.from_iterable(self._views), self._items))
 
     def changes(self) -> Iterator[tuple[str, Any, Any]]:
         """Each label, with what is there now and what was."""

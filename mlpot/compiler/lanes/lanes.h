@@ -13,14 +13,17 @@
 #define INLINE static inline __attribute__((always_inline))
 
 template <class T> struct Format;
-template <> struct Format<double> { typedef int64_t Whole; enum { mantissa = 52 }; };
-template <> struct Format<float> { typedef int32_t Whole; enum { mantissa = 23 }; };
+template <> struct Format<double> { typedef int64_t Whole; typedef uint64_t Unsigned; enum { mantissa = 52 }; };
+template <> struct Format<float> { typedef int32_t Whole; typedef uint32_t Unsigned; enum { mantissa = 23 }; };
 
 typedef MLPOT_REAL R;
 typedef Format<R>::Whole Z;
 typedef R V __attribute__((vector_size(VECTOR_BYTES)));
 // Integers, and flags as -1 or 0.
 typedef Z I __attribute__((vector_size(VECTOR_BYTES)));
+// These wrap around, as NumPy's integers do.
+typedef Format<R>::Unsigned Unsigned;
+typedef Unsigned Bits __attribute__((vector_size(VECTOR_BYTES)));
 enum { LANES = VECTOR_BYTES / sizeof(R), MANTISSA = Format<R>::mantissa, PRECISE = sizeof(R) == 8 };
 
 // Runs `blocks` times, each on the next part of every array in `io`. Not zero if an index was out of range.
@@ -40,7 +43,16 @@ INLINE I truncated(V x) { return __builtin_convertvector(x, I); }
 INLINE V to_real(I x) { V y; EACH_LANE y[lane] = x[lane]; return y; }
 INLINE I truncated(V x) { I y; EACH_LANE y[lane] = x[lane]; return y; }
 #endif
-INLINE bool any(I flags) { Z found = 0; EACH_LANE found |= flags[lane]; return found; }
+INLINE bool any(I flags) {
+#ifdef __AVX512F__
+    typedef int Words __attribute__((vector_size(64)));
+    return __builtin_ia32_cmpd512_mask((Words)flags, Words{}, 4, -1);
+#else
+    Z found = 0;
+    EACH_LANE found |= flags[lane];
+    return found;
+#endif
+}
 
 INLINE V v_abs(V x) { return (V)((I)x & ~(I)real(-0.0)); }
 INLINE I v_abs(I x) { return x < 0 ? -x : x; }
@@ -90,8 +102,8 @@ INLINE I fitting(I value, V estimate, I &faults) {
     return value;
 }
 INLINE I to_whole(V x, I &faults) { return fitting(truncated(x), x, faults); }
-INLINE I whole_add(I x, I y, I &faults) { return fitting(x + y, to_real(x) + to_real(y), faults); }
-INLINE I whole_mul(I x, I y, I &faults) { return fitting(x * y, to_real(x) * to_real(y), faults); }
+INLINE I whole_add(I x, I y, I &faults) { return fitting((I)((Bits)x + (Bits)y), to_real(x) + to_real(y), faults); }
+INLINE I whole_mul(I x, I y, I &faults) { return fitting((I)((Bits)x * (Bits)y), to_real(x) * to_real(y), faults); }
 
 // NumPy refuses a negative exponent.
 static inline I whole_pow(I base, I exponent, I &faults) {
@@ -109,8 +121,22 @@ static inline I whole_pow(I base, I exponent, I &faults) {
 static const R SHIFTER = (R)(3LL << (MANTISSA - 1));
 // From here on, every number is whole.
 static const R ALL_WHOLE = (R)(1LL << MANTISSA);
+#ifdef __AVX__
+// The mode is 8 for the nearest, and 9 for down.
+template <int MODE> INLINE V rounded(V x) {
+    V y;
+    if (VECTOR_BYTES == 64 && PRECISE) asm("vrndscalepd %2, %1, %0" : "=v"(y) : "v"(x), "n"(MODE));
+    else if (VECTOR_BYTES == 64) asm("vrndscaleps %2, %1, %0" : "=v"(y) : "v"(x), "n"(MODE));
+    else if (PRECISE) asm("vroundpd %2, %1, %0" : "=v"(y) : "v"(x), "n"(MODE));
+    else asm("vroundps %2, %1, %0" : "=v"(y) : "v"(x), "n"(MODE));
+    return y;
+}
+INLINE V v_round(V x) { return rounded<8>(x); }
+INLINE V v_floor(V x) { return rounded<9>(x); }
+#else
 INLINE V v_round(V x) { return v_abs(x) < ALL_WHOLE ? v_copysign((v_abs(x) + ALL_WHOLE) - ALL_WHOLE, x) : x; }
 INLINE V v_floor(V x) { V near = v_round(x); return near > x ? near - 1 : near; }
+#endif
 INLINE V v_ceil(V x) { return -v_floor(-x); }
 INLINE V v_trunc(V x) { return v_copysign(v_floor(v_abs(x)), x); }
 
@@ -169,7 +195,7 @@ template <int N, bool EXACT> INLINE V v_power(V x) {
 BY_LANE(v_, erf) BY_LANE(v_, erfc) BY_LANE(v_, tan) BY_LANE(v_, tanh) BY_LANE(v_, sinh) BY_LANE(v_, cosh)
 BY_LANE(v_, asin) BY_LANE(v_, acos) BY_LANE(v_, atan) BY_LANE(v_, asinh) BY_LANE(v_, acosh) BY_LANE(v_, atanh)
 BY_LANE(v_, log1p) BY_LANE(v_, expm1) BY_LANE(v_, log2) BY_LANE(v_, log10) BY_LANE(v_, exp2)
-BY_LANE(c_, exp) BY_LANE(c_, log) BY_LANE(c_, sin) BY_LANE(c_, cos)
+BY_LANE(c_, log) BY_LANE(c_, sin) BY_LANE(c_, cos)
 static inline V c_pow(V x, V y) { EACH_LANE x[lane] = __builtin_pow(x[lane], y[lane]); return x; }
 static inline V v_atan2(V y, V x) { EACH_LANE y[lane] = __builtin_atan2(y[lane], x[lane]); return y; }
 
@@ -187,7 +213,12 @@ static const R LN2_HIGH = 0.693359375, LN2_LOW = -2.1219444005469058277e-4;
 
 template <bool EXACT> INLINE V v_exp(V x) {
     const R limit = PRECISE ? 708 : 86;
-    if (EXACT && any(v_abs(x) > limit)) return c_exp(x);
+    if constexpr (EXACT) {
+        // The quick form gives zero for what is smaller than a normal number.
+        const I tiny = x < -limit;
+        const V value = v_exp<false>(tiny ? x + 40 : x);
+        return tiny ? value * (R)4.248354255291589e-18 : value;
+    }
     V shifted = x * (R)1.4426950408889634074 + SHIFTER, n = shifted - SHIFTER;
     V near_one = taylor<0, 1, PRECISE ? 12 : 7>((x - n * LN2_HIGH) - n * LN2_LOW);
     V scaled = (V)((I)near_one + ((I)shifted << (Z)MANTISSA));
@@ -212,19 +243,19 @@ template <bool EXACT> INLINE V v_log(V x) {
 static const R LARGEST_ANGLE = PRECISE ? 1e8 : 1e5;
 
 // sin(x + pi * turn)
-INLINE V shifted_sine(V x, R turn) {
+template <bool EXACT> INLINE V shifted_sine(V x, R turn) {
     V shifted = (x * (R)0.31830988618379067154 + turn) + SHIFTER, n = (shifted - SHIFTER) - turn;
     V r = (x - n * (R)3.140625) - n * (R)9.6765358979323846264e-4;
-    V value = (V)((I)(r * taylor<1, 2, PRECISE ? 21 : 13>(-r * r)) ^ ((I)shifted << (Z)(8 * sizeof(R) - 1)));
-    return v_abs(x) < LARGEST_ANGLE ? value : real(NOT_A_NUMBER);
+    V value = r * taylor<1, 2, PRECISE ? 21 : 13>(-r * r);
+    // Only at its peaks could a comparison tell the series from the function.
+    if (EXACT) value = v_abs(value) > 1 - (R)(PRECISE ? 4e-16 : 2e-7) ? v_copysign(real(1), value) : value;
+    value = (V)((I)value ^ ((I)shifted << (Z)(8 * sizeof(R) - 1)));
+    const I large = v_abs(x) > LARGEST_ANGLE;
+    if (EXACT && __builtin_expect(any(large), 0)) return turn ? c_cos(x) : c_sin(x);
+    return large ? real(NOT_A_NUMBER) : value;
 }
-// Only at 0 and at 1 can a comparison tell the quick form from the exact.
-template <bool EXACT> INLINE bool is_delicate(V sine) {
-    const R margin = PRECISE ? 1e-12 : 1e-6;
-    return EXACT && any(~((v_abs(sine) > margin) & (v_abs(sine) < 1 - margin)));
-}
-template <bool EXACT> INLINE V v_sin(V x) { V y = shifted_sine(x, 0); return is_delicate<EXACT>(y) ? c_sin(x) : y; }
-template <bool EXACT> INLINE V v_cos(V x) { V y = shifted_sine(x, 0.5); return is_delicate<EXACT>(y) ? c_cos(x) : y; }
+template <bool EXACT> INLINE V v_sin(V x) { return shifted_sine<EXACT>(x, 0); }
+template <bool EXACT> INLINE V v_cos(V x) { return shifted_sine<EXACT>(x, 0.5); }
 INLINE V v_sigmoid(V x) { return 1 / (1 + v_exp<false>(-x)); }
 
 template <bool EXACT> INLINE V v_pow(V x, V y) {
