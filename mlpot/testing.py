@@ -46,7 +46,8 @@ def check_all(potential: Potential, atoms: Atoms, *, compile: bool = True) -> No
     ]
     if potential.has_stress and atoms.cell.rank == 3:
         checks.append(check_stress)
-    if compile:
+    # D3 and ASE calculators, say, are never compiled.
+    if compile and any(term._can_compile and term._opaque_reason is None for term in potential.terms):
         checks.append(check_compiled)
     failures = []
     for check in checks:

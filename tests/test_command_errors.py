@@ -38,7 +38,8 @@ def write_labelled(name, symbol):
     for seed, atoms in enumerate(frames):
         atoms.symbols[1] = symbol
         forces = np.random.default_rng(seed).normal(size=(8, 3))
-        atoms.calc = SinglePointCalculator(atoms, energy=-40.0 + seed, forces=forces - forces.mean(axis=0))
+        labels = {"energy": -40.0 + seed, "forces": forces - forces.mean(axis=0), "stress": np.full(6, 0.01)}
+        atoms.calc = SinglePointCalculator(atoms, **labels)
     ase.io.write(name, frames)
 
 
@@ -119,3 +120,13 @@ def test_help_does_not_import_torch():
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert all(f"usage: {' '.join(['mlpot', *command])} " in done.stdout for command in commands)
+
+
+@pytest.mark.parametrize("role", ["structures", "test"])
+def test_only_training_data_need_to_fix_the_pressure(role, capsys):
+    frames = mlpot.read("SiC.xyz")
+    for atoms in frames:
+        del atoms.calc.results["stress"]
+    ase.io.write("one_volume.xyz", frames)
+    assert cli.main(["fit", *ARGUMENTS["fit"].format(**GOOD | {role: "one_volume.xyz"}).split()]) == 0
+    assert ("do not fix the pressure" in capsys.readouterr().err) == (role == "structures")

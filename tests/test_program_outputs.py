@@ -243,7 +243,7 @@ def test_a_cp2k_single_point_needs_no_other_file(new):
 def test_a_cp2k_heading_that_is_cut_off_before_another_job():
     text = job("cp2k")
     with pytest.raises(mlpot.MLPotError, match="line .*cut off before its unit"):
-        read(text[: text.index("ATOMIC FORCES in") + 17] + "\n" + text)
+        read(text[: text.index(" energy", text.index("ENERGY|")) + 8] + "\n" + text)
 
 
 def test_cp2k_takes_positions_cells_and_forces_from_its_other_files(tmp_path):

@@ -74,7 +74,7 @@ def find_compiler() -> list[str]:
     for program, *arguments in commands:
         if found := shutil.which(program):
             return [found, *arguments]
-    raise CompileError(NO_COMPILER + f". CXX is now {named!r}" * bool(named))
+    raise CompileError(NO_COMPILER)
 
 
 def load_library(source: str, may_build: bool = True) -> ctypes.CDLL:

@@ -11,6 +11,10 @@ _SPIN_KEYS = ("spin", "total_spin", "multiplicity", "spin_multiplicity", "mult",
 _KEPT = 7  # values of each kind
 _SAME_VOLUME = 1.01
 _VACUUM = 4.0  # Å; wider than the gap between the layers of graphite
+NO_PRESSURE = (
+    "The periodic frames have one volume and no stress, so they do not fix the pressure. For NPT or for "
+    "relaxing a cell, the training data need stresses or other volumes."
+)
 
 
 class Coverage:
@@ -62,10 +66,7 @@ class Coverage:
                 "those energies, or give the frames energy_weight=0."
             )
         if self._high.any() and not self._has_pressure:
-            messages.append(
-                "The periodic frames have one volume and no stress, so they do not fix the pressure. For "
-                "NPT or for relaxing a cell, the training data need stresses or other volumes."
-            )
+            messages.append(NO_PRESSURE)
         return messages
 
 

@@ -13,6 +13,7 @@ import pytorch_lightning as pl
 from ase import Atoms
 
 from mlpot.datasets.cache import Findings
+from mlpot.datasets.coverage import NO_PRESSURE
 from mlpot.datasets.labelled import Frames
 from mlpot.datasets.loading import load_atoms, load_files
 from mlpot.datasets.reading import ReadOptions, source_files
@@ -113,7 +114,8 @@ class StructureDataModule(pl.LightningDataModule):
             if stage == "fit":
                 print(f"{name.capitalize()} data\n{findings.report}\n", flush=True)
             for warning in findings.warnings:
-                warnings.warn(warning, stacklevel=2)
+                if name == "train" or not warning.endswith(NO_PRESSURE):
+                    warnings.warn(warning, stacklevel=2)
         self._unreported = {}
 
     def _splits(self) -> dict[str, Frames]:
