@@ -53,6 +53,7 @@ DELICATE = [
     lines("np.min(m * 2**40)"),
     lines("np.any(x[0])"),
     lines("q @ p"),
+    lines("np.sign(np.sin(np.pi * m))"),
     lines("np.mean(q[:3]) + np.average(m, weights=m * m + 1) + np.sinc(m).sum()"),
     lines("np.heaviside(x / y, 3) < 1"),
     lines("np.fmod(np.floor(m), n + 100)"),

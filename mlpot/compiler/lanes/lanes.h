@@ -247,11 +247,12 @@ template <bool EXACT> INLINE V shifted_sine(V x, R turn) {
     V shifted = (x * (R)0.31830988618379067154 + turn) + SHIFTER, n = (shifted - SHIFTER) - turn;
     V r = (x - n * (R)3.140625) - n * (R)9.6765358979323846264e-4;
     V value = r * taylor<1, 2, PRECISE ? 21 : 13>(-r * r);
-    // Only at its peaks could a comparison tell the series from the function.
+    // Only at its peaks and roots could a comparison tell the series from the function.
     if (EXACT) value = v_abs(value) > 1 - (R)(PRECISE ? 4e-16 : 2e-7) ? v_copysign(real(1), value) : value;
     value = (V)((I)value ^ ((I)shifted << (Z)(8 * sizeof(R) - 1)));
     const I large = v_abs(x) > LARGEST_ANGLE;
-    if (EXACT && __builtin_expect(any(large), 0)) return turn ? c_cos(x) : c_sin(x);
+    if (EXACT && __builtin_expect(any(large | ((v_abs(r) < (R)1e-12) & (x != 0))), 0))
+        return turn ? c_cos(x) : c_sin(x);
     return large ? real(NOT_A_NUMBER) : value;
 }
 template <bool EXACT> INLINE V v_sin(V x) { return shifted_sine<EXACT>(x, 0); }
