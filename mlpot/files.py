@@ -6,9 +6,10 @@ import itertools
 import os
 import uuid
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from mlpot.errors import InputError
 
@@ -28,6 +29,17 @@ def require_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
         raise InputError(f"cannot write {target}: {error.filename}: {error.strerror}") from error
     if not os.access(target.parent, os.W_OK):
         raise InputError(f"cannot write {target}: no permission to write in {target.parent}")
+
+
+def files_named_in(value: Any, follows: Callable[[Any], bool] = lambda key: True) -> Iterator[Path]:
+    """The files whose paths are in nested lists and dictionaries, under the keys that it `follows`."""
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if follows(key)]
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from files_named_in(item, follows)
+    elif isinstance(value, str | os.PathLike) and os.path.isfile(value):
+        yield Path(value)
 
 
 def write_atomically(path: StrPath, content: bytes, *, keep_earlier: bool = False) -> None:

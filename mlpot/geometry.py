@@ -153,3 +153,11 @@ def refuse_coincident_atoms(structure: Structure) -> None:
     crowded = np.flatnonzero(np.isfinite(distances[:, 1]))
     if len(crowded):
         raise coincidence_error(*indices[crowded[0]].tolist())
+
+
+def widest_vacuum(atoms: Atoms) -> float:
+    """In Å, between two planes of atoms parallel to a face of a cell that is periodic in all directions."""
+    inverse = np.linalg.inv(atoms.cell.array)
+    fractions = np.sort(atoms.positions @ inverse % 1, axis=0)
+    gaps = np.diff(fractions, axis=0, append=fractions[:1] + 1).max(axis=0)
+    return float((gaps / np.linalg.norm(inverse, axis=0)).max())

@@ -19,6 +19,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from mlpot import evaluation
 from mlpot.cli.fit_config import PARSER_MODE, config_files, parse
 from mlpot.errors import InputError
+from mlpot.files import files_named_in
 from mlpot.legacy.base import WrappedFunction
 from mlpot.simulation.outputs import require_no_code
 from mlpot.training import StructureDataModule
@@ -34,7 +35,7 @@ from mlpot.training.launching import (
 )
 from mlpot.training.logs import MetricsLog
 from mlpot.training.progress import progress_callbacks
-from mlpot.training.workflow import files_named_in, train_and_save
+from mlpot.training.workflow import train_and_save
 from mlpot.uncertainty.calibration import calibrate
 
 _NOISE = (

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
+from mlpot.geometry import widest_vacuum
+
 _CHARGE_KEYS = ("charge", "total_charge", "tot_charge", "net_charge")
 _SPIN_KEYS = ("spin", "total_spin", "multiplicity", "spin_multiplicity", "mult", "uhf")
 _KEPT = 7  # values of each kind
@@ -74,7 +76,4 @@ def _is_bulk(atoms: Atoms) -> bool:
     """Whether no layer of vacuum lies along a face of the cell, as around a molecule or a slab."""
     if not atoms.cell.volume > 0 or not np.isfinite(atoms.positions).all():
         return False
-    inverse = np.linalg.inv(atoms.cell.array)
-    fractions = np.sort(atoms.positions @ inverse % 1, axis=0)
-    gaps = np.diff(fractions, axis=0, append=fractions[:1] + 1).max(axis=0)
-    return bool((gaps / np.linalg.norm(inverse, axis=0)).max() < _VACUUM)
+    return widest_vacuum(atoms) < _VACUUM

@@ -45,18 +45,17 @@ class CalculatorFunction:
         with self._lock:
             calculator = self._with(params)
             # Most of ASE's calculators keep their results after `set`.
-            if isinstance(calculator, BaseCalculator) and self._last_options not in (
-                None,
-                _options(calculator),
-            ):
+            if isinstance(calculator, BaseCalculator) and self._last_options not in (None, self.options()):
                 calculator.atoms, calculator.results = None, {}
             outcome = self._calculate(atoms, with_stress, params)
-            self._last_options = _options(calculator)
+            self._last_options = self.options()
             return outcome
 
     def options(self) -> str:
-        """What a user may change between calls."""
-        return _options(self._calculator)
+        """What a user may change between calls: `parameters`, and attributes that are numbers or text."""
+        attributes = getattr(self._calculator, "__dict__", {})
+        plain = {name: value for name, value in attributes.items() if isinstance(value, int | float | str)}
+        return repr([_plain(getattr(self._calculator, "parameters", None)), plain])
 
     def _calculate(self, atoms: Atoms, with_stress: bool, params: dict[str, Any]) -> Outcome:
         calculator, properties = self._with(params), self.properties(params)
@@ -132,13 +131,6 @@ class CalculatorFunction:
                     }:
                         return None, {}
         return reference_to(self._kind), parameters
-
-
-def _options(calculator: Any) -> str:
-    """Its `parameters`, and those of its attributes that are numbers or text."""
-    attributes = getattr(calculator, "__dict__", {})
-    plain = {name: value for name, value in attributes.items() if isinstance(value, int | float | str)}
-    return repr([_plain(getattr(calculator, "parameters", None)), plain])
 
 
 def _calculates_plainly(calculator: Any) -> bool:

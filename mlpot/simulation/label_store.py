@@ -6,7 +6,6 @@ import os
 import sys
 import sysconfig
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from mlpot.files import naming_errors
+from mlpot.files import files_named_in, naming_errors
 from mlpot.geometry import Structure
 from mlpot.legacy.own_results import Calculate
 from mlpot.legacy.results import Outcome
@@ -50,7 +49,7 @@ class LabelStore:
         # Paths in the settings start from the working folder.
         identity = json.dumps([settings, os.path.relpath(os.curdir, self._folder)], sort_keys=True)
         identity = identity.replace(f'"{self._folder}{os.sep}', '"')
-        named = [self._relative(text) for text in _texts(settings) if os.path.isfile(text)]
+        named = [self._relative(str(path)) for path in files_named_in(settings)]
         # Now, since a file may be edited while the code from it runs on.
         for name in (*named, *self._user_modules()):
             self._digest(name)
@@ -129,13 +128,6 @@ class LabelStore:
             status = Path(self._folder, name).stat()
             return status.st_mtime_ns, status.st_size
         return None
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _texts(item)
 
 
 def _key(identity: str, structure: Structure, with_stress: bool) -> str:

@@ -1,11 +1,10 @@
 """From a trainer, a module and data to a model file, so that no failure on the way loses what was learned."""
 
-import os
 import shlex
 import tempfile
 import uuid
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from mlpot.datasets.cache import default_folder
 from mlpot.errors import MLPotError
-from mlpot.files import require_output, write_atomically
+from mlpot.files import files_named_in, require_output, write_atomically
 from mlpot.networks.base import featured_term
 from mlpot.potential import Potential
 from mlpot.store import describe, serialized
@@ -157,17 +156,6 @@ def _rescue(potential: Potential, output: Path, logs: Path) -> Path | None:
             write_atomically(path, serialized(potential, path))
             return path
     return None
-
-
-def files_named_in(value: Any, follows: Callable[[Any], bool] = lambda key: True) -> Iterator[Path]:
-    """The files whose paths are in nested lists and dictionaries, under the keys that it `follows`."""
-    if isinstance(value, dict):
-        value = [item for key, item in value.items() if follows(key)]
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from files_named_in(item, follows)
-    elif isinstance(value, str | os.PathLike) and os.path.isfile(value):
-        yield Path(value)
 
 
 def _may_be_path(key: str) -> bool:

@@ -13,7 +13,7 @@ from ase.data.vdw_alvarez import vdw_radii
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from mlpot.geometry import Folded, Structure
+from mlpot.geometry import Folded, Structure, widest_vacuum
 from mlpot.neighbors import MAXIMUM_NEIGHBORS
 from mlpot.networks.base import TrainingRange
 
@@ -114,15 +114,8 @@ class _Start:
             mean = 2 * len(near.first) / count
             self.neighbors = mean if mean >= _FEWEST_TO_COMPARE else None
         if is_condensed and atoms.pbc.all():
-            self.vacuum = _widest_vacuum(atoms)
+            self.vacuum = widest_vacuum(atoms)
         self.is_bulk = self.is_bulk and is_condensed and self.vacuum < self.gap
-
-
-def _widest_vacuum(atoms: Atoms) -> float:
-    """In Å, between two planes of atoms parallel to a face of the cell."""
-    fractions = np.sort(atoms.get_scaled_positions(), axis=0)
-    widest = np.diff(fractions, axis=0, append=fractions[:1] + 1).max(axis=0)
-    return float((widest / np.linalg.norm(atoms.cell.reciprocal(), axis=1)).max())
 
 
 class SurroundingsWatch:
@@ -226,7 +219,7 @@ class SurroundingsWatch:
                 f"{start.neighbors:.0f} to {mean:.0f}"
             )
         # A vapor can be too dense to be in pieces.
-        if start.vacuum > 1.5 * start.gap and _widest_vacuum(self._atoms) < start.gap / 2:
+        if start.vacuum > 1.5 * start.gap and widest_vacuum(self._atoms) < start.gap / 2:
             return f"atoms have filled its vacuum of {start.vacuum:.0f} Å"
         if start.pieces and (pieces := pairs.pieces(count)).max() + 1 > start.pieces:
             sizes = np.bincount(pieces)
