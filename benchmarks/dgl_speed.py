@@ -20,8 +20,8 @@ from ase.build import bulk
 
 import mlpot
 from mlpot.adapters.dgl import DGLPotential, to_dgl
-from mlpot.datasets.labelled import Frames
-from mlpot.datasets.samples import LazySamples, join_samples
+from mlpot.data.labelled import Frames
+from mlpot.serving.samples import LazySamples, join_samples
 from mlpot.training.loss import Objective
 from mlpot.training.runner import LossRunner
 

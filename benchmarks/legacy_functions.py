@@ -14,7 +14,7 @@ import numpy as np
 from ase import Atoms
 
 import mlpot
-from mlpot.references import find_code
+from mlpot.core.references import find_code
 
 SIZES_AND_SEEDS = ((8, 0), (8, 1), (8, 2), (5, 3), (13, 4))
 

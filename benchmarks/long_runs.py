@@ -60,7 +60,7 @@ def many_steps(model: str) -> bool:
         dynamics.run(100)
         memory.append(resident_megabytes())
     compilations = [runner.compilations for runner in calculator._runners]
-    widths = calculator._runners[0].local.stepper.kernels
+    widths = calculator._runners[0].local.force_loop.kernels
     growth = memory[-1] - memory[50]
     print(
         f"{dynamics.nsteps:,} steps with {min(widths)} to {max(widths)} neighbors: compilations per "

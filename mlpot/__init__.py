@@ -8,19 +8,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mlpot.batch import Batch
-    from mlpot.calculator import MLPotCalculator
-    from mlpot.checking import check
-    from mlpot.curvature.elasticity import elastic_constants
-    from mlpot.curvature.hessians import estimate_laplacian, hessian, hessian_vector_product, laplacian
-    from mlpot.datasets.reading import read
+    from mlpot.core.batch import Batch
+    from mlpot.core.potential import Potential
+    from mlpot.core.store import load, save
+    from mlpot.data.reading import read
     from mlpot.errors import MLPotError
-    from mlpot.legacy.pair import wrap_pair
-    from mlpot.legacy.site import wrap_site
-    from mlpot.legacy.wrap import wrap
-    from mlpot.potential import Potential
-    from mlpot.store import load, save
+    from mlpot.hessians.elasticity import elastic_constants
+    from mlpot.hessians.hessians import estimate_laplacian, hessian, hessian_vector_product, laplacian
+    from mlpot.serving.calculator import MLPotCalculator
+    from mlpot.serving.checking import check
     from mlpot.terms.subset import Subset
+    from mlpot.wrapping.pair import wrap_pair
+    from mlpot.wrapping.site import wrap_site
+    from mlpot.wrapping.wrap import wrap
 
 __version__ = "0.1.0"
 __all__ = [
@@ -45,23 +45,23 @@ __all__ = [
 
 # Importing torch takes seconds, so each name is imported on first use.
 _HOMES = {
-    "Batch": "batch",
-    "MLPotCalculator": "calculator",
+    "Batch": "core.batch",
+    "MLPotCalculator": "serving.calculator",
     "MLPotError": "errors",
-    "Potential": "potential",
+    "Potential": "core.potential",
     "Subset": "terms.subset",
-    "check": "checking",
-    "elastic_constants": "curvature.elasticity",
-    "estimate_laplacian": "curvature.hessians",
-    "hessian": "curvature.hessians",
-    "hessian_vector_product": "curvature.hessians",
-    "laplacian": "curvature.hessians",
-    "load": "store",
-    "read": "datasets.reading",
-    "save": "store",
-    "wrap": "legacy.wrap",
-    "wrap_site": "legacy.site",
-    "wrap_pair": "legacy.pair",
+    "check": "serving.checking",
+    "elastic_constants": "hessians.elasticity",
+    "estimate_laplacian": "hessians.hessians",
+    "hessian": "hessians.hessians",
+    "hessian_vector_product": "hessians.hessians",
+    "laplacian": "hessians.hessians",
+    "load": "core.store",
+    "read": "data.reading",
+    "save": "core.store",
+    "wrap": "wrapping.wrap",
+    "wrap_site": "wrapping.site",
+    "wrap_pair": "wrapping.pair",
 }
 _PACKAGES = ("func", "terms", "testing", "training", "uncertainty")
 

@@ -10,13 +10,13 @@ from ase import Atoms
 from ase.stress import voigt_6_to_full_3x3_stress
 from scipy.spatial.transform import Rotation
 
-from mlpot.batch import Batch
-from mlpot.calculator import MLPotCalculator
-from mlpot.datasets.samples import predict
-from mlpot.derivatives import VOIGT_COLUMNS, VOIGT_ROWS
+from mlpot.core.batch import Batch
+from mlpot.core.derivatives import VOIGT_COLUMNS, VOIGT_ROWS
+from mlpot.core.placement import placed_copy
+from mlpot.core.potential import Potential, device_of
 from mlpot.errors import InputError
-from mlpot.placement import placed_copy
-from mlpot.potential import Potential, device_of
+from mlpot.serving.calculator import MLPotCalculator
+from mlpot.serving.samples import predict
 
 __all__ = [
     "check_all",

@@ -5,7 +5,7 @@ import torch
 from hypothesis import settings
 
 import mlpot
-from mlpot.compiler import kernel
+from mlpot.compiler import inductor
 from mlpot.training import PotentialModule, StructureDataModule
 from tests.helpers import ETHANOL_TRAIN, quiet_trainer
 
@@ -29,7 +29,7 @@ def seeded_torch():
 @pytest.fixture
 def without_inductor(monkeypatch):
     """Runs the traced graph as it is, for tests of everything around the slow C++ build."""
-    monkeypatch.setattr(kernel, "_build", lambda trace, **_: trace.graph)
+    monkeypatch.setattr(inductor, "_build", lambda trace, **_: trace.graph)
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ def run(arguments: list[str]) -> int:
     parser.add_argument("--no-compile", action="store_true", help="save the time of building the graph")
     options = parser.parse_args(arguments)
 
-    from mlpot.checking import check
-    from mlpot.datasets.structures import read_structure
+    from mlpot.data.structures import read_structure
+    from mlpot.serving.checking import check
 
     atoms = read_structure(options.structure)
     report = check(potential_from(options), atoms, compile=not options.no_compile)

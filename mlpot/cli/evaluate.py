@@ -35,7 +35,7 @@ def run(arguments: list[str]) -> None:
 
     if not options.plot:
         return _evaluate(options)
-    from mlpot.datasets.sources import source_files
+    from mlpot.data.sources import source_files
 
     require_output(options.plot, inputs=[options.model, *source_files(options.data)])
     with claimed(options.plot, options):
@@ -43,22 +43,22 @@ def run(arguments: list[str]) -> None:
 
 
 def _evaluate(options: argparse.Namespace) -> None:
-    from mlpot import evaluation
-    from mlpot.datasets.options import ReadOptions
-    from mlpot.placement import placed_copy
-    from mlpot.store import load
+    from mlpot.core.placement import placed_copy
+    from mlpot.core.store import load
+    from mlpot.data.options import ReadOptions
+    from mlpot.serving import metrics
     from mlpot.uncertainty.suspects import find_suspects, format_suspects
 
     potential = placed_copy(load(options.model, trust_code=options.trust_code), options.device)
     reading = ReadOptions(**{field.name: getattr(options, field.name) for field in fields(ReadOptions)})
-    comparisons = evaluation.compare_files(potential, options.data, reading)
-    overall, groups = evaluation.errors(comparisons), evaluation.errors_by_group(comparisons)
+    comparisons = metrics.compare_files(potential, options.data, reading)
+    overall, groups = metrics.errors(comparisons), metrics.errors_by_group(comparisons)
     suspects = find_suspects(comparisons)
     if options.json:
-        report = {"units": evaluation.UNITS, "overall": overall, "config_types": groups}
+        report = {"units": metrics.UNITS, "overall": overall, "config_types": groups}
         print(json.dumps(report | {"suspects": [suspect.to_json() for suspect in suspects]}, indent=2))
     else:
-        print(evaluation.format_table([*groups.items(), ("overall", overall)]))
+        print(metrics.format_table([*groups.items(), ("overall", overall)]))
         print(f"\n{format_suspects(suspects)}")
     if options.plot:
-        evaluation.write_parity_plot(comparisons, options.plot)
+        metrics.write_parity_plot(comparisons, options.plot)

@@ -16,11 +16,10 @@ from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.plugins.environments import ClusterEnvironment
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from mlpot import evaluation
 from mlpot.cli.fit_config import PARSER_MODE, config_files, parse
 from mlpot.errors import InputError
 from mlpot.files import files_named_in
-from mlpot.legacy.base import WrappedFunction
+from mlpot.serving import metrics
 from mlpot.simulation.outputs import require_no_code
 from mlpot.training import StructureDataModule
 from mlpot.training.cadence import LatestCheckpoint, StepCadence
@@ -37,6 +36,7 @@ from mlpot.training.logs import MetricsLog
 from mlpot.training.progress import progress_callbacks
 from mlpot.training.workflow import train_and_save
 from mlpot.uncertainty.calibration import calibrate
+from mlpot.wrapping.base import WrappedFunction
 
 _NOISE = (
     # Advice on loader workers and logging intervals does not apply to small batches held in memory.
@@ -191,8 +191,8 @@ def _fit(cli: FitCLI) -> None:
         return
     sys.stderr.flush()
     splits = {name: data._samples_of(name, module.potential) for name in data._names()}
-    rows = evaluation.error_rows(module.potential, splits)
-    print(f"\n{evaluation.format_table(rows)}\n")
+    rows = metrics.error_rows(module.potential, splits)
+    print(f"\n{metrics.format_table(rows)}\n")
     for term in module.potential.terms:
         if isinstance(term, WrappedFunction) and term._trainable:
             print(f"Fitted {term.extra_repr()}")

@@ -9,7 +9,7 @@ from mlpot.errors import InputError
 from mlpot.files import require_output
 
 if TYPE_CHECKING:
-    from mlpot.simulation.label_store import LabelStore
+    from mlpot.serving.label_store import LabelStore
     from mlpot.simulation.unlabelled import Frame
 
 _ATOMS_HELD = 20_000
@@ -24,7 +24,7 @@ def add_frame_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def frames_from(options: argparse.Namespace) -> Iterator["Frame"]:
-    from mlpot.datasets.options import ReadOptions
+    from mlpot.data.options import ReadOptions
     from mlpot.simulation.unlabelled import read_unlabelled
 
     reading = ReadOptions(units=options.data_units, elements=options.elements, format=options.format)
@@ -48,7 +48,7 @@ def counted_frames(options: argparse.Namespace) -> tuple[int, Iterable["Frame"]]
 
 
 def require_frame_output(options: argparse.Namespace) -> None:
-    from mlpot.datasets.sources import source_files
+    from mlpot.data.sources import source_files
 
     require_output(options.output, inputs=[*potential_files(options), *source_files(options.structures)])
 

@@ -33,7 +33,7 @@ def run(arguments: list[str]) -> int:
 
 def _simulate(options: argparse.Namespace) -> signal.Signals | None:
     began = time.monotonic()
-    from mlpot.datasets.sources import source_files
+    from mlpot.data.sources import source_files
     from mlpot.simulation.md.checkpoint import stored_run
     from mlpot.simulation.md.records import RunFiles
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from mlpot.errors import InputError
 
 if TYPE_CHECKING:
-    from mlpot.calculator import MLPotCalculator
-    from mlpot.potential import Potential
+    from mlpot.core.potential import Potential
+    from mlpot.serving.calculator import MLPotCalculator
 
 
 def add_potential_arguments(parser: argparse.ArgumentParser, *, committee: bool = False) -> None:
@@ -78,7 +78,7 @@ def potential_from(options: argparse.Namespace) -> "Potential":
 
 def potentials_from(options: argparse.Namespace) -> list["Potential"]:
     """Every member of a committee, in the dtype and on the device asked for."""
-    from mlpot.placement import placed_copy
+    from mlpot.core.placement import placed_copy
 
     potentials = [_potential(name, options) for name in options.potential]
     device, dtype = getattr(options, "device", None), getattr(options, "dtype", None)
@@ -89,7 +89,7 @@ def calculator_from(
     options: argparse.Namespace, potentials: list["Potential"] | None = None
 ) -> "MLPotCalculator":
     """Pass `potentials` if `potentials_from` has been called already."""
-    from mlpot.calculator import MLPotCalculator
+    from mlpot.serving.calculator import MLPotCalculator
 
     members = potentials or potentials_from(options)
     served: Any = members[0] if len(members) == 1 else members

@@ -24,7 +24,7 @@ def run(arguments: list[str]) -> None:
 
     require_frame_output(options)
     with claimed(options.output, options):
-        from mlpot.evaluation import printable
+        from mlpot.serving.metrics import printable
         from mlpot.simulation.frame_writer import holds_labels, with_uncertainties, writing_frames
         from mlpot.uncertainty.selection import select_frames
 

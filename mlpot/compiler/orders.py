@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlpot.compiler.kernel import Kernel, Tolerance, compare, largest_entry, require_compiler
+from mlpot.compiler.inductor import InductorGraph, Tolerance, compare, largest_entry, require_compiler
 from mlpot.compiler.modes import for_autograd, is_batched_gradient, is_transformed, with_autograd
 from mlpot.compiler.tracing import Trace
 from mlpot.errors import CompileError, NotOneGraphError
@@ -52,7 +52,7 @@ def _memory_of(node: torch.fx.Node) -> int | None:
     return value.untyped_storage()._cdata if isinstance(value, Tensor) else None
 
 
-class _Graph(Kernel):
+class _Graph(InductorGraph):
     _tracer = _PinnableTrace
 
     def __init__(self, function: Function, inputs: Sequence[Tensor], varying: Axes) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from mlpot.compiler.kernel import ONE_AT_A_TIME
+from mlpot.compiler.inductor import ONE_AT_A_TIME
 from mlpot.compiler.modes import (
     RandomState,
     is_autocast,

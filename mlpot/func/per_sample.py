@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mlpot.compiler.kernel import compare
+from mlpot.compiler.inductor import compare
 from mlpot.compiler.modes import RandomState, allowing_requires_grad, for_autograd
 from mlpot.compiler.orders import tolerance_for
 from mlpot.compiler.places import Places

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlpot.compiler.kernel import ONE_AT_A_TIME, compare
+from mlpot.compiler.inductor import ONE_AT_A_TIME, compare
 from mlpot.compiler.modes import (
     with_autograd,
     write_counts,

@@ -10,11 +10,11 @@ import torch
 from ase.data import chemical_symbols, covalent_radii
 from torch import Tensor, nn
 
-from mlpot.batch import Batch, Components
+from mlpot.core.batch import Batch, Components
+from mlpot.core.potential import Potential
 from mlpot.networks.basis import envelope
 from mlpot.networks.last_layer import Calibration, digest_of
 from mlpot.networks.zbl import zbl_constants, zbl_energy
-from mlpot.potential import Potential
 
 # Below a pair's core distance repulsion sets in, and over this share of it the network levels off.
 _LEVELING_WIDTH = 0.4

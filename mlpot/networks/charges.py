@@ -9,8 +9,8 @@ import torch
 from ase.data import chemical_symbols
 from torch import Tensor, nn
 
-from mlpot.batch import Batch, Components
 from mlpot.compiler.values import has_values
+from mlpot.core.batch import Batch, Components
 from mlpot.networks.base import random_weights
 from mlpot.networks.basis import envelope, radial_basis
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
-from mlpot.batch import Components
+from mlpot.core.batch import Components
 from mlpot.errors import InputError
 from mlpot.networks.base import random_weights
 from mlpot.networks.basis import PRODUCT_DEGREE, degrees_up_to, lobe, lobe_basis, sphere_grid

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from mlpot.batch import Batch
+from mlpot.core.batch import Batch
 from mlpot.errors import InputError
 from mlpot.networks.base import Network, Pairs, Sites, random_weights
 from mlpot.networks.basis import radial_basis

@@ -19,7 +19,7 @@ from ase.constraints import FixAtoms, FixCartesian
 from ase.io.formats import UnknownFileTypeError, filetype, ioformats, open_with_compression
 from ase.stress import voigt_6_to_full_3x3_stress
 
-from mlpot.datasets.formats.common import plain_name
+from mlpot.data.formats.common import plain_name
 from mlpot.errors import InputError
 from mlpot.files import naming_errors, publish
 

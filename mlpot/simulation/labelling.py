@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
+from mlpot.compiler.policy import CompileMode
+from mlpot.core.potential import Potential
 from mlpot.errors import InputError, MLPotError
-from mlpot.potential import Potential
-from mlpot.serving import CompileMode
-from mlpot.simulation.batching import BatchPredictor, in_groups, labelled
+from mlpot.serving.batching import BatchPredictor, in_groups, labelled
+from mlpot.serving.label_store import LabelStore
 from mlpot.simulation.frame_writer import holds_labels, with_uncertainties, writing_frames
-from mlpot.simulation.label_store import LabelStore
 from mlpot.simulation.unlabelled import Frame
 
 _ATOMS_AT_ONCE = 4000

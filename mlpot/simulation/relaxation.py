@@ -12,7 +12,7 @@ from ase.optimize import LBFGS
 from ase.stress import full_3x3_to_voigt_6_stress, voigt_6_to_full_3x3_stress
 
 from mlpot.errors import InputError, MLPotError
-from mlpot.simulation.batching import BatchPredictor, Prediction, as_error, labelled
+from mlpot.serving.batching import BatchPredictor, Prediction, as_error, labelled
 from mlpot.simulation.bfgs import InverseBFGS, longest_row
 from mlpot.simulation.model_hessian import model_hessian
 

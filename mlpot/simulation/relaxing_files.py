@@ -10,12 +10,12 @@ from typing import Any
 
 from tqdm import tqdm
 
+from mlpot.compiler.policy import CompileMode
+from mlpot.core.potential import Potential
 from mlpot.errors import InputError
-from mlpot.potential import Potential
-from mlpot.serving import CompileMode
-from mlpot.simulation.batching import BatchPredictor, in_groups
+from mlpot.serving.batching import BatchPredictor, in_groups
+from mlpot.serving.label_store import LabelStore
 from mlpot.simulation.frame_writer import holds_labels, require_format_for, writing_frames
-from mlpot.simulation.label_store import LabelStore
 from mlpot.simulation.relaxation import ATOMS_IN_LOCKSTEP, Goal, Relaxation, relax_together
 from mlpot.simulation.unlabelled import Frame
 

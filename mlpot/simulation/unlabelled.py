@@ -10,15 +10,15 @@ import numpy as np
 from ase import Atoms
 from ase.calculators.calculator import all_properties
 
-from mlpot.datasets.conversion import given_units
-from mlpot.datasets.formats.common import errors_at, place_of
-from mlpot.datasets.formats.detection import format_of, records_of
-from mlpot.datasets.labels import candidates_for
-from mlpot.datasets.options import ReadOptions
-from mlpot.datasets.reading import unused_options
-from mlpot.datasets.sources import Source, paths_of
+from mlpot.core.units import unit_size
+from mlpot.data.conversion import given_units
+from mlpot.data.formats.common import errors_at, place_of
+from mlpot.data.formats.detection import format_of, records_of
+from mlpot.data.labels import candidates_for
+from mlpot.data.options import ReadOptions
+from mlpot.data.reading import unused_options
+from mlpot.data.sources import Source, paths_of
 from mlpot.errors import InputError
-from mlpot.units import unit_size
 
 _RESULT = re.compile(r"energ|enthalp|force|gradient|stress|virial|dipole|hessian|uncertaint", re.IGNORECASE)
 _SETTING = re.compile(r"weight|sigma|cutoff", re.IGNORECASE)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from ase.data import atomic_numbers, chemical_symbols
 
+from mlpot.core.geometry import Structure
 from mlpot.errors import InputError
-from mlpot.geometry import Structure
 
 _TOTAL_KEYS = ("charge", "total_charge")
 

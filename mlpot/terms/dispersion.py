@@ -10,10 +10,10 @@ import torch
 from ase.units import Bohr, Hartree
 from torch import Tensor
 
-from mlpot.batch import Batch
+from mlpot.core.batch import Batch
+from mlpot.core.neighbors import find_neighbors
 from mlpot.errors import InputError
 from mlpot.func.black_box import Arrays, BlackBox
-from mlpot.neighbors import find_neighbors
 from mlpot.terms.long_range import Box, LongRangeTerm, each_structure, import_extra
 
 # By the names that the library's own ASE calculator has for them.

@@ -7,9 +7,9 @@ import torch
 from ase.data import chemical_symbols
 from torch import Tensor, nn
 
-from mlpot.batch import Batch
-from mlpot.derivatives import Derivatives
-from mlpot.potential import Potential
+from mlpot.core.batch import Batch
+from mlpot.core.derivatives import Derivatives
+from mlpot.core.potential import Potential
 
 
 class Offsets(Potential):

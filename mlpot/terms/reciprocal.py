@@ -7,7 +7,7 @@ import torch
 import torchpme
 from torch import Tensor
 
-from mlpot.geometry import Structure
+from mlpot.core.geometry import Structure
 from mlpot.terms.ewald import SMEARING, Split, fading
 from mlpot.terms.long_range import Box
 

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.batch import Batch
-from mlpot.errors import InputError
-from mlpot.geometry import Structure
-from mlpot.neighbors import (
+from mlpot.core.batch import Batch
+from mlpot.core.geometry import Structure
+from mlpot.core.neighbors import (
     NeighborTable,
     TableArrays,
     arrays_around,
@@ -20,6 +19,7 @@ from mlpot.neighbors import (
     neighbor_arrays,
     still_covers,
 )
+from mlpot.errors import InputError
 from mlpot.terms.selection import Selection
 
 _SKIN = 0.5  # Å

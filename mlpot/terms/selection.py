@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from mlpot.core.geometry import Structure
 from mlpot.errors import InputError
-from mlpot.geometry import Structure
 
 Indices = int | str | Iterable[int]
 Tags = int | Iterable[int]

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.batch import Batch
 from mlpot.compiler.values import is_symbolic
-from mlpot.derivatives import Derivatives, differentiate_term
+from mlpot.core.batch import Batch
+from mlpot.core.derivatives import Derivatives, differentiate_term
+from mlpot.core.geometry import Structure
+from mlpot.core.potential import Potential, Sum
 from mlpot.errors import InputError, NotOneGraphError
-from mlpot.geometry import Structure
-from mlpot.potential import Potential, Sum
 from mlpot.terms.regions import RegionBatch, RegionFinder
 from mlpot.terms.selection import Indices, Selection, Tags
 from mlpot.terms.surroundings import surrounded

@@ -3,7 +3,7 @@
 import torch
 from ase.units import Bohr, Hartree
 
-from mlpot.batch import pair_vectors
+from mlpot.core.batch import pair_vectors
 from mlpot.networks.embedded import SOFT_CORE, SurroundedBatch
 from mlpot.terms.regions import RegionBatch, fields_of
 

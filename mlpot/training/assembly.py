@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
+from mlpot.core.potential import Potential, device_of
 from mlpot.errors import InputError
 from mlpot.networks.base import TrainingRange, featured_term, training_range
 from mlpot.networks.embedded import require_electrostatic_cutoff, with_electrostatics
-from mlpot.potential import Potential, device_of
 from mlpot.terms.selection import Selection
 from mlpot.terms.subset import Subset, innermost, members_of, with_innermost
 from mlpot.training.calibration import calibrate, recalibrate
 from mlpot.training.data import StructureDataModule
-from mlpot.training.energy_zeros import offsets_in, with_needed_offsets, with_offsets_for
 from mlpot.training.fine_tuning import covering, holder_of, is_calibrated, last_network, sum_of
 from mlpot.training.presets import choose_cutoff, preset_named
+from mlpot.training.reference_energies import offsets_in, with_needed_offsets, with_offsets_for
 
 _NEEDS_REGION = "electrostatic_cutoff needs a region: give region or region_tags"
 

@@ -8,11 +8,11 @@ import torch
 from ase.data import chemical_symbols, covalent_radii
 from torch import Tensor
 
-from mlpot.batch import Batch, join_batches
-from mlpot.datasets.samples import Sample, Values, chunks, join_samples, join_values, predict
+from mlpot.core.batch import Batch, join_batches
+from mlpot.core.potential import Potential, device_of
 from mlpot.networks.base import Network
 from mlpot.networks.correlation import Correlation
-from mlpot.potential import Potential, device_of
+from mlpot.serving.samples import Sample, Values, chunks, join_samples, join_values, predict
 from mlpot.terms.subset import batch_within, innermost, members_of
 from mlpot.training.fine_tuning import holder_of
 from mlpot.training.presets import recipe_for

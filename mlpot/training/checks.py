@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from mlpot.datasets.labelled import Frames
-from mlpot.datasets.loading import FRAMES_IN_MEMORY
-from mlpot.datasets.samples import spread
+from mlpot.core.potential import Potential
+from mlpot.data.labelled import Frames
+from mlpot.data.loading import FRAMES_IN_MEMORY
 from mlpot.errors import InputError
 from mlpot.networks.base import Network
-from mlpot.potential import Potential
+from mlpot.serving.samples import spread
 from mlpot.terms.subset import batch_within, innermost
 from mlpot.training.data import StructureDataModule
 

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mlpot.batch import Batch
-from mlpot.compiler.kernel import ConcurrentKernel, Kernel, Tolerance, require_compiler
-from mlpot.derivatives import Derivatives, add_up, differentiate_term
-from mlpot.potential import Potential
+from mlpot.compiler.inductor import ConcurrentGraph, InductorGraph, Tolerance, require_compiler
+from mlpot.compiler.weights import call_with, weights_of
+from mlpot.core.batch import Batch
+from mlpot.core.derivatives import Derivatives, add_up, differentiate_term
+from mlpot.core.potential import Potential
 from mlpot.terms.regions import RegionBatch
 from mlpot.terms.subset import Subset, innermost
 from mlpot.training.loss import Targets, loss_of
-from mlpot.weights import call_with, weights_of
 
 # Force training makes about six operations of each one in the energy.
 _MOST_OPERATIONS = 15_000
@@ -52,7 +52,7 @@ class CompiledLoss:
         tensors = weights_of(term)
         self._trained = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
         self._fixed = {name: tensor for name, tensor in tensors.items() if not tensor.requires_grad}
-        self.kernels: list[Kernel] = []
+        self.kernels: list[InductorGraph] = []
         self._misses = 0
 
     def __call__(self, parts: Sequence[Part]) -> Tensor | None:
@@ -69,7 +69,7 @@ class CompiledLoss:
             self.kernels.append(kernel)
             if not all(map(kernel.accepts, calls)):
                 return None
-        outputs = kernel.map(calls) if isinstance(kernel, ConcurrentKernel) else map(kernel, calls)
+        outputs = kernel.map(calls) if isinstance(kernel, ConcurrentGraph) else map(kernel, calls)
         columns, shared = list(zip(*outputs, strict=True)), 1 + len(self._trained)
         loss, *gradients = (sum(rest, first) for first, *rest in columns[:shared])
         gradients += [gradient for row in zip(*columns[shared:], strict=True) for gradient in row]
@@ -87,7 +87,7 @@ class CompiledLoss:
         varied = [tensor.detach() for tensor in (*self._trained.values(), *added)]
         return batch, added, [*varied, *self._fixed.values(), *batch._tensors(), _padded(frames), *targets]
 
-    def _compile(self, batch: Batch, inputs: Sequence[Tensor], varied: int) -> Kernel:
+    def _compile(self, batch: Batch, inputs: Sequence[Tensor], varied: int) -> InductorGraph:
         names, trained, fixed = [*self._trained, *self._fixed], len(self._trained), len(self._fixed)
         batch = replace(batch, _structures=(*batch._structures, batch._structures[0]))
 
@@ -108,7 +108,7 @@ class CompiledLoss:
         batch_axes = [axes or structures for axes in batch._axis_names()]
         added = [atoms, atoms, structures][: varied - trained]
         axes = [*[()] * trained, *added, *[()] * fixed, *batch_axes, structures, atoms, ()]
-        kind = ConcurrentKernel if batch.positions.device.type == "cpu" else Kernel
+        kind = ConcurrentGraph if batch.positions.device.type == "cpu" else InductorGraph
         return kind(evaluate, inputs, axes, _TOLERANCES[self.term.dtype], _MOST_OPERATIONS)
 
 

@@ -4,16 +4,16 @@ import inspect
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from mlpot.core.potential import Potential, Sum
+from mlpot.core.references import find_code
+from mlpot.core.store import load
 from mlpot.errors import InputError
-from mlpot.legacy.pair import wrap_pair
-from mlpot.legacy.site import wrap_site
-from mlpot.legacy.wrap import wrap
-from mlpot.potential import Potential, Sum
-from mlpot.references import find_code
-from mlpot.store import load
 from mlpot.training.fine_tuning import last_network
 from mlpot.training.module import PotentialModule
 from mlpot.training.presets import preset_named
+from mlpot.wrapping.pair import wrap_pair
+from mlpot.wrapping.site import wrap_site
+from mlpot.wrapping.wrap import wrap
 
 
 @dataclass

@@ -12,15 +12,15 @@ import numpy as np
 import pytorch_lightning as pl
 from ase import Atoms
 
-from mlpot.datasets.cache import Findings
-from mlpot.datasets.coverage import NO_PRESSURE
-from mlpot.datasets.labelled import Frames
-from mlpot.datasets.loading import load_atoms, load_files
-from mlpot.datasets.reading import ReadOptions, source_files
-from mlpot.datasets.samples import LazySamples, Sample, fixed_terms, naming, spread
+from mlpot.core.geometry import Structure
+from mlpot.core.potential import Potential, cutoffs_of
+from mlpot.data.cache import Findings
+from mlpot.data.coverage import NO_PRESSURE
+from mlpot.data.labelled import Frames
+from mlpot.data.loading import load_atoms, load_files
+from mlpot.data.reading import ReadOptions, source_files
 from mlpot.errors import InputError
-from mlpot.geometry import Structure
-from mlpot.potential import Potential, cutoffs_of
+from mlpot.serving.samples import LazySamples, Sample, fixed_terms, naming, spread
 from mlpot.training.loaders import OrderedLoader, TrainingLoader, without_labels
 from mlpot.training.sampler import Share, ShuffledBatches, ordered_batches
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+from mlpot.core.potential import Potential, Sum
 from mlpot.errors import InputError
 from mlpot.networks.base import Network
 from mlpot.networks.extension import with_elements
-from mlpot.potential import Potential, Sum
 from mlpot.terms.subset import innermost, with_innermost
 
 

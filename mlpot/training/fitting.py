@@ -15,12 +15,12 @@ from ase.data import chemical_symbols
 from torch import Tensor
 
 from mlpot.compiler.modes import with_autograd
+from mlpot.core.potential import Potential, Sum
 from mlpot.errors import InputError, WrapError
-from mlpot.legacy.base import WrappedFunction
-from mlpot.potential import Potential, Sum
-from mlpot.training.energy_zeros import offsets_in, with_offsets_for
 from mlpot.training.per_structure import Source, frames_of, require_potential
+from mlpot.training.reference_energies import offsets_in, with_offsets_for
 from mlpot.training.residuals import Residuals, assign
+from mlpot.wrapping.base import WrappedFunction
 
 # A direction in which the residuals change less than this, relative to the best one, is not determined.
 _RANK_TOLERANCE = 1e-7

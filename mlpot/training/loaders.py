@@ -12,8 +12,8 @@ import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader
 
-from mlpot.datasets.samples import LazySamples, Sample, Values, admitted, join_samples, searched
-from mlpot.potential import cutoffs_of
+from mlpot.core.potential import cutoffs_of
+from mlpot.serving.samples import LazySamples, Sample, Values, admitted, join_samples, searched
 from mlpot.training.sampler import ShuffledBatches
 
 

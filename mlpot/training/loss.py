@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mlpot.batch import Batch
-from mlpot.datasets.samples import Sample, Values
-from mlpot.derivatives import Derivatives
+from mlpot.core.batch import Batch
+from mlpot.core.derivatives import Derivatives
+from mlpot.serving.samples import Sample, Values
 
 
 class Objective(NamedTuple):

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from mlpot.datasets.samples import Sample, Values, as_values, sum_derivatives
-from mlpot.potential import Potential
+from mlpot.core.potential import Potential
+from mlpot.serving.samples import Sample, Values, as_values, sum_derivatives
 from mlpot.training.loss import Objective, loss_of, masked_errors, targets_of
 
 

@@ -12,24 +12,24 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from mlpot.datasets.samples import Sample, predict
+from mlpot.compiler.policy import CompileMode, require_compile_mode
+from mlpot.core.potential import Potential
 from mlpot.errors import InputError
-from mlpot.potential import Potential
-from mlpot.serving import CompileMode, require_compile_mode
+from mlpot.serving.samples import Sample, predict
 from mlpot.terms.selection import Selection
+from mlpot.training.annealing import EarlyAnnealing
 from mlpot.training.assembly import Assembly
 from mlpot.training.averaging import WeightAveraging
 from mlpot.training.checkpoints import CheckpointFile, read_checkpoint, rewind_unfinished_step
 from mlpot.training.checks import data_record, require_precision, warn_of_other_data, warn_of_short_cutoffs
-from mlpot.training.cooling import EarlyCooling
 from mlpot.training.data import StructureDataModule
-from mlpot.training.energy_zeros import refit_zeros
 from mlpot.training.fine_tuning import freeze_matching
 from mlpot.training.loss import Objective
 from mlpot.training.metrics import error_sums, metrics_of, no_errors
 from mlpot.training.optimizer import Penalty, RotatedAdam
 from mlpot.training.presets import recipe_for
 from mlpot.training.ranges import record_range
+from mlpot.training.reference_energies import refit_zeros
 from mlpot.training.runner import LossRunner
 from mlpot.training.schedule import energy_factor, rate_factor, run_progress, seconds_left
 from mlpot.training.stopping import DIVERGED, StopSignals, TrainingStopped, describe_stop
@@ -152,10 +152,14 @@ class PotentialModule(pl.LightningModule):
     def configure_callbacks(self) -> list[pl.Callback]:
         if self.trainer.state.fn != "fit":
             return []
-        self._averaging, self._signals, self._cooling = WeightAveraging(self), StopSignals(), EarlyCooling()
+        self._averaging, self._signals, self._annealing = (
+            WeightAveraging(self),
+            StopSignals(),
+            EarlyAnnealing(),
+        )
         self._checkpoint, self._model_step = CheckpointFile(), 0
         self._has_started = self._has_finished = self._has_other_data = False
-        return [self._averaging, self._signals, self._cooling, self._checkpoint]
+        return [self._averaging, self._signals, self._annealing, self._checkpoint]
 
     def configure_optimizers(self) -> RotatedAdam:
         if not any(parameter.requires_grad for parameter in self.parameters()):
@@ -175,7 +179,7 @@ class PotentialModule(pl.LightningModule):
         if self._has_other_data:
             # Errors on the old data say nothing of which weights suit the new.
             self._averaging.forget_best()
-            self._cooling.forget_best()
+            self._annealing.forget_best()
         subject = self._assembly.summary(self.potential)
         _logger.info("%s, about %.0f atoms per batch", subject, self._workload.batch_atoms)
         # A checkpoint brings back its own rate, which may be the one that diverged.
@@ -188,7 +192,7 @@ class PotentialModule(pl.LightningModule):
 
     def on_train_batch_start(self, batch: Sample, batch_idx: int) -> None:
         scheduled = run_progress(self.trainer, self._seconds_paused)
-        self._progress = self._cooling.progress(self.global_step, scheduled)
+        self._progress = self._annealing.progress(self.global_step, scheduled)
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = rate_factor(self._progress) * group.setdefault("peak_lr", group["lr"])
         if self.trainer.world_size > 1 and self.global_step % _STEPS_PER_BROADCAST == 0:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mlpot.legacy.base import WrappedFunction
+from mlpot.core.potential import Potential
 from mlpot.networks.base import Network
-from mlpot.potential import Potential
 from mlpot.terms.subset import innermost
+from mlpot.wrapping.base import WrappedFunction
 
 _MOMENTUM, _SECOND_MOMENTUM = 0.95, 0.99
 # Each step for so many parameters of one function takes an eigendecomposition of that size.

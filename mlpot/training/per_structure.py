@@ -10,14 +10,14 @@ from ase import Atoms
 from torch import Tensor
 
 from mlpot.compiler.modes import with_autograd
-from mlpot.datasets.labelled import Frame, Frames, numbered
-from mlpot.datasets.labels import labels_of, weights_of
-from mlpot.datasets.reading import read
-from mlpot.datasets.samples import LazySamples, Sample, Values, predict
+from mlpot.core.geometry import Structure
+from mlpot.core.potential import Potential, device_of
+from mlpot.data.labelled import Frame, Frames, numbered
+from mlpot.data.labels import labels_of, weights_of
+from mlpot.data.reading import read
 from mlpot.errors import InputError
 from mlpot.func.per_sample import empty_rows, gradient_row
-from mlpot.geometry import Structure
-from mlpot.potential import Potential, device_of
+from mlpot.serving.samples import LazySamples, Sample, Values, predict
 
 Source: TypeAlias = Atoms | Iterable[Atoms] | str | os.PathLike[str]
 Quantities = dict[str, Tensor]

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlpot.batch import search_batch
-from mlpot.datasets.labelled import Frame
-from mlpot.datasets.samples import naming, spread
+from mlpot.core.batch import search_batch
+from mlpot.core.geometry import Structure
+from mlpot.data.labelled import Frame
 from mlpot.errors import InputError
-from mlpot.geometry import Structure
 from mlpot.networks.base import Network
 from mlpot.networks.local import LocalNetwork
 from mlpot.networks.message_passing import MessagePassingNetwork
+from mlpot.serving.samples import naming, spread
 from mlpot.terms.subset import innermost
 
 # In Å: the cutoffs to choose among. Where bonds are long, it is a multiple of their length instead.

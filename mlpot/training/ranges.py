@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from mlpot.datasets.labelled import Frame
-from mlpot.datasets.loading import FRAMES_IN_MEMORY
-from mlpot.datasets.samples import Sample, spread
+from mlpot.core.potential import Potential
+from mlpot.data.labelled import Frame
+from mlpot.data.loading import FRAMES_IN_MEMORY
 from mlpot.networks.base import TrainingRange, featured_term, is_one_value
-from mlpot.potential import Potential
+from mlpot.serving.samples import Sample, spread
 from mlpot.training.data import StructureDataModule
 
 

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.datasets.labelled import Frames
-from mlpot.datasets.samples import LazySamples, Sample, join_samples, predict
-from mlpot.derivatives import differentiate
+from mlpot.core.derivatives import differentiate
+from mlpot.core.potential import Potential, device_of
+from mlpot.data.labelled import Frames
 from mlpot.errors import InputError
-from mlpot.potential import Potential, device_of
+from mlpot.serving.samples import LazySamples, Sample, join_samples, predict
 
 _ATOMS_PER_CHUNK = 1000
 

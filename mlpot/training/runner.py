@@ -9,11 +9,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from mlpot.datasets.samples import Sample, split_sample, sum_derivatives
+from mlpot.compiler.policy import CompileMode
+from mlpot.core.potential import Potential
 from mlpot.errors import CompileError
 from mlpot.networks.base import Network
-from mlpot.potential import Potential
-from mlpot.serving import CompileMode
+from mlpot.serving.samples import Sample, split_sample, sum_derivatives
 from mlpot.terms.subset import innermost
 from mlpot.training.compiled import CompiledLoss, Part, can_compile
 from mlpot.training.loss import Objective, loss_of, targets_of

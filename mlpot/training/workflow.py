@@ -12,12 +12,12 @@ from typing import Any
 import pytorch_lightning as pl
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from mlpot.datasets.cache import default_folder
+from mlpot.core.potential import Potential
+from mlpot.core.store import describe, serialized
+from mlpot.data.cache import default_folder
 from mlpot.errors import MLPotError
 from mlpot.files import files_named_in, require_output, write_atomically
 from mlpot.networks.base import featured_term
-from mlpot.potential import Potential
-from mlpot.store import describe, serialized
 from mlpot.training.checkpoints import DirectCheckpointIO, checkpoint_file, read_checkpoint
 from mlpot.training.data import StructureDataModule
 from mlpot.training.launching import Job

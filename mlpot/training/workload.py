@@ -5,8 +5,8 @@ from typing import NamedTuple
 import pytorch_lightning as pl
 import torch
 
-from mlpot.datasets.samples import naming, spread
-from mlpot.potential import Potential
+from mlpot.core.potential import Potential
+from mlpot.serving.samples import naming, spread
 from mlpot.terms.subset import members_of
 from mlpot.training.data import StructureDataModule
 from mlpot.training.fine_tuning import holder_of, last_network

@@ -9,13 +9,13 @@ import numpy as np
 import scipy.linalg
 import torch
 
-from mlpot.datasets.labelled import Frame
-from mlpot.datasets.samples import Sample, chunks, join_samples, spread
+from mlpot.core.potential import Potential, device_of
+from mlpot.data.labelled import Frame
 from mlpot.errors import InputError
-from mlpot.evaluation import Comparison, compare_samples
 from mlpot.networks.base import Network, featured_term
 from mlpot.networks.last_layer import Calibration
-from mlpot.potential import Potential, device_of
+from mlpot.serving.metrics import Comparison, compare_samples
+from mlpot.serving.samples import Sample, chunks, join_samples, spread
 from mlpot.training.data import StructureDataModule
 
 # Beyond the training data errors grow somewhat faster than the distance. Within a mixed set they grow more

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from ase import Atoms
 
-from mlpot.batch import Batch
-from mlpot.calculator import MLPotCalculator
+from mlpot.core.batch import Batch
 from mlpot.errors import InputError
 from mlpot.networks.basis import envelope, radial_basis
+from mlpot.serving.calculator import MLPotCalculator
 
 # An atom counts in its frame's summary with this power of its uncertainty, so that one odd site in a large
 # cell is not averaged away.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlpot.evaluation import Comparison, printable
+from mlpot.serving.metrics import Comparison, printable
 
 # What is usual is the upper quartile of the errors: wrong labels cannot move it until they are that many,
 # and unlike the median it is not set by the perfect crystals of a mixed file.

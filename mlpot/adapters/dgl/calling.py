@@ -15,9 +15,9 @@ from mlpot.adapters.dgl.library import import_dgl
 from mlpot.adapters.dgl.modes import Float64, OnStandIn, OwnGradients
 from mlpot.adapters.dgl.stand_in import Rows, StandInGraph
 from mlpot.compiler.modes import allowing_requires_grad, with_autograd
+from mlpot.compiler.weights import call_with
 from mlpot.errors import NotOneGraphError, WrapError
 from mlpot.tracer.places import place_of
-from mlpot.weights import call_with
 
 _ENERGY_KEYS = ("energy", "energies", "total_energy", "e")
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mlpot.adapters.dgl.fields import OF_EDGES, EdgeList, Quantities, numbers_of, quantity_in
 from mlpot.adapters.dgl.library import import_dgl
-from mlpot.batch import Batch
+from mlpot.core.batch import Batch
 from mlpot.errors import InputError
 
 _NDATA = {name: name for name in ("numbers", "positions", "charges", "cells")}

@@ -18,10 +18,10 @@ from torch import Tensor, nn
 from mlpot.adapters.dgl.calling import Call, Interface
 from mlpot.adapters.dgl.fields import OF_EDGES, EdgeList
 from mlpot.adapters.dgl.stand_in import Rows
-from mlpot.batch import Batch
 from mlpot.compiler.modes import with_autograd
+from mlpot.compiler.weights import weights_of
+from mlpot.core.batch import Batch
 from mlpot.errors import NotOneGraphError, WrapError
-from mlpot.weights import weights_of
 
 _TOLERANCE, _SLOPE_TOLERANCE = 1e-8, 1e-4
 # One step may straddle a kink, and another drown in rounding.

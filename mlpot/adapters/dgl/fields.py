@@ -9,7 +9,7 @@ import torch
 from ase.data import atomic_numbers, chemical_symbols
 from torch import Tensor
 
-from mlpot.batch import Batch, Components
+from mlpot.core.batch import Batch, Components
 from mlpot.errors import InputError
 
 Place = Literal["ndata", "edata", "arguments"]

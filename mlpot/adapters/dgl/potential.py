@@ -17,13 +17,13 @@ from mlpot.adapters.dgl.fields import EdgeList, Quantities, numbers_of
 from mlpot.adapters.dgl.library import import_dgl
 from mlpot.adapters.dgl.stand_in import Rows
 from mlpot.adapters.dgl.taped import Taped
-from mlpot.batch import Batch
 from mlpot.compiler.modes import with_autograd
 from mlpot.compiler.values import is_symbolic
+from mlpot.core.batch import Batch
+from mlpot.core.potential import Potential
+from mlpot.core.references import CodeReference, find_code, reference_to
+from mlpot.core.units import Units
 from mlpot.errors import InputError, NotOneGraphError, WrapError
-from mlpot.potential import Potential
-from mlpot.references import CodeReference, find_code, reference_to
-from mlpot.units import Units
 
 _NDATA, _EDATA = {"numbers": "numbers"}, {"distances": "distances", "vectors": "vectors"}
 _EAGERLY = "it runs on real DGL, because "

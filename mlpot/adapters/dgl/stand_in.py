@@ -19,7 +19,7 @@ from torch import Tensor
 from mlpot.adapters.dgl.fields import EdgeList
 from mlpot.adapters.dgl.library import import_dgl
 from mlpot.adapters.dgl.loops import from_neighbors, stored
-from mlpot.batch import Batch
+from mlpot.core.batch import Batch
 from mlpot.errors import NotOneGraphError
 
 # DGL's name for every node or edge.

@@ -16,8 +16,8 @@ def _from_pickle(pointer: dict[str, Any]) -> Any:
         keep_torch_to_its_own_blas()
 
         from mlpot.adapters.lammps.pair_style import PairStyle
-        from mlpot.placement import placed_copy
-        from mlpot.store import load
+        from mlpot.core.placement import placed_copy
+        from mlpot.core.store import load
 
         return PairStyle(placed_copy(load(model, trust_code=pointer["trust_code"]), dtype=pointer["dtype"]))
     except Exception as error:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ase.data import atomic_masses, atomic_numbers, chemical_symbols
 
-from mlpot.datasets.formats.common import errors_at, open_text
+from mlpot.data.formats.common import errors_at, open_text
 from mlpot.errors import InputError
 
 # Masses are often typed with three digits.

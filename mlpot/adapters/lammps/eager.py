@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.batch import Batch
+from mlpot.core.batch import Batch
+from mlpot.core.geometry import Structure
+from mlpot.core.neighbors import NeighborTable
+from mlpot.core.potential import Potential
 from mlpot.errors import InputError, TraceError
-from mlpot.geometry import Structure
-from mlpot.legacy.routes import RoutedFunction
-from mlpot.neighbors import NeighborTable
-from mlpot.potential import Potential
-from mlpot.stepping.given_pairs import GivenPairs
-from mlpot.stepping.recheck import Recheck
+from mlpot.kernels.external import ExternalNeighbors
+from mlpot.kernels.recheck import Recheck
+from mlpot.wrapping.routes import RoutedFunction
 
 # So that autograd's memory does not grow with the system.
 _ATOMS_AT_ONCE = 2000
@@ -27,13 +27,13 @@ class EagerRunner:
         assert term.cutoff is not None
         self._term, self._cutoff, self._recheck = term, term.cutoff, Recheck(term)
 
-    def __call__(self, pairs: GivenPairs, sample: Structure, gradients: np.ndarray) -> np.ndarray:
-        """As `GivenPairsRunner`, but the energies include any offsets, and nothing need be finite."""
+    def __call__(self, pairs: ExternalNeighbors, sample: Structure, gradients: np.ndarray) -> np.ndarray:
+        """As `ExternalRunner`, but the energies include any offsets, and nothing need be finite."""
         term, energies = self._term, np.empty(len(pairs.counts))
         for first in range(0, len(energies), _ATOMS_AT_ONCE):
             atoms = slice(first, min(first + _ATOMS_AT_ONCE, len(energies)))
             own = slice(pairs.starts[atoms.start], pairs.starts[atoms.stop])
-            part = GivenPairs(
+            part = ExternalNeighbors(
                 pairs.counts[atoms], pairs.numbers[atoms], pairs.neighbor_numbers[own], pairs.vectors[own]
             )
             energies[atoms], gradients[own] = (
@@ -44,7 +44,7 @@ class EagerRunner:
         return energies
 
     def _by_best_route(
-        self, term: RoutedFunction, pairs: GivenPairs, sample: Structure
+        self, term: RoutedFunction, pairs: ExternalNeighbors, sample: Structure
     ) -> tuple[np.ndarray, np.ndarray]:
         """Traced while that is finite and agrees with the function itself."""
         surroundings = partial(pairs.surroundings, cutoff=self._cutoff)
@@ -72,7 +72,7 @@ class EagerRunner:
 
 
 def eager_results(
-    term: Potential, energy: Callable[[Batch], Tensor], pairs: GivenPairs, sample: Structure
+    term: Potential, energy: Callable[[Batch], Tensor], pairs: ExternalNeighbors, sample: Structure
 ) -> tuple[np.ndarray, np.ndarray]:
     """(atoms,) energies, and their sum's (pairs, 3) gradient. `energy` is the term, or a route of it."""
     assert term.cutoff is not None
@@ -97,7 +97,7 @@ def eager_results(
     return energies.detach().double().numpy(), gradients
 
 
-def _inside(pairs: GivenPairs, cutoff: float) -> tuple[np.ndarray, np.ndarray]:
+def _inside(pairs: ExternalNeighbors, cutoff: float) -> tuple[np.ndarray, np.ndarray]:
     """The pairs within the cutoff, and whose they are."""
     kept = np.flatnonzero(np.square(pairs.vectors).sum(axis=1) < cutoff**2)
     return kept, np.repeat(np.arange(len(pairs.counts)), pairs.counts)[kept]

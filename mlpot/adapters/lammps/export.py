@@ -10,10 +10,10 @@ from ase.data import atomic_numbers
 from mlpot.adapters.lammps.atom_types import elements_of_types
 from mlpot.adapters.lammps.pointer import write_pointer
 from mlpot.adapters.lammps.suitability import admit, require_elements, require_local
+from mlpot.core.potential import Potential
+from mlpot.core.store import save
 from mlpot.errors import InputError
 from mlpot.files import naming_errors, publish
-from mlpot.potential import Potential
-from mlpot.store import save
 
 
 def export(

@@ -14,10 +14,10 @@ from mlpot.adapters.lammps.atom_types import require_matching_masses
 from mlpot.adapters.lammps.eager import EagerRunner
 from mlpot.adapters.lammps.host import Host, stop_other_ranks
 from mlpot.adapters.lammps.suitability import admit, require_elements, require_local
+from mlpot.core.geometry import COINCIDENT_DISTANCE, Structure
+from mlpot.core.potential import Potential
 from mlpot.errors import CompileError, InputError, MLPotError, TraceError
-from mlpot.geometry import COINCIDENT_DISTANCE, Structure
-from mlpot.potential import Potential
-from mlpot.stepping.given_pairs import GivenPairs, GivenPairsRunner
+from mlpot.kernels.external import ExternalNeighbors, ExternalRunner
 from mlpot.terms.offsets import Offsets
 
 _ATOMS_TO_NAME = 10
@@ -31,7 +31,7 @@ class _Term:
 
     def __init__(self, term: Potential) -> None:
         self.term, self._eager = term, EagerRunner(term)
-        self._kernels: GivenPairsRunner | None = None
+        self._kernels: ExternalRunner | None = None
         self._has_kernels = term._local_form is not None
 
     def admit(self, elements: np.ndarray) -> None:
@@ -39,11 +39,11 @@ class _Term:
         if (offsets := self.term._energy_offsets(elements)) is not None:
             self._offsets[elements] = offsets
 
-    def by_kernels(self, pairs: GivenPairs, threads: int, gradients: np.ndarray) -> np.ndarray | None:
+    def by_kernels(self, pairs: ExternalNeighbors, threads: int, gradients: np.ndarray) -> np.ndarray | None:
         if not self._has_kernels:
             return None
         try:
-            self._kernels = self._kernels or GivenPairsRunner(self.term)
+            self._kernels = self._kernels or ExternalRunner(self.term)
             energies = self._kernels(pairs, self._sample, threads, gradients)
         except (CompileError, TraceError) as error:
             warnings.warn(f"{self.term._label} stays in eager mode: {error}", stacklevel=2)
@@ -51,7 +51,7 @@ class _Term:
             return None
         return None if energies is None else energies + self._offsets[pairs.numbers]
 
-    def eagerly(self, pairs: GivenPairs, gradients: np.ndarray) -> np.ndarray:
+    def eagerly(self, pairs: ExternalNeighbors, gradients: np.ndarray) -> np.ndarray:
         return self._eager(pairs, self._sample, gradients)
 
 
@@ -144,7 +144,7 @@ class PairStyle:
                 term.admit(elements)
             self._admitted |= present
 
-    def _eagerly(self, term: _Term, pairs: GivenPairs, gradients: np.ndarray, data: Any) -> np.ndarray:
+    def _eagerly(self, term: _Term, pairs: ExternalNeighbors, gradients: np.ndarray, data: Any) -> np.ndarray:
         coincident = np.flatnonzero(np.square(pairs.vectors).sum(axis=1) < COINCIDENT_DISTANCE**2)
         if len(coincident):
             both = [data.pair_i[coincident[0]], data.pair_j[coincident[0]]]
@@ -165,13 +165,13 @@ class PairStyle:
         return f"the atoms with IDs {sorted(self._host.atom_ids([int(index) for index in indices]))}"
 
 
-def _pairs_of(data: Any) -> GivenPairs:
+def _pairs_of(data: Any) -> ExternalNeighbors:
     """Views of LAMMPS's own arrays. If it was asked to list the ghosts' neighbors too, those come last."""
     counts, numbers = data.numneighs[: data.nlistatoms], data.ielems[: data.nlistatoms]
     total = data.npairs if data.natomneigh == data.nlistatoms else counts.sum()
     if not total:
-        return GivenPairs(counts, numbers, np.empty(0, np.intc), np.empty((0, 3)))
-    return GivenPairs(counts, numbers, data.jelems[:total], data.rij[:total])
+        return ExternalNeighbors(counts, numbers, np.empty(0, np.intc), np.empty((0, 3)))
+    return ExternalNeighbors(counts, numbers, data.jelems[:total], data.rij[:total])
 
 
 @contextmanager

@@ -7,15 +7,15 @@ import torch
 from ase import Atoms
 
 from mlpot.adapters.lammps.eager import eager_results
-from mlpot.batch import bare_batch, pair_vectors, search_batch
+from mlpot.core.batch import bare_batch, pair_vectors, search_batch
+from mlpot.core.geometry import Structure
+from mlpot.core.placement import placed_copy
+from mlpot.core.potential import Potential
 from mlpot.errors import InputError, WrapError
-from mlpot.geometry import Structure
-from mlpot.legacy.lifting import WrappedPairSum
-from mlpot.placement import placed_copy
-from mlpot.potential import Potential
-from mlpot.stepping.given_pairs import GivenPairs
+from mlpot.kernels.external import ExternalNeighbors
 from mlpot.terms.offsets import Offsets
 from mlpot.terms.subset import Subset
+from mlpot.wrapping.lifting import WrappedPairSum
 
 _OTHER_ROUTE = "Run it with `mlpot md`, or through i-PI's sockets as docs/other-engines.md shows"
 # In Å, for clusters as dense as molecules and as metals.
@@ -103,7 +103,7 @@ def _require_same_from_pairs(term: Potential, cluster: Structure) -> None:
     with torch.no_grad():
         expected = term(batch).numpy()
     try:
-        pairs = GivenPairs(counts, numbers, neighbor_numbers, vectors)
+        pairs = ExternalNeighbors(counts, numbers, neighbor_numbers, vectors)
         found = eager_results(term, term, pairs, cluster)[0]
     except InputError as error:
         raise _refusal(term, str(error)) from error

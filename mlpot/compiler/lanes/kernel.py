@@ -33,13 +33,15 @@ def header(real: type) -> str:
 class Recording(NamedTuple):
     source: Source
     inputs: list[np.ndarray]
-    outputs: list[np.ndarray]  # the value, its gradient by the first input, and the companion if there is one
+    outputs: list[
+        np.ndarray
+    ]  # the value, its gradient by the first input, and the auxiliary output if there is one
 
 
 def record(
     function: Callable[..., Tensor | tuple[Tensor, Tensor]], inputs: Sequence[Tensor], wants_guards: bool
 ) -> Recording:
-    """`function(*inputs)` gives one number, or that and a companion: a second, which is not differentiated.
+    """`function(*inputs)` gives one number, or that and an auxiliary one, which is not differentiated.
 
     All inputs are floats of one dtype.
     """
@@ -49,7 +51,7 @@ def record(
         try:
             with Recorder(leaves, wants_guards) as recorder:
                 result = function(first, *others)
-                value, *companion = (x.sum() for x in (result if isinstance(result, tuple) else [result]))
+                value, *auxiliary = (x.sum() for x in (result if isinstance(result, tuple) else [result]))
                 gradient = (
                     torch.autograd.grad(value, first, materialize_grads=True)[0]
                     if value.requires_grad
@@ -59,12 +61,12 @@ def record(
             raise
         except (MLPotError, RuntimeError, IndexError) as error:
             raise NotOneGraphError(str(error).partition("\n")[0]) from error
-        outputs = [output.detach() for output in (value, gradient, *companion)]
+        outputs = [output.detach() for output in (value, gradient, *auxiliary)]
         source = write_source(recorder.finish(outputs))
     return Recording(source, [x.numpy() for x in inputs], [x.numpy() for x in outputs])
 
 
-class LaneKernel:
+class Kernel:
     """Holds what a call of the built function takes besides its inputs and outputs.
 
     Args:
@@ -83,7 +85,7 @@ class LaneKernel:
         self.tables = np.array([*(table.ctypes.data for table in self._tables), 0], np.uintp)
         self.address = ctypes.cast(self._library.kernel, ctypes.c_void_p).value
         self._real, self._shapes = real, [output.shape for output in recording.outputs]
-        self.has_companion = len(recording.outputs) > 2
+        self.has_auxiliary = len(recording.outputs) > 2
         self.require_same([x[None] for x in recording.inputs], [x[None] for x in recording.outputs])
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

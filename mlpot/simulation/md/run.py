@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
+from mlpot.core.placement import dtype_name
+from mlpot.core.potential import Potential
 from mlpot.errors import InputError, MLPotError
 from mlpot.networks.base import TrainingRange, training_range
-from mlpot.placement import dtype_name
-from mlpot.potential import Potential
 from mlpot.simulation.md import ensembles, report
 from mlpot.simulation.md.checkpoint import Checkpoint, fingerprint, write_checkpoint
 from mlpot.simulation.md.observer import Observer, TooUncertain

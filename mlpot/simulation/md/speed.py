@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from mlpot.calculator import MLPotCalculator
+from mlpot.serving.calculator import MLPotCalculator
 from mlpot.simulation.md.report import ns_per_day
 
 # No build is as quick, so after a quicker step there is no need to look for one.
@@ -13,7 +13,7 @@ _QUICKER_THAN_A_BUILD = 5e-4
 def _built(calculator: MLPotCalculator) -> list[tuple[int, list[Any]]]:
     """For each term, how many graphs or libraries it has, and its kernel for each count of neighbors."""
     return [
-        (runner.compilations, [*runner.local.stepper.kernels.values()] if runner.local else [])
+        (runner.compilations, [*runner.local.force_loop.kernels.values()] if runner.local else [])
         for runner in calculator._runners
     ]
 

@@ -13,8 +13,8 @@ from ase.data.vdw_alvarez import vdw_radii
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from mlpot.geometry import Folded, Structure, widest_vacuum
-from mlpot.neighbors import MAXIMUM_NEIGHBORS
+from mlpot.core.geometry import Folded, Structure, widest_vacuum
+from mlpot.core.neighbors import MAXIMUM_NEIGHBORS
 from mlpot.networks.base import TrainingRange
 
 GRAMS_PER_CM3 = 1e27 / units.kg

@@ -1,4 +1,4 @@
-"""The operations that the tracer knows. `tests/test_operations.py` compares each with the real one.
+"""The operations that the tracer knows. `tests/tracer/test_operations.py` compares each with the real one.
 
 An entry has the library's argument names, and leaves out the options that it lacks or raises
 `NotImplementedError` for them. Such a call then takes the next way, as one with no entry does: the

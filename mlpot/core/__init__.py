@@ -1,0 +1,1 @@
+"""Structures, neighbors, potentials, their first derivatives and their files."""

@@ -1,0 +1,264 @@
+"""The model file: safetensors, with a versioned JSON description in its header."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+
+import mlpot
+from mlpot.core.placement import DTYPES, dtype_name
+from mlpot.core.potential import Potential, Sum
+from mlpot.core.references import CodeReference, reference_to, warn_if_unguarded_script
+from mlpot.errors import InputError, MLPotError
+from mlpot.files import write_atomically
+
+# The highest that is read. Only a file that holds source needs version 2, and all others are written as 1.
+FORMAT_VERSION = 2
+
+# The only classes that a file can ask for without `trust_code`. The names on the left are part of the
+# format, so the classes can move.
+_REGISTERED = {
+    "coulomb": "mlpot.terms.coulomb:Coulomb",
+    "dgl": "mlpot.adapters.dgl.potential:DGLPotential",
+    "dispersion": "mlpot.terms.dispersion:Dispersion",
+    "embedded_local_network": "mlpot.networks.embedded:EmbeddedLocalNetwork",
+    "embedded_message_passing_network": "mlpot.networks.embedded:EmbeddedMessagePassingNetwork",
+    "local_network": "mlpot.networks.local:LocalNetwork",
+    "message_passing_network": "mlpot.networks.message_passing:MessagePassingNetwork",
+    "offsets": "mlpot.terms.offsets:Offsets",
+    "subset": "mlpot.terms.subset:Subset",
+    "wrapped_pair": "mlpot.wrapping.pair:WrappedPair",
+    "wrapped_pair_sum": "mlpot.wrapping.lifting:WrappedPairSum",
+    "wrapped_site": "mlpot.wrapping.site:WrappedSite",
+    "wrapped_structure": "mlpot.wrapping.structure:WrappedStructure",
+}
+
+
+def save(potential: Potential, path: str | os.PathLike[str]) -> None:
+    """Write a potential to one file, atomically. Code is stored by name, or a notebook's as source."""
+    write_atomically(path, serialized(potential, path))
+
+
+def serialized(potential: Potential, path: str | os.PathLike[str]) -> bytes:
+    """The content of a model file at `path`, relative to which it names the files of its code."""
+    description = describe(potential, Path(path).resolve().parent)
+    tensors = {
+        f"{index}.{name}": tensor.detach().cpu().contiguous().clone()
+        for index, term in enumerate(potential.terms)
+        for name, tensor in term.state_dict().items()
+    }
+    _require_no_nan(tensors, f"{path} was not written")
+    description["sha256"] = _checksum(description, tensors)
+    return safetensors.torch.save(tensors, metadata={"mlpot": json.dumps(description)})
+
+
+def load(path: str | os.PathLike[str], *, trust_code: bool = False) -> Potential:
+    """Read a saved potential, onto the CPU.
+
+    Args:
+        path: A file written by `save` or `mlpot fit`.
+        trust_code: Allow running the Python code that the file names or holds. Without it, no code is run,
+            and a file that has any is refused.
+    """
+    file = Path(path)
+    if not file.is_file():
+        raise InputError(f"cannot find the model file {file}")
+    try:
+        # Read rather than mapped, so that replacing the file cannot change a running model.
+        tensors = safetensors.torch.load(file.read_bytes())
+        with safetensors.safe_open(file, framework="pt") as stored:
+            description = json.loads((stored.metadata() or {})["mlpot"])
+    except (safetensors.SafetensorError, KeyError, ValueError, RecursionError) as error:
+        raise InputError(f"{file} is not an mlpot model, or is damaged ({error})") from error
+    try:
+        with torch.inference_mode(False):
+            _require_known_version(description)
+            if description["sha256"] != _checksum(description, tensors):
+                raise InputError("it is damaged: its settings and weights do not match their checksum")
+            _require_no_nan(tensors, "it cannot be used")
+            potential = rebuild(description, file.resolve().parent, trust_code=trust_code)
+            for index, term in enumerate(potential.terms):
+                prefix = f"{index}."
+                _restore(
+                    term, {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+                )
+    except MLPotError as error:
+        raise InputError(f"{file}: {error}") from error
+    except (LookupError, TypeError, ValueError, RuntimeError, AttributeError) as error:
+        reason = " ".join(str(error).split())
+        raise InputError(
+            f"{file} is damaged, or does not fit its code ({type(error).__name__}: {reason})"
+        ) from error
+    return potential
+
+
+def describe(potential: Potential, folder: Path) -> dict[str, Any]:
+    """All but the weights, as JSON for a file in `folder`. Raises if the potential cannot be saved."""
+    if not isinstance(potential, Potential):
+        raise InputError(f"only a Potential can be saved, not a {type(potential).__name__}")
+    terms = [_describe_term(term, folder) for term in potential.terms]
+    version = 2 if any("source" in (entry["code"] or ()) for entry in _with_nested(terms)) else 1
+    return {"format_version": version, "written_by": mlpot.__version__, "terms": terms}
+
+
+def _require_known_version(description: dict[str, Any]) -> None:
+    if description["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"it has format version {description['format_version']}, and this mlpot reads up to "
+            f"{FORMAT_VERSION}: upgrade mlpot"
+        )
+
+
+def rebuild(description: dict[str, Any], folder: Path, *, trust_code: bool) -> Potential:
+    """The potential that `describe` described, with untrained weights."""
+    entries = description["terms"]
+    named = [entry["code"] for entry in _with_nested(entries) if entry["code"]]
+    if named and not trust_code:
+        references = dict.fromkeys(str(CodeReference.from_json(code, folder)) for code in named)
+        raise InputError(
+            f"loading it would import and run {', '.join(references)}. "
+            "If you trust that code, pass trust_code=True, or --trust-code to a command."
+        )
+    # A constructor may draw initial weights, and loading should not move the caller's random stream.
+    with torch.random.fork_rng(devices=[]):
+        return _rebuild_sum(entries, folder)
+
+
+def _with_nested(entries: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """`entries`, and the terms anywhere among their arguments."""
+
+    def within(value: Any) -> Iterator[dict[str, Any]]:
+        if isinstance(value, dict):
+            yield from _with_nested(value.get("potential", []))
+            value = [inner for tag, inner in value.items() if tag != "potential"]
+        for item in value if isinstance(value, list) else ():
+            yield from within(item)
+
+    for entry in entries:
+        yield entry
+        yield from within([entry["arguments"], *entry["keywords"].values()])
+
+
+def _describe_term(term: Potential, folder: Path) -> dict[str, Any]:
+    home = f"{type(term).__module__}:{type(term).__qualname__}"
+    kind = next((name for name, registered in _REGISTERED.items() if registered == home), "custom")
+    arguments, keywords = term._constructor_call
+    reference = reference_to(type(term)) if kind == "custom" else term._function_reference
+    if reference is None and (kind == "custom" or term._wraps_function):
+        raise InputError(
+            f"{term._label} cannot be saved, because no other process could import it. A lambda, a closure "
+            "or an object made on the spot has no importable name: define it at the top of a .py file. "
+            "For an ASE calculator, wrap its class, with the constructor's arguments as params."
+        )
+    if reference is not None:
+        warn_if_unguarded_script(reference)
+
+    def nested(inner: Potential) -> list[dict[str, Any]]:
+        # Its weights are stored among those of the term that holds it.
+        if any(each.state_dict() and each not in set(term.modules()) for each in inner.terms):
+            raise InputError(
+                f"{term._label} cannot be saved: it must keep the potential that it was given as a submodule"
+            )
+        return [_describe_term(each, folder) for each in inner.terms]
+
+    record = getattr(term, "_training_record", None)
+    return ({"training_range": record} if record else {}) | {
+        "kind": kind,
+        "code": reference and reference.to_json(folder),
+        "arguments": _encode(list(arguments), term._label, nested),
+        "keywords": {
+            name: _encode(value, f"{name} of {term._label}", nested) for name, value in keywords.items()
+        },
+        "dtype": dtype_name(term.dtype),
+    }
+
+
+def _rebuild_sum(entries: list[dict[str, Any]], folder: Path) -> Potential:
+    terms = [_rebuild_term(entry, folder) for entry in entries]
+    return terms[0] if len(terms) < 2 else Sum(terms)
+
+
+def _rebuild_term(entry: dict[str, Any], folder: Path) -> Potential:
+    reference = CodeReference.from_json(entry["code"], folder) if entry["code"] else None
+    first = []
+    if entry["kind"] == "custom" and reference is not None:
+        constructor = reference.resolve()
+    elif entry["kind"] in _REGISTERED:
+        module, name = _REGISTERED[entry["kind"]].split(":")
+        constructor = getattr(import_module(module), name)
+        if constructor._wraps_function:
+            # The reference alone takes this place, so that no text in the file can pose as code.
+            first = [reference]
+    else:
+        raise InputError(f"it holds a term of kind {entry['kind']!r}, which this mlpot lacks: upgrade mlpot")
+    keywords = {name: _decode(value, folder) for name, value in entry["keywords"].items()}
+    term: Potential = constructor(*first, *_decode(entry["arguments"], folder), **keywords)
+    if "training_range" in entry:
+        term._training_record = entry["training_range"]
+    return term if term.dtype == DTYPES[entry["dtype"]] else term.to(DTYPES[entry["dtype"]])
+
+
+def _checksum(description: dict[str, Any], tensors: dict[str, torch.Tensor]) -> str:
+    layout = [[name, str(tensor.dtype), list(tensor.shape)] for name, tensor in sorted(tensors.items())]
+    digest = hashlib.sha256(json.dumps([description["terms"], layout]).encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _require_no_nan(tensors: dict[str, torch.Tensor], consequence: str) -> None:
+    for name, tensor in tensors.items():
+        if tensor.isnan().any():
+            raise InputError(f"the weights {name} hold NaN, so {consequence}")
+
+
+def _restore(term: Potential, tensors: dict[str, torch.Tensor]) -> None:
+    # A part may have been given another precision than its term, and loading would round to the term's.
+    for name, own in term.state_dict(keep_vars=True).items():
+        if name in tensors and own.is_floating_point() and tensors[name].is_floating_point():
+            own.data = own.data.to(tensors[name].dtype)
+    term.load_state_dict(tensors)
+
+
+def _encode(value: Any, place: str, nested: Callable[[Potential], Any]) -> Any:
+    """JSON that keeps arrays, tuples, potentials and a dictionary's keys as they were."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list):
+        return [_encode(item, place, nested) for item in value]
+    if isinstance(value, tuple):
+        return {"tuple": _encode(list(value), place, nested)}
+    if isinstance(value, dict):
+        return {"dict": [_encode(list(item), place, nested) for item in value.items()]}
+    if isinstance(value, Potential):
+        return {"potential": nested(value)}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return {"array": value.tolist(), "dtype": value.dtype.name}
+    raise InputError(
+        f"cannot save the {type(value).__name__} given to {place}: arguments must be numbers, text, NumPy "
+        "arrays, potentials, or lists and dictionaries of those"
+    )
+
+
+def _decode(value: Any, folder: Path) -> Any:
+    if isinstance(value, list):
+        return [_decode(item, folder) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "tuple" in value:
+        return tuple(_decode(value["tuple"], folder))
+    if "dict" in value:
+        return dict(_decode(value["dict"], folder))
+    if "potential" in value:
+        return _rebuild_sum(value["potential"], folder)
+    return np.array(value["array"], dtype=value["dtype"])

@@ -1,0 +1,95 @@
+"""Labelled frames as NumPy arrays, whether they are held in memory or on disk."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from ase import Atoms
+
+from mlpot.core.geometry import Structure
+from mlpot.data.labels import labels_of, weights_of
+from mlpot.errors import InputError
+
+
+class Frame(NamedTuple):
+    """All that training needs of one structure."""
+
+    structure: Structure
+    labels: dict[str, np.ndarray]  # those it has of energy () eV, forces (atoms, 3) eV/Å, stress (6,) eV/Å³
+    weights: tuple[float, float, float]  # of energy, forces and stress in the loss
+    place: str  # the words that say where it came from
+
+
+def labelled(placed: Iterable[tuple[Atoms, str]], source: str) -> Iterator[Frame]:
+    """Each of `placed` as a frame. Between them they must have something to learn from or compare with."""
+    keys: set[str] = set()
+    found = False
+    for atoms, place in placed:
+        try:
+            frame = Frame(Structure.from_atoms(atoms), labels_of(atoms), weights_of(atoms), place)
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from error
+        found = found or "energy" in frame.labels or "forces" in frame.labels
+        if not found:
+            keys.update(atoms.info, atoms.arrays)
+        yield frame
+    if not found:
+        raise InputError(
+            f"{source} has no energies or forces. Its keys are {', '.join(sorted(keys))}; the energy_key and "
+            "forces_key options choose among them."
+        )
+
+
+def numbered(atoms: Iterable[Atoms], source: str) -> Iterator[tuple[Atoms, str]]:
+    return ((each, f"{source}, frame {index}") for index, each in enumerate(atoms))
+
+
+@dataclass(frozen=True, eq=False)
+class Frames(Sequence[Frame]):
+    """Some of the frames of a list or a cache, at a cost of twelve bytes each."""
+
+    store: Sequence[Frame]
+    indices: np.ndarray  # (frames,) into `store`
+    sizes: np.ndarray  # (frames,) atoms in each
+    elements: list[int]  # the atomic numbers in all of `store`, in order
+
+    @classmethod
+    def held(cls, frames: Iterable[Frame]) -> "Frames":
+        """All of `frames`, in memory."""
+        store = list(frames)
+        sizes = np.array([len(frame.structure.numbers) for frame in store], np.int32)
+        elements = sorted({number for frame in store for number in frame.structure.elements})
+        return cls(store, np.arange(len(store)), sizes, elements)
+
+    @classmethod
+    def numbered(cls, atoms: Iterable[Atoms], source: str) -> "Frames":
+        return cls.held(labelled(numbered(atoms, source), source))
+
+    @property
+    def in_memory(self) -> bool:
+        return isinstance(self.store, list)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.subset(index) if isinstance(index, slice) else self.store[self.indices[index]]
+
+    def subset(self, chosen: np.ndarray | slice) -> "Frames":
+        return Frames(self.store, self.indices[chosen], self.sizes[chosen], self.elements)
+
+    def split(self, count: int, seed: int) -> tuple["Frames", "Frames"]:
+        """The frames to train on, and up to `count` others chosen at random."""
+        held_out = np.zeros(len(self), bool)
+        seen: set[int] = set()
+        for index in np.random.default_rng(seed).permutation(len(self)):
+            if count == 0:
+                break
+            # Training keeps isolated atoms and one frame of every element, or the model could not know them.
+            elements = self[index].structure.elements if len(seen) < len(self.elements) else []
+            if seen.issuperset(elements) and self.sizes[index] > 1:
+                held_out[index] = True
+                count -= 1
+            seen.update(elements)
+        return self.subset(~held_out), self.subset(held_out)

@@ -1,0 +1,221 @@
+"""A local term's Hessian as one small block for each site or pair, by the vectors to its neighbors.
+
+Moving one neighbor of every site at once gives a column of every block, so the cost is that of a few
+hundred force calls at any size.
+"""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlpot.compiler.lanes.kernel import REFERENCE_COUNTS, Kernel, Recording, record
+from mlpot.core.batch import Batch
+from mlpot.core.potential import AtomEnvironment, Potential
+from mlpot.errors import NotOneGraphError
+from mlpot.hessians.memory import Built
+from mlpot.hessians.smoothness import is_contradicted, is_smooth
+
+_ENTRIES_AT_ONCE = 200_000
+
+
+class Group(NamedTuple):
+    """Sites with one count of neighbors. A pair is a site with one."""
+
+    centers: np.ndarray  # (sites,)
+    neighbors: np.ndarray  # (sites, count)
+    vectors: np.ndarray  # (sites, count, 3) Å
+
+    def part(self, rows: slice | np.ndarray) -> "Group":
+        return Group(*(values[rows] for values in self))
+
+
+# From (sites, count, 3) directions: each energy's slope along its own, and its Hessian times that.
+Multiply = Callable[[Group, np.ndarray], list[np.ndarray]]
+
+
+class LocalCurvature:
+    """Raises `NotOneGraphError` for a term or a geometry that needs the general route."""
+
+    def __init__(self, term: Potential, batch: Batch, built: Built, may_build: bool) -> None:
+        self._term, self._built, self._may_build = term, built, may_build
+        self._numbers, self._charges = batch.numbers.numpy(), batch.charges.numpy()
+        self._real = np.float64 if term.dtype == torch.float64 else np.float32
+        elements = batch._structures[0].elements
+        # One element's number is built into the kernels, which turns every table into a constant.
+        self._only = elements[0] if len(elements) == 1 or "numbers" not in term._local_facts else None
+        pairs = term._local_form == "pairs"
+        self._threads = 1 if pairs else torch.get_num_threads()
+        self._groups: list[tuple[Group, Multiply]] = [
+            (group, self._multiply_pairs if pairs else partial(self._multiply_sites, self._kernel(group)))
+            for group in _groups(batch, term)
+        ]
+        if not is_smooth(term):
+            for group, multiply in self._groups:
+                self._verify(group, multiply)
+                for site in () if pairs else self._unlike_sites(group):
+                    self._require_own_slope(group.part(slice(site, site + 1)), multiply)
+
+    def products(self, directions: np.ndarray) -> np.ndarray:
+        """The Hessian times each of (directions, atoms, 3)."""
+        results = torch.zeros(directions.shape, dtype=torch.float64)
+        for group, multiply in self._groups:
+            centers, neighbors = torch.from_numpy(group.centers), torch.from_numpy(group.neighbors).flatten()
+            for direction, result in zip(directions, results, strict=True):
+                changes = direction[group.neighbors] - direction[group.centers, None]
+                products = torch.from_numpy(_finite(multiply(group, changes)[1])).double()
+                result.index_add_(0, neighbors, products.flatten(0, 1))
+                result.index_add_(0, centers, products.sum(1), alpha=-1)
+        return results.numpy()
+
+    def blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Some sites' atoms, (sites, members), with their blocks, (sites, members, members, 3, 3)."""
+        jobs = (
+            partial(_blocks, group.part(slice(start, start + step)), multiply)
+            for group, multiply in self._groups
+            for step in [max(1, _ENTRIES_AT_ONCE // group.vectors[0].size ** 2)]
+            for start in range(0, len(group.centers), step)
+        )
+        if self._threads == 1:
+            yield from (job() for job in jobs)
+            return
+        with ThreadPoolExecutor(self._threads) as pool:
+            # A few at a time, so that finished blocks do not pile up.
+            while some := list(islice(jobs, 8 * self._threads)):
+                yield from pool.map(lambda job: job(), some)
+
+    def _multiply_pairs(self, group: Group, directions: np.ndarray) -> list[np.ndarray]:
+        ends = group.centers, group.neighbors[:, 0]
+        numbers = [torch.from_numpy(self._numbers[end]) for end in ends]
+        charges = self._tensors(*(self._charges[end] for end in ends))
+        vectors, along = self._tensors(group.vectors, directions)
+        with torch.enable_grad():
+            distances = vectors.requires_grad_()[:, 0].norm(dim=1)
+            energy = self._term._local_energy(distances, *numbers, *charges)
+            slopes = (_gradient(energy, vectors) * along).sum((1, 2))
+            return [slopes.detach().numpy(), _gradient(slopes, vectors).detach().numpy()]
+
+    def _multiply_sites(self, kernel: Kernel, group: Group, directions: np.ndarray) -> list[np.ndarray]:
+        numbers = self._numbers[group.centers], self._numbers[group.neighbors]
+        return kernel([group.vectors, directions, *numbers])
+
+    def _slope(self, vectors: Tensor, direction: Tensor, *numbers: Tensor) -> Tensor:
+        """Of one site. A kernel also gives its gradient, which is the Hessian times the direction."""
+        whole = [x.long() if self._only is None else torch.full(x.shape, self._only) for x in numbers]
+        energy = self._term._local_energy(vectors, *whole)
+        return _gradient(energy[0] if isinstance(energy, tuple) else energy, vectors) * direction
+
+    def _kernel(self, group: Group) -> Kernel:
+        key, built = (self._only, group.neighbors.shape[1]), self._built
+        if key not in built.site_kernels:
+            random, vectors = np.random.default_rng(0), group.vectors[0]
+
+            def recording(vectors: np.ndarray) -> Recording:
+                numbers = self._numbers[group.centers[0]], self._numbers[group.neighbors[0]]
+                inputs = (
+                    vectors,
+                    random.normal(size=vectors.shape),
+                    numbers[0],
+                    np.resize(numbers[1], len(vectors)),
+                )
+                return record(self._slope, self._tensors(*inputs), wants_guards=True)
+
+            if self._only not in built.site_references:
+                radius = np.linalg.norm(vectors, axis=1).max()
+                made_up = [random.normal(size=(count, 3)) for count in REFERENCE_COUNTS]
+                built.site_references[self._only] = [
+                    recording(radius * each / np.linalg.norm(each, axis=1, keepdims=True)).source
+                    for each in made_up
+                ]
+            # Shaken, since a wrong kernel might get a perfect crystal right.
+            shaken = recording(0.99 * vectors + random.normal(0, 0.01, vectors.shape))
+            built.site_kernels[key] = Kernel(shaken, built.site_references[self._only], self._may_build)
+        return built.site_kernels[key]
+
+    def _verify(self, group: Group, multiply: Multiply) -> None:
+        along, across = np.random.default_rng(0).uniform(-1, 1, (2, *group.vectors.shape))
+
+        def slopes_at(step: float) -> np.ndarray:
+            return multiply(group._replace(vectors=group.vectors + step * along), across)[0]
+
+        products = multiply(group, along)[1]
+        sizes = np.sqrt((products**2).sum((1, 2)))
+        if is_contradicted((products * across).sum((1, 2)), sizes, slopes_at, self._term.dtype):
+            raise NotOneGraphError("its second derivative is not that of its forces")
+
+    def _unlike_sites(self, group: Group) -> set[int]:
+        """The one with the shortest bond, and one for each pair of elements."""
+        pairs = 256 * self._numbers[group.centers, None] + self._numbers[group.neighbors]
+        shortest = np.square(group.vectors).sum(2).argmin()
+        return {int(k) // pairs.shape[1] for k in (shortest, *np.unique(pairs, return_index=True)[1])}
+
+    def _require_own_slope(self, group: Group, multiply: Multiply) -> None:
+        """Of one site. Its kernel was compared on another, and has built in what the function read then."""
+        center, others, numbers, charges = group.centers[0], group.neighbors[0], self._numbers, self._charges
+        atom = AtomEnvironment(
+            group.vectors[0], int(numbers[center]), numbers[others], charges[center], charges[others]
+        )
+        along = np.random.default_rng(0).uniform(-1, 1, atom.vectors.shape)
+
+        def energy_at(step: float) -> np.ndarray:
+            return np.array(
+                [self._term._reference_energy(atom._replace(vectors=atom.vectors + step * along))]
+            )
+
+        # Off the geometry itself, where the slope may be zero whatever the function.
+        atom = atom._replace(vectors=0.99 * atom.vectors)
+        slope = multiply(group._replace(vectors=atom.vectors[None]), along[None])[0]
+        if is_contradicted(slope, np.abs(slope), energy_at, self._term.dtype):
+            self._term._after_comparison(False)
+            raise NotOneGraphError("its kernel does not agree with it")
+
+    def _tensors(self, *arrays: np.ndarray) -> list[Tensor]:
+        return [torch.from_numpy(np.array(array, self._real)) for array in arrays]
+
+
+def _groups(batch: Batch, term: Potential) -> Iterator[Group]:
+    assert term.cutoff is not None
+    found = batch.neighborhood(term.cutoff)
+    mask, indices, vectors = found.mask.numpy(), found.indices.numpy(), found.vectors.numpy()
+    if term._local_form == "pairs":
+        mirrors = indices * mask.shape[1] + batch._table(term.cutoff).mirrors.numpy()
+        once = mask & (np.arange(mask.size).reshape(mask.shape) < mirrors)
+        if once.any():
+            yield Group(once.nonzero()[0], indices[once][:, None], vectors[once][:, None])
+        return
+    counts = mask.sum(axis=1)
+    for count in np.unique(counts[counts > 0]):
+        chosen = mask & (counts == count)[:, None]
+        centers = np.flatnonzero(counts == count)
+        yield Group(centers, indices[chosen].reshape(-1, count), vectors[chosen].reshape(-1, count, 3))
+
+
+def _blocks(group: Group, multiply: Multiply) -> tuple[np.ndarray, np.ndarray]:
+    sites, count = group.neighbors.shape
+    units = np.tile(np.eye(3 * count, dtype=np.float32), (sites, 1)).reshape(-1, count, 3)
+    columns = _finite(multiply(group.part(np.repeat(np.arange(sites), 3 * count)), units)[1])
+    columns = columns.reshape(sites, 3 * count, 3 * count)
+    columns = (columns + columns.mT) / 2
+    blocks = np.empty((sites, count + 1, count + 1, 3, 3))
+    blocks[:, 1:, 1:] = columns.reshape(sites, count, 3, count, 3).transpose(0, 1, 3, 2, 4)
+    # Moving the center shortens every vector by as much.
+    blocks[:, 0, 1:] = -blocks[:, 1:, 1:].sum(1)
+    blocks[:, :, 0] = -np.einsum("sijab->siab", blocks[:, :, 1:])
+    return np.column_stack([group.centers, group.neighbors]), blocks
+
+
+def _gradient(values: Tensor, by: Tensor) -> Tensor:
+    if not values.requires_grad:
+        return torch.zeros_like(by)
+    return torch.autograd.grad(values.sum(), by, create_graph=True, materialize_grads=True)[0]
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise NotOneGraphError("its second derivative is not finite")
+    return values

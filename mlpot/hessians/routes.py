@@ -1,0 +1,107 @@
+"""Choosing, for each term, how its second derivatives are found."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from ase import Atoms
+
+from mlpot.compiler.cache import NotCachedError
+from mlpot.compiler.policy import CompileMode, require_compile_mode
+from mlpot.core.batch import Batch, search_batch
+from mlpot.core.geometry import Structure
+from mlpot.core.potential import Potential, cutoffs_of, device_of
+from mlpot.errors import CompileError, InputError, NotOneGraphError, TraceError
+from mlpot.hessians.assembly import Assembly
+from mlpot.hessians.blocks import LocalCurvature
+from mlpot.hessians.memory import built_for
+from mlpot.hessians.products import GeneralCurvature
+
+Result = TypeVar("Result")
+
+# From this size, a whole Hessian takes about as long eagerly as building a site kernel does.
+_ATOMS_TO_COMPILE = 100
+
+
+@contextmanager
+def terms_at(potential: Potential, atoms: Atoms, mode: CompileMode) -> Iterator[list["TermCurvature"]]:
+    """Within it, the potential is in evaluation mode, and torch is in a state that can differentiate."""
+    if not isinstance(potential, Potential):
+        raise InputError(
+            f"expected a Potential, not a {type(potential).__name__}. A NumPy function becomes one "
+            "through mlpot.wrap, and a saved model through mlpot.load."
+        )
+    require_compile_mode(mode)
+    training = [module for module in potential.modules() if module.training]
+    try:
+        potential.eval()
+        with torch.inference_mode(False), torch.no_grad():
+            batch = search_batch(Structure.from_atoms(atoms), cutoffs_of(potential)).to(device_of(potential))
+            yield [TermCurvature(term, batch._narrowed(term.cutoff), mode) for term in potential.terms]
+    finally:
+        for module in training:
+            module.training = True
+
+
+class TermCurvature:
+    """One term at one structure."""
+
+    def __init__(self, term: Potential, batch: Batch, mode: CompileMode) -> None:
+        self.term, self._batch, self._mode, self._atoms = term, batch, mode, len(batch.numbers)
+
+    def assembled(self, assembly: Assembly) -> Any:
+        def by_rows(general: GeneralCurvature) -> Any:
+            size, step = 3 * self._atoms, general.chunk_size
+            units = (np.eye(min(step, size - start), size + 6, start) for start in range(0, size, step))
+            return assembly.from_rows((rows[:, :-6] for rows in general.products(units)), self._atoms)
+
+        return self._by_best_route(lambda local: assembly.from_blocks(local.blocks(), self._atoms), by_rows)
+
+    def products(self, directions: np.ndarray) -> np.ndarray:
+        """The Hessian times each of (directions, atoms, 3)."""
+
+        def by_rows(general: GeneralCurvature) -> np.ndarray:
+            rows = np.pad(directions.reshape(len(directions), -1), [(0, 0), (0, 6)])
+            return _in_chunks(general, rows)[:, :-6].reshape(directions.shape)
+
+        return self._by_best_route(lambda local: local.products(directions), by_rows)
+
+    def under_strain(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The forces, the six strain gradients, and (6, 3 atoms + 6) products for each unit strain."""
+        general = GeneralCurvature(self.term, self._batch, built_for(self.term), self._mode, strained=True)
+        if not self.term.has_stress:
+            raise InputError(f"{self.term._label} has no stress, so it has no elastic constants")
+        _, forces, strain_gradients = (part.cpu().numpy() for part in general.derivatives)
+        size = 3 * self._atoms
+        return forces, strain_gradients[0], _in_chunks(general, np.eye(6, size + 6, size))
+
+    def _by_best_route(
+        self, locally: Callable[[LocalCurvature], Result], generally: Callable[[GeneralCurvature], Result]
+    ) -> Result:
+        term, batch, mode = self.term, self._batch, self._mode
+        built = built_for(term)
+        term._admit(batch)
+        by_sites = term._local_form == "sites" and mode is not False and built.has_site_kernels
+        if (by_sites or term._local_form == "pairs") and batch.positions.device.type == "cpu":
+            try:
+                may_build = mode is True or self._atoms >= _ATOMS_TO_COMPILE or built.eager_seconds > 3
+                return locally(LocalCurvature(term, batch, built, may_build))
+            except (NotCachedError, NotOneGraphError, TraceError):
+                # Whatever stood in its way would stand in Inductor's too.
+                mode = False
+            except CompileError as error:
+                if mode is True:
+                    raise CompileError(f"cannot compile {term._label}: {error}") from error
+                warnings.warn(
+                    f"the second derivatives of {term._label} stay in eager mode: {error}", stacklevel=2
+                )
+                built.has_site_kernels, mode = False, False
+        return generally(GeneralCurvature(term, batch, built, mode, strained=False))
+
+
+def _in_chunks(general: GeneralCurvature, rows: np.ndarray) -> np.ndarray:
+    chunks = (rows[start : start + general.chunk_size] for start in range(0, len(rows), general.chunk_size))
+    return np.concatenate(list(general.products(chunks)))

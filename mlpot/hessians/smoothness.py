@@ -1,0 +1,39 @@
+"""Noticing where automatic differentiation gives a wrong second derivative of a right energy.
+
+`norm(x) ** 2` at zero and the square of an angle at 180° are smooth, but their parts are not.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from mlpot.core.potential import Potential
+from mlpot.networks.base import Network
+
+# In eV/Å². Smaller curvatures are not worth doubting.
+_FLOOR = 1e-3
+
+
+def is_smooth(term: Potential) -> bool:
+    """Whether it has no such parts, so that checking it would be a waste."""
+    return isinstance(term, Network)
+
+
+def is_contradicted(
+    exact: np.ndarray, sizes: np.ndarray, at: Callable[[float], np.ndarray], dtype: torch.dtype
+) -> bool:
+    """Whether the slope of `at` at zero is, in any entry, clearly not `exact`. `sizes` are typical slopes.
+
+    Where two steps give different slopes, a kink or a cutoff lies between them, and they prove nothing.
+    """
+    step, tolerance = (1e-5, 1e-4) if dtype == torch.float64 else (2e-3, 3e-2)
+    if not np.isfinite(exact).all():
+        return True
+    slope = (at(step) - at(-step)) / (2 * step)
+    errors = np.abs(slope - exact)
+    doubtful = errors > tolerance * (sizes + _FLOOR)
+    if not doubtful.any():
+        return False
+    wider = (at(3 * step) - at(-3 * step)) / (6 * step)
+    return bool((doubtful & (np.abs(wider - slope) < errors / 10)).any())

@@ -1,0 +1,1 @@
+"""Evaluating a finished potential: ASE's calculator, many frames at once, errors, and `check`."""

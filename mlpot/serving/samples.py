@@ -1,0 +1,200 @@
+"""Structures and their labels as tensors."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlpot.core.batch import Batch, join_batches, search_batch
+from mlpot.core.derivatives import Derivatives, add_up, differentiate
+from mlpot.core.potential import Potential, cutoffs_of, device_of
+from mlpot.data.labelled import Frame, Frames
+from mlpot.errors import InputError
+
+_ATOMS_PER_CHUNK = 1000
+
+
+class Values(NamedTuple):
+    """Labels or predictions in float64. NaN marks one that does not exist."""
+
+    energy: Tensor  # (structures,) eV per atom
+    forces: Tensor  # (atoms, 3) eV/Å
+    stress: Tensor  # (structures, 6) eV/Å³
+
+
+Known = Mapping[Potential, Derivatives]
+
+
+class Sample:
+    """One or more labelled structures. Not a tuple, so that Lightning neither takes it apart nor casts it."""
+
+    def __init__(
+        self,
+        batch: Batch,
+        labels: Values,
+        known: Known | None = None,
+        weights: Tensor | None = None,
+        places: tuple[str, ...] = (),
+    ) -> None:
+        self.batch, self.labels, self.known = batch, labels, known or {}
+        # (structures, 3) float64: each frame's weights of energy, forces and stress in the loss.
+        self.weights = labels.energy.new_ones((len(labels.energy), 3)) if weights is None else weights
+        # For each structure, the words that say where it came from.
+        self.places = places
+        # What it was joined from, if anything, and while that is on the same device.
+        self.parts: Sequence[Sample] = ()
+
+    @property
+    def width(self) -> int:
+        """The slots in each row of its widest neighbor table, or 1 if it has none."""
+        return max((table.indices.shape[1] for table in self.batch._tables.values()), default=1)
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Sample":
+        if torch.device(device) == self.weights.device:
+            return self
+        known = {
+            term: Derivatives(*(part.to(device) for part in parts)) for term, parts in self.known.items()
+        }
+        labels = Values(*(label.to(device) for label in self.labels))
+        return Sample(self.batch.to(device), labels, known, self.weights.to(device), self.places)
+
+
+def fixed_terms(potential: Potential) -> tuple[Potential, ...]:
+    """The terms that training cannot change, so that one evaluation of each frame serves for all."""
+    return tuple(term for term in potential.terms if not list(term.parameters()))
+
+
+def searched(frame: Frame, cutoffs: Iterable[float]) -> Sample:
+    """One frame with its neighbors."""
+    with naming([frame.place]):
+        batch = search_batch(frame.structure, cutoffs)
+    size = len(frame.structure.numbers)
+    arrays = (
+        np.full(1, frame.labels.get("energy", np.nan) / size),
+        np.full((size, 3), frame.labels.get("forces", np.nan)),
+        np.full((1, 6), frame.labels.get("stress", np.nan)),
+    )
+    weights = torch.from_numpy(np.array([frame.weights], np.float64))
+    return Sample(batch, Values(*map(torch.from_numpy, arrays)), None, weights, (frame.place,))
+
+
+def admitted(sample: Sample, potential: Potential) -> Sample:
+    """`sample`, checked for `potential` and with the results of its fixed terms."""
+    known = {}
+    with naming(sample.places), torch.no_grad():
+        for term in potential.terms:
+            term._admit(sample.batch)
+        for term in fixed_terms(potential):
+            (found,) = differentiate([term], sample.batch.to(device_of(term)))
+            known[term] = Derivatives(*(part.cpu() for part in found))
+    return Sample(sample.batch, sample.labels, known, sample.weights, sample.places)
+
+
+@contextmanager
+def naming(places: Sequence[str]) -> Iterator[None]:
+    """Put where the frames came from before the message of an error in them."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{' or '.join(places)}: {error}") from error
+
+
+@dataclass(frozen=True, eq=False)
+class LazySamples(Sequence[Sample]):
+    """The samples of `frames`, each made anew whenever it is asked for."""
+
+    frames: Frames
+    potential: Potential
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return LazySamples(self.frames[index], self.potential)
+        return admitted(searched(self.frames[index], cutoffs_of(self.potential)), self.potential)
+
+    def __iter__(self) -> Iterator[Sample]:
+        # The inherited one would take an IndexError in wrapped code for the end of the data.
+        return (self[index] for index in range(len(self)))
+
+
+def spread(count: int, most: int) -> list[int]:
+    """At most `most` of `count` indices, evenly spread from the first to the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
+
+
+def chunks(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
+    """In their order, as many at a time as are quick to evaluate together."""
+    chunk: list[Sample] = []
+    atoms = 0
+    for sample in samples:
+        atoms += len(sample.batch.numbers)
+        if chunk and atoms > _ATOMS_PER_CHUNK:
+            yield chunk
+            chunk, atoms = [], len(sample.batch.numbers)
+        chunk.append(sample)
+    if chunk:
+        yield chunk
+
+
+def join_values(values: Sequence[Values]) -> Values:
+    return Values(*(torch.cat(column) for column in zip(*values, strict=True)))
+
+
+def join_samples(samples: Sequence[Sample]) -> Sample:
+    if len(samples) == 1:
+        return samples[0]
+    known = {
+        term: Derivatives(*map(torch.cat, zip(*(sample.known[term] for sample in samples), strict=True)))
+        for term in samples[0].known
+    }
+    joined = Sample(
+        join_batches([sample.batch for sample in samples]),
+        join_values([sample.labels for sample in samples]),
+        known,
+        torch.cat([sample.weights for sample in samples]),
+        tuple(place for sample in samples for place in sample.places),
+    )
+    joined.parts = samples
+    return joined
+
+
+def split_sample(sample: Sample, count: int) -> list[Sample]:
+    """Into at most `count` samples of about equal cost, none of them a lone atom."""
+    groups: list[list[Sample]] = [[] for _ in range(min(count, len(sample.parts)))]
+    if len(groups) < 2:
+        return [sample]
+    loads = [0] * len(groups)
+    for part in sorted(sample.parts, key=lambda part: -len(part.batch.numbers)):
+        lightest = loads.index(min(loads))
+        groups[lightest].append(part)
+        loads[lightest] += len(part.batch.numbers)
+    return (
+        [join_samples(group) for group in groups] if min(loads) > 1 else split_sample(sample, len(groups) - 1)
+    )
+
+
+def sum_derivatives(terms: Sequence[Potential], batch: Batch, known: Known) -> Derivatives:
+    """The terms in `known` are not evaluated again."""
+    fresh = differentiate([term for term in terms if term not in known], batch)
+    return add_up([*fresh, *(known[term] for term in terms if term in known)])
+
+
+def predict(potential: Potential, batch: Batch, known: Known | None = None) -> Values:
+    """What `potential` gives, in the form of the labels."""
+    return as_values(sum_derivatives(potential.terms, batch, known or {}), batch, potential.has_stress)
+
+
+def as_values(found: Derivatives, batch: Batch, has_stress: bool) -> Values:
+    energies, forces, strain_gradients = found
+    sizes = energies.new_tensor([len(structure.numbers) for structure in batch._structures])
+    volumes = energies.new_tensor([structure.volume * has_stress for structure in batch._structures])[:, None]
+    stress = strain_gradients / torch.where(volumes > 0, volumes, 1)
+    return Values(
+        batch.sum_per_structure(energies) / sizes, forces, torch.where(volumes > 0, stress, torch.nan)
+    )

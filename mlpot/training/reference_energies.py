@@ -1,0 +1,105 @@
+"""The data's zeros of energy, where no network covers all atoms and takes them into its own offsets."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlpot.core.potential import Potential, device_of
+from mlpot.serving.samples import Sample
+from mlpot.terms.coulomb import Coulomb
+from mlpot.terms.offsets import Offsets
+from mlpot.terms.subset import innermost
+from mlpot.training.calibration import element_counts, refit_offsets, residuals
+from mlpot.training.data import StructureDataModule
+from mlpot.training.fine_tuning import holder_of, last_network, sum_of
+
+_logger = logging.getLogger("mlpot.training")
+
+# In eV/atom. A torch model can learn a cohesive energy by itself, and then stays the one term that it was.
+_LEARNABLE = 10.0
+# The same for atoms outside a network's region, of which it can learn nothing, and for learned charges.
+_NEGLIGIBLE = 0.02
+
+
+def offsets_in(potential: Potential) -> Offsets | None:
+    return next((term for term in potential.terms if isinstance(term, Offsets)), None)
+
+
+@torch.no_grad()
+def with_offsets_for(potential: Potential, elements: Sequence[int]) -> Potential:
+    """With a term of offsets that knows `elements`, in the place of the one that it has, or else last."""
+    old = offsets_in(potential)
+    known = list(old.elements or ()) if old else []
+    if old is not None and set(elements) <= set(known):
+        return potential
+    new = Offsets([*known, *elements]).to(device_of(potential))
+    if old is None:
+        return potential + new
+    new.offsets[new.species_of[known]] = old.offsets
+    return sum_of([new if term is old else term for term in potential.terms])
+
+
+def with_needed_offsets(
+    potential: Potential, data: StructureDataModule, agreed: Callable[[bool], bool]
+) -> Potential:
+    """With fitted offsets, if it has or needs such a term. `agreed` turns a rank's verdict into that of all.
+
+    Wrapped functions alone get none: their few constants are fitted for what they mean.
+    """
+    network = last_network(potential)
+    if offsets_in(potential) is None:
+        learners = [term for term in potential.terms if any(p.requires_grad for p in term.parameters())]
+        are_wrapped = all(innermost(term)._wraps_function for term in learners)
+        if network in potential.terms or (network is None and are_wrapped):
+            return potential
+        _, size, scatter = _lacking(potential, data._representative_samples(potential), data._elements())
+        # With few frames, constants would also fit some of what is only yet to be learned.
+        can_learn = network is None and not all(isinstance(innermost(term), Coulomb) for term in learners)
+        if not agreed(size > (_LEARNABLE if can_learn else max(_NEGLIGIBLE, 2 * scatter))):
+            return potential
+        _logger.warning(
+            "The data's zeros of energy lie %.3g eV/atom from the model's, so it gets a last term with a "
+            "constant for each element",
+            size,
+        )
+        potential = with_offsets_for(potential, data._elements())
+    refit_zeros(potential, data)
+    if network is not None and (offsets := offsets_in(potential)) is not None:
+        # Their steps would only be noise on the network's energy.
+        offsets.requires_grad_(False)
+    return potential
+
+
+@torch.no_grad()
+def refit_zeros(potential: Potential, data: StructureDataModule) -> None:
+    """Take out the mean energy error of each element, in whichever terms have a place for it."""
+    term, network = offsets_in(potential), last_network(potential)
+    samples = data._representative_samples(potential) if term or network else []
+    if term is not None:
+        term.offsets.add_(_lacking(potential, samples, term.elements or ())[0].to(term.offsets.device))
+    if network is not None:
+        refit_offsets(network, potential, samples)
+
+
+def _lacking(
+    potential: Potential, samples: Sequence[Sample], elements: Sequence[int]
+) -> tuple[Tensor, float, float]:
+    """What no network's offsets can take: eV per element; the RMS of that and of the rest, in eV/atom."""
+    missing = residuals(potential, samples).energy
+    structures = [sample.batch._structures[0] for sample in samples]
+    sizes = torch.tensor([len(structure.numbers) for structure in structures])[:, None]
+    known = missing.isfinite()
+    missing = missing[known]
+    counts = np.array([(structure.numbers[:, None] == elements).sum(0) for structure in structures])
+    fractions = (torch.from_numpy(counts).double() / sizes)[known]
+    if (network := last_network(potential)) is not None:
+        own = (element_counts(holder_of(network, potential), samples) / sizes)[known]
+        inverse = torch.linalg.pinv(own, rtol=1e-8)
+        fractions, missing = (each - own @ (inverse @ each) for each in (fractions, missing))
+    change = torch.linalg.pinv(fractions, atol=1e-9, rtol=1e-8) @ missing
+    parts = fractions @ change, missing - fractions @ change
+    size, scatter = (part.square().mean().sqrt().nan_to_num().item() for part in parts)
+    return change, size, scatter

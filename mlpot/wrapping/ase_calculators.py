@@ -1,0 +1,176 @@
+"""An ASE calculator as a function of an `Atoms`."""
+
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+from ase.calculators.calculator import BaseCalculator, PropertyNotImplementedError
+from ase.stress import voigt_6_to_full_3x3_stress
+
+from mlpot.core.geometry import details_of
+from mlpot.core.references import CodeReference, reference_to
+from mlpot.errors import WrapError
+from mlpot.wrapping.results import Outcome
+
+# Options of ASE's base class, which change where a calculator works but not what it gives.
+_HOUSEKEEPING = {"self", "restart", "ignore_bad_restart_file", "label", "atoms", "directory"}
+_GETTERS = ("get_property", "get_potential_energy", "get_forces", "get_stress")
+
+
+def is_calculator(source: Any) -> bool:
+    """An ASE calculator, or its class."""
+    return hasattr(source, "get_potential_energy") and not isinstance(source, Atoms) and source is not Atoms
+
+
+class CalculatorFunction:
+    """Given a class, it takes the constructor's arguments as its parameters."""
+
+    def __init__(self, source: Any) -> None:
+        self.is_class = isinstance(source, type)
+        self._kind = source if self.is_class else type(source)
+        self._calculator, self._made_with = None if self.is_class else source, ""
+        self.__name__, self._lock = self._kind.__name__, threading.Lock()
+        self._details: tuple[Any, ...] | None = None
+        self._last_options: str | None = None
+
+    def __call__(self, atoms: Atoms, *, with_stress: bool = False, **params: Any) -> Outcome:
+        # Copies of a potential share the one calculator, which keeps its results in itself.
+        with self._lock:
+            calculator = self._with(params)
+            # Most of ASE's calculators keep their results after `set`.
+            if isinstance(calculator, BaseCalculator) and self._last_options not in (None, self.options()):
+                calculator.atoms, calculator.results = None, {}
+            outcome = self._calculate(atoms, with_stress, params)
+            self._last_options = self.options()
+            return outcome
+
+    def options(self) -> str:
+        """What a user may change between calls: `parameters`, and attributes that are numbers or text."""
+        attributes = getattr(self._calculator, "__dict__", {})
+        plain = {name: value for name, value in attributes.items() if isinstance(value, int | float | str)}
+        return repr([_plain(getattr(self._calculator, "parameters", None)), plain])
+
+    def _calculate(self, atoms: Atoms, with_stress: bool, params: dict[str, Any]) -> Outcome:
+        calculator, properties = self._with(params), self.properties(params)
+        atoms.calc = calculator
+        # The dearest first, since calculators keep what they find on the way.
+        possible = ["stress"] * with_stress + ["forces", "energy", "free_energy"]
+        wanted = [name for name in possible if name in properties or name == "energy"]
+        found = self._all_at_once(calculator, atoms, wanted) if _calculates_plainly(calculator) else {}
+        getters = {
+            "stress": atoms.get_stress,
+            "forces": atoms.get_forces,
+            "energy": atoms.get_potential_energy,
+        }
+        if "free_energy" in wanted and "energy" not in found:
+            getters["free_energy"] = partial(_free_energy, atoms)
+        found |= {name: getters[name]() for name in wanted if name in getters and name not in found}
+        energy = found.get("free_energy", found["energy"])
+        gradient = -np.array(found["forces"], float) if "forces" in wanted else None
+        stress = np.array(found["stress"], float) if "stress" in wanted else None
+        if stress is not None and stress.shape == (6,):
+            stress = voigt_6_to_full_3x3_stress(stress)
+        shares = np.array(getattr(calculator, "results", {}).get("energies", []), float)
+        whole = len(shares) == len(atoms) and np.isclose(shares.sum(), energy, rtol=1e-12, atol=1e-12)
+        return Outcome(shares if whole else np.array(energy, float), gradient, stress)
+
+    def _all_at_once(self, calculator: Any, atoms: Atoms, wanted: list[str]) -> dict[str, Any]:
+        """ASE's getters ask for one property at a time, and a calculator may start anew for each."""
+        changes, details = calculator.check_state(atoms), details_of(atoms)
+        # ASE's comparison overlooks a total charge or a spin in the info.
+        if changes or details != self._details:
+            calculator.atoms, calculator.results = None, {}
+            changes, self._details = changes or ["positions"], details
+        if any(name not in calculator.results for name in wanted if name != "free_energy"):
+            if getattr(calculator, "use_cache", True):
+                calculator.atoms = atoms.copy()
+            calculator.calculate(atoms, list(wanted), changes)
+        return {name: calculator.results[name] for name in wanted if name in calculator.results}
+
+    def settings(self, params: dict[str, Any]) -> dict[str, Any]:
+        """As JSON, all that shows of how the calculator is set up. Ask before it has run."""
+        return {"params": _plain(params), "calculator": _plain(self._with(params))}
+
+    def properties(self, params: dict[str, Any]) -> list[str]:
+        calculator = self._with(params)
+        by_method = [name for name in ("forces", "stress") if hasattr(calculator, f"get_{name}")]
+        return list(getattr(calculator, "implemented_properties", None) or by_method)
+
+    def _with(self, params: dict[str, Any]) -> Any:
+        text = repr(
+            {
+                name: np.asarray(value).tolist() if isinstance(value, np.ndarray) else value
+                for name, value in params.items()
+            }
+        )
+        if self.is_class and text != self._made_with:
+            try:
+                self._calculator, self._made_with = self._kind(**params), text
+            except Exception as error:
+                raise WrapError(f"cannot make a {self.__name__} from params={params}: {error}") from error
+        return self._calculator
+
+    def recipe(self) -> tuple[CodeReference | None, dict[str, Any]]:
+        """The class and arguments that would make this calculator again; no class if they are not known."""
+        parameters = dict(getattr(self._calculator, "parameters", None) or {})
+        for kind in self._kind.__mro__:
+            if "__init__" in vars(kind) and not kind.__module__.endswith(
+                ("calculators.calculator", "builtins")
+            ):
+                for name, argument in inspect.signature(vars(kind)["__init__"]).parameters.items():
+                    if argument.kind is not argument.VAR_KEYWORD and name not in {
+                        *_HOUSEKEEPING,
+                        *parameters,
+                    }:
+                        return None, {}
+        return reference_to(self._kind), parameters
+
+
+def _calculates_plainly(calculator: Any) -> bool:
+    """Whether ASE's own getters serve it, so that `calculate` and `results` are all there is to it."""
+    return isinstance(calculator, BaseCalculator) and all(
+        getattr(getattr(calculator, name), "__func__", None) is getattr(BaseCalculator, name)
+        for name in _GETTERS
+    )
+
+
+def _free_energy(atoms: Atoms) -> float:
+    with suppress(PropertyNotImplementedError):
+        return atoms.get_potential_energy(force_consistent=True)
+    return atoms.get_potential_energy()
+
+
+def _plain(value: Any, depth: int = 8) -> Any:
+    """An object shows its class, ASE's `parameters`, and the constructor's arguments that it keeps."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, os.PathLike):
+        return str(value)
+    if not depth or inspect.isroutine(value) or isinstance(value, type):
+        return getattr(value, "__qualname__", None)
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item, depth - 1) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth - 1) for item in value]
+    kind, attributes = type(value), getattr(value, "__dict__", {})
+    constructors = [vars(each).get("__init__") for each in kind.__mro__]
+    names = {
+        name
+        for each in constructors
+        if inspect.isfunction(each)
+        for name in inspect.signature(each).parameters
+    }
+    # ASE's sums of calculators keep their parts in a mixer.
+    names = (names - _HOUSEKEEPING) | {"parameters", "mixer"}
+    shown = {name: item for name, item in attributes.items() if name.lstrip("_") in names}
+    package = sys.modules.get(kind.__module__.partition(".")[0])
+    return [kind.__qualname__, str(getattr(package, "__version__", "")), _plain(shown, depth - 1)]

@@ -1,0 +1,50 @@
+"""What wrapped functions of all the positions share, with a cutoff or without."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mlpot.core.geometry import Structure
+from mlpot.errors import WrapError
+from mlpot.wrapping.binding import Binding, possible_sources
+from mlpot.wrapping.forms import Sources
+from mlpot.wrapping.results import Outcome
+from mlpot.wrapping.routes import RoutedFunction
+
+
+class BoundFunction(RoutedFunction):
+    """Its arguments are filled from a structure."""
+
+    def __init__(self, *args: Any, bind: Mapping[str, str], **settings: Any) -> None:
+        super().__init__(*args, bind=bind, **settings)
+        self._options = possible_sources(self._function, {*self._initial, *self._function.preset}, bind)
+        self._reads_details = any({"atoms", "masses"} & set(sources) for sources in self._options.values())
+
+    def _bound(self, sources: Sources) -> Binding:
+        return Binding(self._function, sources, self._units.length)
+
+    def _outcome(
+        self,
+        binding: Binding,
+        structure: Structure,
+        variables: Mapping[str, Any],
+        invalid: str = "ignore",
+        **options: Any,
+    ) -> Outcome:
+        """One real call. `variables` has the trainable parameters, and any positions or cell to use."""
+        positions = variables.get("positions", structure.positions)
+        cell = variables.get("cell", structure.cell)
+        arguments = self._initial | self._numbers(variables) | binding.arguments(structure, positions, cell)
+        result = self._function.run(arguments | options, invalid)
+        if isinstance(result, Outcome):
+            return result
+        return self._returns.of_structure(
+            result, positions, binding.uses("transposed_positions"), self._units
+        )
+
+    def _attempt(self, sources: Sources, structure: Structure, invalid: str) -> np.ndarray:
+        energies = self._outcome(self._bound(sources), structure, self._fitted_values(), invalid).energies
+        if not np.isfinite(energies).all():
+            raise WrapError(f"{self._label} itself returns NaN or infinity")
+        return energies

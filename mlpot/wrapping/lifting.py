@@ -1,0 +1,178 @@
+"""A function of all the positions that is a sum over pairs, run over a neighbor list.
+
+Given two atoms, such a function is its own pair energy. That it is nothing more is proved on small clusters.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import combinations_with_replacement
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlpot.compiler.values import is_symbolic
+from mlpot.core.batch import Batch
+from mlpot.core.derivatives import Derivatives
+from mlpot.core.geometry import Structure
+from mlpot.core.potential import AtomEnvironment
+from mlpot.errors import WrapError
+from mlpot.wrapping.binding import BOXES, require_charges
+from mlpot.wrapping.bound import BoundFunction
+from mlpot.wrapping.forms import choose_sources
+from mlpot.wrapping.pair import Facts, PairSum
+from mlpot.wrapping.pair_proof import DIAGONAL, PairProof, small_cluster
+from mlpot.wrapping.results import Outcome
+from mlpot.wrapping.user_function import FunctionSource
+
+
+class WrappedPairSum(PairSum, BoundFunction):
+    def __init__(self, source: FunctionSource, /, **settings: Any) -> None:
+        super().__init__(source, **settings)
+        self._scalar, self._binding = True, self._bound({})
+        self._bound_with_charges: bool | None = None
+        self._elements: list[int] = []
+        self._changes_proved = 0
+        self._proof = PairProof(self._label, self._radius, self._real_cluster, self._real_dimer, self._warn)
+        # What a box argument gets: large enough for any pair, and small enough to cost float32 few digits.
+        self._cell = np.eye(3) * 2.0 ** np.ceil(np.log2(4 * self._radius))
+
+    def _examine(self, batch: Batch) -> None:
+        for structure in batch._structures:
+            self._bind_for(structure)
+            present = structure.elements
+            if not set(present) <= set(self._elements):
+                self._elements = sorted({*self._elements, *present})
+                self._graph_version += 1
+            charged = structure.charges is not None and bool(structure.charges.any())
+            key = "proof", charged, *present, *(structure.details() if self._reads_details else ())
+            if key not in self._verified:
+                self._proof.require_sum_over_pairs(structure)
+                self._require_box_not_to_matter(structure)
+                self._verified.add(key)
+            if self._changes != self._changes_proved:
+                # A three-body term, say, may have been switched on.
+                self._proof.require_around(structure, 0)
+                self._changes_proved = self._changes
+            self._proof.require_same_box(structure)
+        super()._examine(batch)
+
+    def _require_box_not_to_matter(self, structure: Structure) -> None:
+        if self._binding.uses(*BOXES, "atoms"):
+            self._proof.require_same_pairs_in(self._cell)
+            if structure.pbc.all():
+                self._proof.require_same_pairs_in(np.eye(3) * structure.volume ** (1 / 3))
+
+    def _agrees(self, batch: Batch, derivatives: Derivatives) -> bool:
+        structure = batch._structures[0]
+        self._proof.require_around(structure, self._function.calls % len(structure.numbers))
+        return super()._agrees(batch, derivatives)
+
+    def _reference_energy(self, atom: AtomEnvironment) -> float:
+        charges = np.append(atom.charge, atom.charges) if self._bound_with_charges else None
+        cluster = self._few(np.append(atom.number, atom.numbers), charges)
+        self._proof.require_around(replace(cluster, positions=np.vstack([np.zeros(3), atom.vectors])), 0)
+        return super()._reference_energy(atom)
+
+    def _bind_for(self, structure: Structure) -> None:
+        charged = structure.charges is not None
+        if charged == self._bound_with_charges:
+            return
+        parameters = self._function.signature.parameters
+        options = {
+            name: sources
+            for name, sources in self._options.items()
+            if charged
+            or sources != ("charges",)
+            or name not in parameters
+            or parameters[name].default is parameters[name].empty
+        }
+        if ("charges",) in options.values():
+            require_charges(self._label, structure)
+        cluster = small_cluster(structure, 7, self._radius, self._proof.cell, seed=0)
+        try:
+            sources, _ = choose_sources(self._function, options, cluster, self._attempt)
+        except WrapError as error:
+            if error.__cause__ is None:
+                raise
+            raise WrapError(
+                f"with a cutoff, a function must take any number of atoms, but {error}"
+            ) from error
+        self._binding = self._bound(sources)
+        reads = {
+            "numbers": ("numbers", "symbols", "masses", "atoms"),
+            "charges": ("charges", "atoms") * charged,
+        }
+        facts = tuple(name for name, sources in reads.items() if self._binding.uses(*sources))
+        if facts != self._local_facts or self._bound_with_charges is None:
+            self._verified.clear()
+            self._graph_version += 1
+        self._local_facts, self._bound_with_charges = facts, charged
+
+    def _real_cluster(self, structure: Structure) -> float:
+        return float(self._outcome(self._binding, structure, self._fitted_values()).energies.sum())
+
+    def _real_dimer(self, structure: Structure, first: int, second: int, vector: np.ndarray) -> float:
+        """Of two atoms of `structure`, of which it is told only what a pair energy may depend on."""
+        charges = None if structure.charges is None else structure.charges[[first, second]]
+        dimer = self._few(structure.numbers[[first, second]], charges)
+        return self._real_cluster(
+            replace(dimer, positions=np.array([np.zeros(3), vector]), cell=structure.cell)
+        )
+
+    def _few(self, numbers: Any, charges: Any) -> Structure:
+        """Atoms that have yet to be placed."""
+        periodic = np.full(3, self._binding.uses(*BOXES, "atoms"))
+        return Structure(
+            np.zeros((len(numbers), 3)), np.array(numbers), self._cell, periodic, charges, {}, {}
+        )
+
+    def _run_once(self, facts: Facts, variables: Mapping[str, Any]) -> Outcome:
+        numbers = [facts.get(name, self._elements[0]) for name in ("numbers_i", "numbers_j")]
+        charges = np.array([facts["charges_i"], facts["charges_j"]]) if "charges_i" in facts else None
+        dimer = replace(
+            self._few(numbers, charges), positions=np.outer([0, variables["distances"]], DIAGONAL)
+        )
+        energies, gradient, _ = self._outcome(self._binding, dimer, variables)
+        return Outcome(energies.sum(), None if gradient is None else gradient[1] @ DIAGONAL)
+
+    def _trace(self, facts: Facts, variables: Mapping[str, Tensor]) -> Tensor:
+        charges = [facts[name] for name in ("charges_i", "charges_j") if name in facts]
+        if "numbers_i" not in facts:
+            return self._trace_dimers((self._elements[0],) * 2, charges, variables)
+        # Once for each pair of elements, with real numbers and symbols, since those often key a dictionary.
+        energies = torch.zeros_like(variables["distances"])
+        in_order = facts["numbers_i"] <= facts["numbers_j"]
+        low, high = (
+            torch.where(in_order, facts[a], facts[b])
+            for a, b in (("numbers_i", "numbers_j"), ("numbers_j", "numbers_i"))
+        )
+        charges = [torch.where(in_order, a, b) for a, b in zip(charges, charges[::-1], strict=True)]
+        for pair in combinations_with_replacement(self._elements, 2):
+            chosen = (low == pair[0]) & (high == pair[1])
+            # A pair of elements that have never met is not needed, and the function may not know it.
+            if is_symbolic(chosen) and pair in self._verified or not is_symbolic(chosen) and chosen.any():
+                energies = torch.where(chosen, self._trace_dimers(pair, charges, variables), energies)
+        return energies
+
+    def _verify_pair(self, pair: tuple[int, int], structure: Structure | None) -> None:
+        super()._verify_pair(pair, structure)
+        self._graph_version += 1
+
+    def _trace_dimers(
+        self, pair: tuple[int, ...], charges: list[Tensor], variables: Mapping[str, Tensor]
+    ) -> Tensor:
+        distances = variables["distances"]
+        along, cell = distances.new_tensor(np.outer([0, 1], DIAGONAL)), distances.new_tensor(self._cell)
+
+        def arguments(distance: Tensor, *row: Tensor) -> dict[str, Any]:
+            dimer = self._few(pair, torch.stack(row) if row else None)
+            positions = torch.stack([along[0], distance * along[1]])
+            return self._initial | self._numbers(variables) | self._binding.arguments(dimer, positions, cell)
+
+        return (
+            self._trace_rows(pair, [distances, *charges], arguments, self._returns.energy)
+            .reshape(len(distances), -1)
+            .sum(1)
+        )

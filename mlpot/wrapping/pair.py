@@ -1,0 +1,287 @@
+"""A function of the pair distance, summed over a neighbor list."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import combinations_with_replacement
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlpot.compiler.values import is_symbolic, values_of
+from mlpot.core.batch import Batch
+from mlpot.core.geometry import Structure
+from mlpot.core.potential import AtomEnvironment
+from mlpot.errors import WrapError
+from mlpot.func.comparison import close
+from mlpot.tracer.branches import Paths
+from mlpot.wrapping.binding import require_charges
+from mlpot.wrapping.local import LocalFunction
+from mlpot.wrapping.opaque import OpaquePairs
+from mlpot.wrapping.results import Outcome
+from mlpot.wrapping.user_function import FunctionSource, Rows
+from mlpot.wrapping.verification import Probe
+
+# What is known of each pair's two atoms, by the names in `FACTS`.
+Facts = Mapping[str, Any]
+FACTS = ("numbers_i", "numbers_j", "charges_i", "charges_j")
+_SAMPLES = 48
+_SQUARED_NAMES = ("r2", "rsq", "r_sq", "r_squared")
+
+
+def wrap_pair(
+    function: Callable[..., Any] | str,
+    cutoff: float,
+    *,
+    params: Mapping[str, Any] | None = None,
+    trainable: Sequence[str] = (),
+    shift: bool = False,
+    units: Sequence[str | float] = ("eV", "Angstrom"),
+    returns: str | None = None,
+) -> "WrappedPair":
+    """A potential from a pair energy. It has stress and per-atom energies, and costs O(N).
+
+    Args:
+        function: `function(r, ...)` maps one distance, or an array of them, to the energy of each pair. It
+            may also take `numbers_i`, `numbers_j`, `charges_i` and `charges_j`. Or "file.py:name".
+        cutoff: In Å, whatever the function's units. Pairs at this distance or beyond are left out.
+        params: Values for its other arguments, or for attributes of a method's object.
+        trainable: The parameters that training may change. Their values are in the result's `params`.
+        shift: Subtract the energy at the cutoff from each pair, so that the energy is continuous.
+        units: Its unit of energy and of length, as in ("kJ/mol", "nm").
+        returns: "energy,gradient" where it also returns dE/dr, or "energy,forces" for -dE/dr. "energy"
+            takes the first item of any tuple.
+    """
+    return WrappedPair(
+        function, cutoff=cutoff, params=params, trainable=trainable, shift=shift, units=units, returns=returns
+    )
+
+
+class PairSum(LocalFunction):
+    """All that does not depend on how the function gives one pair's energy."""
+
+    _local_form = "pairs"
+
+    def __init__(self, source: FunctionSource, /, *, shift: bool, **settings: Any) -> None:
+        super().__init__(source, shift=shift, **settings)
+        self._shift = shift
+        # Whether it takes only one pair at a time.
+        self._scalar = False
+        self._paths: dict[Any, Paths] = {}
+
+    def _run_once(self, facts: Facts, variables: Mapping[str, Any]) -> Outcome:
+        """Real energies, of an array of pairs or of one. `variables` has the distances and the parameters."""
+        raise NotImplementedError
+
+    def _trace(self, facts: Facts, variables: Mapping[str, Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    def _trace_rows(
+        self, kind: Any, columns: list[Tensor], arguments: Callable[..., Any], pick: Any
+    ) -> Tensor:
+        """For `_trace`, one pair at a time. `kind` names the pairs that take the same paths."""
+        paths = self._paths.setdefault(kind, set())
+        known = len(paths)
+        energies = self._traced(Rows(columns, arguments, paths), columns[0], pick)
+        self._graph_version += len(paths) > known
+        return energies
+
+    def _run(self, facts: Facts, variables: Mapping[str, Any]) -> Outcome:
+        """Each pair's energy from the function itself, before any shift."""
+        distances = variables["distances"]
+        if not len(distances):
+            return Outcome(distances, distances if self._returns.sign else None)
+        if not self._scalar:
+            return self._run_once(facts, variables)
+        outcomes = [
+            self._run_once(
+                {name: x[k].item() for name, x in facts.items()}, {**variables, "distances": distance}
+            )
+            for k, distance in enumerate(distances)
+        ]
+        energies, gradients, _ = map(np.array, zip(*outcomes, strict=True))
+        return Outcome(energies, gradients if self._returns.sign else None)
+
+    def _opaque(self, facts: Facts, variables: Mapping[str, Tensor]) -> Tensor:
+        if not self._has_own_forces:
+            self._warn(
+                "gets its forces from finite differences: six calls for each pair. mlpot.check says why"
+            )
+        run = partial(self._run, {name: values_of(column) for name, column in facts.items()})
+        return OpaquePairs(run, self._trainable)(*variables.values())
+
+    def _real(self, facts: Facts, variables: Mapping[str, Tensor]) -> Tensor:
+        given = ({name: values_of(x) for name, x in each.items()} for each in (facts, variables))
+        return variables["distances"].new_tensor(self._run(*given).energies)
+
+    def _shifted(self, energy: Callable[..., Tensor], distances: Tensor, facts: Facts) -> Tensor:
+        facts = {name: facts[name] for name in FACTS if name[:-2] in self._local_facts}
+        fitted = {name: tensor.to(distances.dtype) for name, tensor in self._fitted().items()}
+        energies = energy(facts, {"distances": distances} | fitted)
+        if not self._shift:
+            return energies
+        # Just inside, for a function that has the same cutoff itself.
+        edge = self._radius * (1 - 8 * torch.finfo(distances.dtype).eps)
+        return energies - energy(
+            facts, {"distances": torch.full_like(distances if facts else distances[:1], edge)} | fitted
+        )
+
+    def _local_energy(self, first: Tensor, *others: Tensor) -> Tensor:
+        self._require_compilable()
+        return self._shifted(self._trace, first, dict(zip(FACTS, others, strict=True)))
+
+    def _reference_energy(self, atom: AtomEnvironment) -> float:
+        count = len(atom.vectors)
+        columns = np.full(count, atom.number), atom.numbers, np.full(count, atom.charge), atom.charges
+        distances = torch.from_numpy(np.linalg.norm(atom.vectors, axis=1))
+        return (
+            self._shifted(
+                self._real, distances, dict(zip(FACTS, map(torch.from_numpy, columns), strict=True))
+            )
+            .sum()
+            .item()
+            / 2
+        )
+
+    def _facts_of(self, batch: Batch, indices: Tensor) -> dict[str, Tensor]:
+        facts: dict[str, Tensor] = {}
+        for name in self._local_facts:
+            values = batch.numbers if name == "numbers" else batch.charges.to(self.dtype)
+            facts |= {f"{name}_i": values[:, None].expand(indices.shape), f"{name}_j": values[indices]}
+        return facts
+
+    def _traced_energies(self, batch: Batch) -> Tensor:
+        if not is_symbolic(batch.positions):
+            return self._over_true_pairs(self._trace, batch, self.dtype)
+        neighbors = batch.neighborhood(self._radius, self.dtype)
+        facts = {name: column.flatten() for name, column in self._facts_of(batch, neighbors.indices).items()}
+        energies = self._shifted(self._trace, neighbors.distances.flatten(), facts)
+        return torch.where(neighbors.mask, energies.reshape(neighbors.mask.shape), 0).sum(1).double() / 2
+
+    def _over_true_pairs(
+        self, energy: Callable[..., Tensor], batch: Batch, dtype: torch.dtype = torch.float64
+    ) -> Tensor:
+        neighbors = batch.neighborhood(self._radius, dtype)
+        pairs = neighbors.mask.nonzero(as_tuple=True)
+        facts = {name: column[pairs] for name, column in self._facts_of(batch, neighbors.indices).items()}
+        energies = distances = neighbors.distances[pairs]
+        if len(distances):
+            energies = self._shifted(energy, distances, facts)
+        return batch.positions.new_zeros(len(batch.numbers)).index_add(0, pairs[0], energies.double()) / 2
+
+    def _opaque_energies(self, batch: Batch) -> Tensor:
+        return self._over_true_pairs(self._opaque, batch)
+
+    def _real_energies(self, batch: Batch) -> Tensor:
+        return self._over_true_pairs(self._real, batch)
+
+    def _examine(self, batch: Batch) -> None:
+        for structure in batch._structures:
+            if "charges" in self._local_facts:
+                require_charges(self._label, structure)
+            present = structure.elements if "numbers" in self._local_facts else [0]
+            for pair in combinations_with_replacement(present, 2):
+                if pair not in self._verified:
+                    self._verify_pair(pair, structure)
+
+    def _verify_pair(self, pair: tuple[int, int], structure: Structure | None) -> None:
+        def facts(count: int, order: int = 1) -> dict[str, np.ndarray]:
+            random = np.random.default_rng(0)
+            columns: dict[str, np.ndarray] = {}
+            if "numbers" in self._local_facts:
+                columns |= dict(
+                    zip(FACTS[:2], (np.full(count, number) for number in pair[::order]), strict=True)
+                )
+            if structure is not None and structure.charges is not None and "charges" in self._local_facts:
+                pools = [structure.charges[(structure.numbers == number) | (number == 0)] for number in pair]
+                columns |= dict(
+                    zip(FACTS[2:], [random.choice(pool, count) for pool in pools][::order], strict=True)
+                )
+            return columns
+
+        def real(distances: np.ndarray, columns: Facts | None = None) -> np.ndarray:
+            return self._run(
+                columns or facts(len(distances)), {"distances": distances} | self._fitted_values()
+            ).energies
+
+        def trace(variables: Mapping[str, Tensor]) -> Tensor:
+            return self._trace(
+                {k: torch.from_numpy(v) for k, v in facts(len(variables["distances"])).items()}, variables
+            )
+
+        distances = self._usable_distances(real)
+        columns = facts(len(distances))
+        start = {"distances": distances} | self._fitted_values()
+        self._verify(Probe(self._label, start, partial(self._run, columns), trace, each=True))
+        expected = real(distances)
+        if not close(real(distances[::-3], {k: v[::-3] for k, v in columns.items()}), expected[::-3], 1e-10):
+            raise WrapError(
+                f"{self._label} is not a pair energy: its result for one distance depends on the others"
+            )
+        if columns and not close(real(distances, facts(len(distances), -1)), expected, 1e-10):
+            raise WrapError(f"{self._label} changes when the two atoms swap places, but a pair has no order")
+        if self._shift and not np.isfinite(real(np.full(2, self._radius * (1 - 1e-15)))).all():
+            raise WrapError(f"{self._label} is NaN or infinite at the cutoff, so it cannot be shifted")
+        self._verified.add(pair)
+
+    def _usable_distances(self, real: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Samples up to the cutoff at which it is defined. This also settles whether it takes arrays."""
+        # Jittered, since round distances are where functions switch from one form to another.
+        fractions = (np.arange(_SAMPLES) + np.random.default_rng(0).uniform(0.1, 0.9, _SAMPLES)) / _SAMPLES
+        distances, errors = self._radius * (0.05 + 0.95 * fractions), []
+        for scalar in (True,) if self._scalar else (False, True):
+            self._scalar = scalar
+            # Tables and guards often refuse the shortest distances.
+            for start in (0, *range(_SAMPLES // 6, _SAMPLES * 3 // 4, _SAMPLES // 12)):
+                try:
+                    finite = np.isfinite(real(distances[start:]))
+                except WrapError as error:
+                    errors.append(error)
+                    continue
+                if not finite.any():
+                    raise WrapError(f"{self._label} itself returns NaN or infinity")
+                return distances[start:][finite]
+        raise errors[0]
+
+
+class WrappedPair(PairSum):
+    def __init__(self, source: FunctionSource, /, **settings: Any) -> None:
+        super().__init__(source, **settings)
+        self._first, self._taken = self._arguments_to_fill(FACTS, "the distance")
+        self._local_facts = tuple(dict.fromkeys(name[:-2] for name in self._taken))
+        if not self._taken:
+            self._verify_pair((0, 0), None)
+
+    def _arguments(self, facts: Facts, variables: Mapping[str, Any]) -> dict[str, Any]:
+        distances = variables["distances"]
+        distances = distances if self._units.length == 1 else distances / self._units.length
+        first = distances * distances if self._first in _SQUARED_NAMES else distances
+        return (
+            self._initial
+            | self._numbers(variables)
+            | {name: facts[name] for name in self._taken}
+            | {self._first: first}
+        )
+
+    def _run_once(self, facts: Facts, variables: Mapping[str, Any]) -> Outcome:
+        shape = np.shape(variables["distances"])
+        outcome = self._returns.outcome(
+            self._function.run(self._arguments(facts, variables)), shape, *self._units
+        )
+        if outcome.energies.shape != shape:
+            raise WrapError(
+                f"{self._label} must return one energy for each distance that it is given, "
+                f"but returned an array of shape {outcome.energies.shape} for one of shape {shape}"
+            )
+        return outcome
+
+    def _trace(self, facts: Facts, variables: Mapping[str, Tensor]) -> Tensor:
+        distances = variables["distances"]
+        if not self._scalar:
+            return self._traced(self._arguments(facts, variables), distances, self._returns.energy)
+
+        def arguments(distance: Tensor, *row: Tensor) -> dict[str, Any]:
+            return self._arguments(dict(zip(facts, row, strict=True)), {**variables, "distances": distance})
+
+        return self._trace_rows(None, [distances, *facts.values()], arguments, self._returns.energy)

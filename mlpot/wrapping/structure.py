@@ -1,0 +1,271 @@
+"""A function of all the positions."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from inspect import Parameter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlpot.core.batch import Batch
+from mlpot.core.derivatives import Derivatives
+from mlpot.core.geometry import Structure
+from mlpot.errors import TooManyOperationsError, TraceError, WrapError
+from mlpot.func.comparison import random_direction, slopes_agree
+from mlpot.wrapping.binding import BOXES, Binding, require_charges
+from mlpot.wrapping.bound import BoundFunction
+from mlpot.wrapping.forms import choose_sources
+from mlpot.wrapping.opaque import OpaqueStructure, Precision
+from mlpot.wrapping.results import Outcome
+from mlpot.wrapping.user_function import FunctionSource
+from mlpot.wrapping.verification import Probe, roughly_slopes, verify_own_stress
+
+# Finite differences of a function that is too long to trace are refused for more atoms than this.
+_LARGEST_SLOW_STRUCTURE = 100
+
+
+class WrappedStructure(BoundFunction):
+    """Always runs in float64: the function subtracts positions itself, and float32 would lose the digits."""
+
+    # Until the function is seen to return them.
+    has_atom_energies = False
+
+    def __init__(
+        self,
+        source: FunctionSource,
+        /,
+        *,
+        params: Mapping[str, Any] | None,
+        trainable: Sequence[str],
+        units: Sequence[str | float],
+        returns: str | None,
+        bind: Mapping[str, str],
+    ) -> None:
+        super().__init__(source, params, trainable, units=units, returns=returns, bind=bind)
+        self._bindings: dict[tuple[str, ...], Binding] = {}
+        # Bindings that a structure with no energy could not decide, to be chosen again for the next.
+        self._unsettled: list[tuple[str, ...]] = []
+        self._last_admitted: Structure | None = None
+        self._precision_of_code, self._stress_verified = Precision(), False
+        # One that may yet turn out to take an `Atoms` is settled by its first call.
+        self.has_stress = any(sources[0] in (*BOXES, "atoms") for sources in self._options.values())
+        if self._function.calculator is not None:
+            self._adopt_calculator()
+
+    def _adopt_calculator(self) -> None:
+        calculator = self._function.calculator
+        assert calculator is not None
+        if self._units != (1, 1) or self._returns.sign:
+            raise WrapError(f"{self._label} is an ASE calculator, so `units` and `returns` do not apply")
+        if self._initial and not calculator.is_class:
+            raise WrapError(
+                f"params are arguments for a calculator's class: wrap {self._label}, not {self._label}()"
+            )
+        properties = calculator.properties(self.params)
+        self._options = {"atoms": ("atoms",)}
+        self._opaque_reason, self._has_own_forces = "it is an ASE calculator", "forces" in properties
+        self.has_stress = "stress" in properties or not self._has_own_forces
+        if not calculator.is_class and self._function_reference is None:
+            self._function_reference, self._constructor_call[1]["params"] = calculator.recipe()
+
+    def _binding(self, structure: Structure) -> Binding:
+        """An argument with a default keeps it where the structure has nothing to give it."""
+        no_box = not (structure.pbc.any() or (structure.cell.any() and ("pbc",) in self._options.values()))
+        lacking = (*BOXES,) * no_box + ("charges",) * (structure.charges is None)
+        names = tuple(
+            name
+            for name, sources in self._options.items()
+            if sources[0] not in lacking
+            or getattr(self._function.signature.parameters.get(name), "default", None) is Parameter.empty
+        )
+        if names not in self._bindings:
+            options = {name: self._options[name] for name in names}
+            likeliest = self._bound({name: sources[0] for name, sources in options.items()})
+            if likeliest.uses("charges"):
+                require_charges(self._label, structure)
+            self._refuse_endless(likeliest, structure)
+            sources, settled = choose_sources(self._function, options, structure, self._attempt)
+            binding = self._bound(sources)
+            self._unsettled += [names] * (not settled)
+            if not self._bindings and self._function.calculator is None:
+                self.has_stress = binding.uses("atoms") or any(s[0] in BOXES for s in self._options.values())
+            self._bindings[names] = binding
+        return self._bindings[names]
+
+    def _refuse_endless(self, binding: Binding, structure: Structure) -> None:
+        """Before the first real call, since a loop that is too long to trace is slow to run as well."""
+        if len(structure.numbers) > _LARGEST_SLOW_STRUCTURE and self._opaque_reason is None:
+            variables = {"positions": structure.positions, "cell": structure.cell} | self._fitted_values()
+            try:
+                with torch.no_grad():
+                    self._trace(
+                        binding, structure, {name: torch.tensor(value) for name, value in variables.items()}
+                    )
+            except TooManyOperationsError as error:
+                self._give_up_on_length(error, len(structure.numbers))
+            except TraceError:
+                pass
+
+    def _give_up_on_length(self, error: TraceError, count: int) -> None:
+        if count > _LARGEST_SLOW_STRUCTURE and not self._has_own_forces:
+            raise WrapError(
+                f"cannot wrap {self._label} for {count:,} atoms: {error}. If it is a sum over pairs, give "
+                "wrap a `cutoff`. Otherwise write its loops as array expressions"
+            ) from error
+        self._opaque_reason = str(error)
+
+    def _stop_tracing(self, error: TraceError, batch: Batch) -> None:
+        if isinstance(error, TooManyOperationsError):
+            self._give_up_on_length(error, max(len(structure.numbers) for structure in batch._structures))
+        super()._stop_tracing(error, batch)
+
+    def _trace(self, binding: Binding, structure: Structure, variables: Mapping[str, Tensor]) -> Tensor:
+        positions = variables["positions"]
+        cell = variables["cell"] if "cell" in variables else torch.tensor(structure.cell)
+        arguments = self._initial | self._numbers(variables) | binding.arguments(structure, positions, cell)
+        return self._traced(arguments, positions, self._returns.energy).flatten()
+
+    def _each_structure(
+        self, batch: Batch, energies_of: Callable[[Structure, dict[str, Tensor]], Tensor]
+    ) -> Tensor:
+        fitted = {name: tensor.double() for name, tensor in self._fitted().items()}
+        sizes = [len(structure.numbers) for structure in batch._structures]
+        parts = []
+        for structure, positions, cell in zip(
+            batch._structures, batch.positions.split(sizes), batch.cells, strict=True
+        ):
+            energies = energies_of(structure, {"positions": positions, "cell": cell} | fitted)
+            parts.append(
+                energies
+                if len(energies) == len(positions)
+                else (energies.sum() / len(positions)).expand(len(positions))
+            )
+        return torch.cat(parts)
+
+    def _traced_energies(self, batch: Batch) -> Tensor:
+        return self._each_structure(
+            batch, lambda structure, variables: self._trace(self._binding(structure), structure, variables)
+        )
+
+    def _opaque_energies(self, batch: Batch) -> Tensor:
+        return self._each_structure(batch, partial(self._opaque, batch._wants_stress))
+
+    def _opaque(self, wants_stress: bool, structure: Structure, variables: dict[str, Tensor]) -> Tensor:
+        binding, (positions, cell, *fitted) = self._binding(structure), variables.values()
+        with_stress = wants_stress and self.has_stress and structure.volume > 0
+        options: dict[str, Any] = {"with_stress": with_stress} if self._function.calculator else {}
+
+        def run(values: Mapping[str, np.ndarray]) -> Outcome:
+            deformation = binding.possible(values["deformation"])
+            moved = {"positions": values["positions"] @ deformation, "cell": structure.cell @ deformation}
+            return self._outcome(binding, structure, {**values, **moved}, **options)
+
+        deformation = torch.eye(3, dtype=cell.dtype, device=cell.device)
+        if with_stress:
+            # Written so that it is exactly the identity, and the function sees exactly these positions.
+            change = cell.new_tensor(np.linalg.inv(structure.cell)) @ (cell - cell.new_tensor(structure.cell))
+            deformation = deformation + change
+            positions = positions @ torch.linalg.inv(deformation)
+        box = OpaqueStructure(run, self._trainable, structure.volume, self._precision_of_code, self._warn)
+        total = box(positions, deformation, *fitted)
+        assert box.first is not None
+        shares = total.new_tensor(box.first[1].energies).flatten()
+        return shares + (total - total.detach()) / len(shares)
+
+    def _opaque_derivatives(self, batch: Batch) -> Derivatives:
+        structure = batch._structures[0]
+        own_stress = self._function.calculator and self._has_own_forces and self.has_stress
+        if own_stress and batch._wants_stress and structure.volume and not self._stress_verified:
+            run = partial(self._outcome, self._binding(structure), structure)
+            verify_own_stress(self._label, structure, run, self._fitted_values())
+            self._stress_verified = True
+        derivatives = super()._opaque_derivatives(batch)
+        return derivatives if batch._wants_stress or not self.has_stress else _without_stress(derivatives)
+
+    def _differentiate(self, batch: Batch, engine: Callable[[Batch], Derivatives]) -> Derivatives:
+        derivatives = super()._differentiate(batch, engine)
+        lengths, edge = (any(each.uses(form) for each in self._bindings.values()) for form in BOXES[1:])
+        if not (lengths or edge):
+            return derivatives
+        if not batch._wants_stress:
+            return _without_stress(derivatives)
+        defined = "its diagonal: the shear components are given as zero" if lengths else "the pressure"
+        self._warn(f"cannot be told of a sheared cell, so of the stress it defines only {defined}")
+        normal = derivatives.strain_gradients[:, :3]
+        normal = normal if lengths else normal.mean(1, keepdim=True).expand_as(normal)
+        return derivatives._replace(strain_gradients=torch.cat([normal, normal * 0], dim=1))
+
+    def _examine(self, batch: Batch) -> None:
+        if batch._structures[0] is not self._last_admitted:
+            self._bindings = {
+                names: each for names, each in self._bindings.items() if names not in self._unsettled
+            }
+            self._unsettled, self._last_admitted = [], batch._structures[0]
+        for structure in batch._structures:
+            binding = self._binding(structure)
+            binding.require_fit(structure)
+            key = np.bincount(structure.numbers).tobytes(), structure.pbc.tobytes(), *binding.sources.items()
+            if key not in self._verified:
+                if self._verified:
+                    self._refuse_endless(binding, structure)
+                self._verify_on(binding, structure)
+                self._verified.add(key)
+
+    def _verify_on(self, binding: Binding, structure: Structure) -> None:
+        # The true geometry goes first, for code that takes the first one it sees as its reference.
+        energies = self._outcome(binding, structure, self._fitted_values()).energies
+        if len(structure.numbers) > 1:
+            self.has_atom_energies = energies.ndim == 1
+        if self.has_stress and self._function.calculator is None:
+            self.has_stress = self._takes_strain(binding, structure)
+        if self._function.calculator is not None:
+            self._eager_watch = self._function.watch_on_settings()
+        probe = partial(self._probe, binding, structure)
+        try:
+            self._verify(probe(0), partial(probe, 1))
+        except TooManyOperationsError as error:
+            self._give_up_on_length(error, len(structure.numbers))
+
+    def _takes_strain(self, binding: Binding, structure: Structure) -> bool:
+        """Some code insists on a cubic or a triangular cell."""
+        try:
+            strained = structure.cell @ (np.eye(3) + 1e-4 * random_direction((3, 3)))
+            self._outcome(binding, structure, self._fitted_values() | {"cell": strained})
+        except WrapError:
+            return False
+        return True
+
+    def _probe(self, binding: Binding, structure: Structure, seed: int) -> Probe:
+        # Shaken, since a perfect lattice sits on the kinks of abs, max and the minimum image.
+        noise = np.random.default_rng(seed).normal(0, 0.01, structure.positions.shape)
+        start = {"positions": structure.positions + noise}
+        if self.has_stress and structure.volume > 0:
+            start["cell"] = structure.cell
+        run, trace = partial(self._outcome, binding, structure), partial(self._trace, binding, structure)
+        return Probe(self._label, start | self._fitted_values(), run, trace)
+
+    def _real_energy(self, structure: Structure) -> float:
+        return float(self._outcome(self._binding(structure), structure, self._fitted_values()).energies.sum())
+
+    def _agrees(self, batch: Batch, derivatives: Derivatives) -> bool:
+        structure = batch._structures[0]
+        energies, forces = (part[: len(structure.numbers)].numpy(force=True) for part in derivatives[:2])
+
+        def at(positions: np.ndarray) -> np.ndarray:
+            return np.array([self._real_energy(replace(structure, positions=positions))])
+
+        if self._opaque_reason is not None:
+            return roughly_slopes(at, structure.positions, -forces)
+        same = abs(self._real_energy(structure) - energies.sum()) <= self._tolerance(derivatives)
+        return same and slopes_agree(at, structure.positions, -forces[None])
+
+    def _graph_key(self, batch: Batch) -> Hashable:
+        (structure,) = batch._structures
+        return len(structure.numbers), self._binding(structure).constants(structure)
+
+
+def _without_stress(derivatives: Derivatives) -> Derivatives:
+    return derivatives._replace(strain_gradients=torch.full_like(derivatives.strain_gradients, torch.nan))
