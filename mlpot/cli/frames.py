@@ -9,7 +9,7 @@ from mlpot.errors import InputError
 from mlpot.files import require_output
 
 if TYPE_CHECKING:
-    from mlpot.serving.label_store import LabelStore
+    from mlpot.simulation.label_store import LabelStore
     from mlpot.simulation.unlabelled import Frame
 
 _ATOMS_HELD = 20_000

@@ -19,9 +19,8 @@ from mlpot.core.potential import Potential, cutoffs_of, device_of
 from mlpot.errors import CompileError, InputError, MLPotError
 from mlpot.networks.base import Network, featured_term
 from mlpot.serving.calculator import MLPotCalculator
-from mlpot.serving.label_store import LabelStore
 from mlpot.terms.subset import innermost, with_innermost
-from mlpot.wrapping.own_results import OwnResults, calculator_of
+from mlpot.wrapping.own_results import Calculate, OwnResults, calculator_of
 
 # In torch, a larger call is no faster for each atom, and takes more memory. Kernels take next to none.
 _ATOMS_PER_TORCH_CALL, _ATOMS_PER_KERNEL_CALL = 500, 4000
@@ -75,7 +74,7 @@ class BatchPredictor:
     Args:
         wants_stress: Also find the stress, of periodic frames that have one.
         wants_uncertainties: Also find these, if the potential has them.
-        store: Where the results of an ASE calculator are kept, and looked for first.
+        keeping: From an ASE calculator's call and its settings, one that looks for kept results first.
 
     Attributes:
         is_slow: Whether a term is an ASE calculator. That is called once for a frame, and gains nothing from
@@ -89,7 +88,7 @@ class BatchPredictor:
         *,
         wants_stress: bool = False,
         wants_uncertainties: bool = False,
-        store: LabelStore | None = None,
+        keeping: Callable[[Calculate, dict[str, Any]], Calculate] | None = None,
     ) -> None:
         network = featured_term(potential) if wants_uncertainties else None
         estimator = network if network is not None and network.calibration() else None
@@ -98,7 +97,7 @@ class BatchPredictor:
             if (calculator := calculator_of(innermost(term))) is None:
                 fast.append(_TermPredictor(term, compile, wants_stress, term is estimator))
             else:
-                own = OwnResults(innermost(term), store.keeping(*calculator) if store else calculator[0])
+                own = OwnResults(innermost(term), keeping(*calculator) if keeping else calculator[0])
                 slow.append(_TermPredictor(with_innermost(term, own), False, wants_stress, False))
         # The slow ones last, so that they are spared a frame that another term refuses.
         self._terms, self.is_slow = fast + slow, bool(slow)

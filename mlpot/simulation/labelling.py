@@ -9,8 +9,8 @@ from mlpot.compiler.policy import CompileMode
 from mlpot.core.potential import Potential
 from mlpot.errors import InputError, MLPotError
 from mlpot.serving.batching import BatchPredictor, in_groups, labelled
-from mlpot.serving.label_store import LabelStore
 from mlpot.simulation.frame_writer import holds_labels, with_uncertainties, writing_frames
+from mlpot.simulation.label_store import LabelStore
 from mlpot.simulation.unlabelled import Frame
 
 _ATOMS_AT_ONCE = 4000
@@ -45,7 +45,7 @@ def label_to_file(
         raise InputError(f"cannot write labels to {path}: use .xyz or .traj")
     done = Labelling(LabelStore(f"{path}.labels"))
     predictor = BatchPredictor(
-        potential, compile, wants_stress=True, wants_uncertainties=True, store=done.store
+        potential, compile, wants_stress=True, wants_uncertainties=True, keeping=done.store.keeping
     )
     most_atoms = 1 if predictor.is_slow else _ATOMS_AT_ONCE
     with tqdm(unit="frame", disable=None, leave=False) as bar, writing_frames(path) as write:

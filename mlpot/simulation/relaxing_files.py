@@ -14,8 +14,8 @@ from mlpot.compiler.policy import CompileMode
 from mlpot.core.potential import Potential
 from mlpot.errors import InputError
 from mlpot.serving.batching import BatchPredictor, in_groups
-from mlpot.serving.label_store import LabelStore
 from mlpot.simulation.frame_writer import holds_labels, require_format_for, writing_frames
+from mlpot.simulation.label_store import LabelStore
 from mlpot.simulation.relaxation import ATOMS_IN_LOCKSTEP, Goal, Relaxation, relax_together
 from mlpot.simulation.unlabelled import Frame
 
@@ -76,7 +76,7 @@ def relax_to_file(
         require_format_for(path, frames[0].atoms)
     outcome, stop = Outcome(LabelStore(f"{path}.steps")), _Stop()
     predictor = BatchPredictor(
-        potential, compile, wants_stress=goal.pressure is not None, store=outcome.store
+        potential, compile, wants_stress=goal.pressure is not None, keeping=outcome.store.keeping
     )
     # One after another, a calculator can also start each step from its last solution.
     most_atoms = 1 if predictor.is_slow else ATOMS_IN_LOCKSTEP
