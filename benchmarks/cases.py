@@ -54,7 +54,7 @@ class Case:
 def standard_case(name: str, files: Path, model: Path | None = None) -> Case:
     """`files` holds LAMMPS's potential files, and `model` is a silicon network for the case "fast"."""
     if name == "lennard-jones":
-        from calculators.lennard_jones import loop_energy
+        from mlpot.calculators.lennard_jones import loop_energy
 
         # With sigma, epsilon and the mass all 1, ASE's units are the reduced ones.
         crystal = bulk("Ar", a=(4 / 0.8442) ** (1 / 3), cubic=True)
@@ -62,13 +62,13 @@ def standard_case(name: str, files: Path, model: Path | None = None) -> Case:
         lines = "pair_style lj/cut 2.5\npair_coeff 1 1 1 1\nneighbor 0.3 bin"
         return Case(lambda: mlpot.wrap(loop_energy, cutoff=2.5), crystal, 10, 1.44 / units.kB, 0.005, lines)
     if name == "eam":
-        from calculators.eam import EAM
+        from mlpot.calculators.eam import EAM
 
         file = files / "Cu_mishin1.eam.alloy"
         lines = f'pair_style eam/alloy\npair_coeff * * "{file}" Cu\nneighbor 1 bin'
         return Case(lambda: _sites(EAM(file)), bulk("Cu", a=3.615, cubic=True), 10, 600, 2 * units.fs, lines)
-    from calculators.stillinger_weber import StillingerWeber
-    from calculators.tersoff import Tersoff
+    from mlpot.calculators.stillinger_weber import StillingerWeber
+    from mlpot.calculators.tersoff import Tersoff
 
     style, kind = ("sw", StillingerWeber) if name == "stillinger-weber" else ("tersoff", Tersoff)
     file = files / f"Si.{style}"

@@ -13,7 +13,7 @@ from ase import Atoms
 from ase.build import bulk
 
 import mlpot
-from calculators.stillinger_weber import StillingerWeber
+from mlpot.calculators.stillinger_weber import StillingerWeber
 
 
 def by_differences(calculator: mlpot.MLPotCalculator, atoms: Atoms, step: float) -> np.ndarray:

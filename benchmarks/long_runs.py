@@ -16,7 +16,6 @@ from ase.md.verlet import VelocityVerlet
 
 import mlpot
 
-CALCULATORS = Path(__file__).resolve().parent.parent / "calculators"
 # eV per atom: about the all-electron energy of silicon.
 LARGE_OFFSET = -7870.0
 
@@ -47,7 +46,7 @@ def many_atoms(model: str) -> bool:
 
 def many_steps(model: str) -> bool:
     """A hot network plus a wrapped term, in a cell that breathes so that neighbor counts keep changing."""
-    morse = mlpot.wrap_pair(f"{CALCULATORS}/morse.py:smooth_pair_energy", 5.0, params={"depth": 0.01})
+    morse = mlpot.wrap_pair("mlpot.calculators.morse:smooth_pair_energy", 5.0, params={"depth": 0.01})
     calculator = mlpot.MLPotCalculator(mlpot.load(model) + morse, compile=True)
     atoms = bulk("Si", cubic=True).repeat((2, 2, 1))
     spread = np.sqrt(atoms.get_masses() * units.kB * 3000)

@@ -15,7 +15,7 @@ import torch
 from ase.build import bulk
 
 import mlpot
-from calculators.lennard_jones import pair_energy
+from mlpot.calculators.lennard_jones import pair_energy
 from mlpot.simulation.md.records import RunFiles
 from mlpot.simulation.md.run import Run, Source
 from mlpot.simulation.md.signals import StopRequest

@@ -1,1 +1,4 @@
-"""Energy functions in plain NumPy, as users have them. None imports torch or mlpot."""
+"""The earlier home of `mlpot.calculators`, which programs, configs and model files may still name.
+
+Each file puts the real module in its own place, so that a constant set under one name is set under both.
+"""

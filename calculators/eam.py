@@ -1,71 +1,7 @@
-"""The embedded-atom method from LAMMPS tables, in eV and Å.
+"""Another name for `mlpot.calculators.eam`."""
 
-    E_i = F_i(sum_j rho_ij(r_ij)) + 1/2 sum_j phi_ij(r_ij)
+import sys
 
-Daw and Baskes, Phys. Rev. B 29, 6443 (1984). The density depends on both elements in the form of Finnis and
-Sinclair, Philos. Mag. A 50, 45 (1984).
-"""
+from mlpot.calculators.eam import *
 
-from pathlib import Path
-
-import numpy as np
-
-from calculators.eam_tables import read_eam
-from calculators.site_potential import SitePotential
-
-
-class CubicTables:
-    """Piecewise cubics through (..., points) `values` that are `step` apart and start at zero.
-
-    The slopes at the knots are finite differences, as in LAMMPS. A true spline would give other energies.
-    """
-
-    def __init__(self, values: np.ndarray, step: float) -> None:
-        slopes = np.gradient(values, axis=-1)
-        slopes[..., 2:-2] = (
-            8 * (values[..., 3:-1] - values[..., 1:-3]) - (values[..., 4:] - values[..., :-4])
-        ) / 12
-        rise, left, right = np.diff(values), slopes[..., :-1], slopes[..., 1:]
-        self.coefficients = np.stack(
-            [values[..., :-1], left, 3 * rise - 2 * left - right, left + right - 2 * rise], axis=-1
-        )
-        # mlpot compares a writable array at every step, in case it has changed.
-        self.coefficients.setflags(write=False)
-        self.step = step
-        self.intervals = values.shape[-1] - 1
-        self.final_slopes = slopes[..., -1] / step
-
-    def __call__(self, x: np.ndarray, *rows: np.ndarray) -> np.ndarray:
-        """The tables picked by `rows`, one index for each leading axis, at `x`. Constant past their end."""
-        position = x / self.step
-        interval = np.clip(np.floor(position), 0, self.intervals - 1).astype(int)
-        t = np.minimum(position - interval, 1.0)
-        cubic = self.coefficients[(*rows, interval)]
-        return cubic[..., 0] + t * (cubic[..., 1] + t * (cubic[..., 2] + t * cubic[..., 3]))
-
-
-class EAM(SitePotential):
-    """The potential in a funcfl (.eam), setfl (.eam.alloy) or Finnis-Sinclair (.eam.fs) file.
-
-    For a file with another name, `style` is LAMMPS's pair style: "eam", "eam/alloy" or "eam/fs".
-    """
-
-    def __init__(self, path: str | Path, style: str | None = None) -> None:
-        tables = read_eam(path, style)
-        super().__init__(tables.cutoff, tables.elements, str(path))
-        self.embedding = CubicTables(tables.embedding, tables.density_step)
-        self.density = CubicTables(tables.density, tables.distance_step)
-        self.pair_times_distance = CubicTables(tables.pair_times_distance, tables.distance_step)
-        self.maximum_density = tables.maximum_density
-
-    def site_energy(
-        self, vectors: np.ndarray, number: int | np.ndarray, neighbor_numbers: np.ndarray
-    ) -> np.ndarray:
-        """One atom's energy, from the (K, 3) vectors to its neighbors and their (K,) atomic numbers."""
-        host, neighbors = self.rows[number], self.rows[neighbor_numbers]
-        r = np.linalg.norm(vectors, axis=-1)
-        inside = r < self.cutoff
-        density = np.where(inside, self.density(r, host[..., None], neighbors), 0.0).sum(axis=-1)
-        pair = np.where(inside, self.pair_times_distance(r, host[..., None], neighbors) / r, 0.0).sum(axis=-1)
-        excess = np.maximum(density - self.maximum_density, 0.0)
-        return self.embedding(density, host) + self.embedding.final_slopes[host] * excess + pair / 2
+sys.modules[__name__] = sys.modules["mlpot.calculators.eam"]

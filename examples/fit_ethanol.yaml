@@ -5,7 +5,7 @@ data:
   test: data/ethanol_test.xyz
 model:
   terms:
-    - function: calculators/morse.py:smooth_pair_energy
+    - function: mlpot.calculators.morse:smooth_pair_energy
       kind: pair
       cutoff: 3.0
       params: {depth: 0.5, stiffness: 2.0, distance: 1.1, end: 3.0}

@@ -9,7 +9,7 @@ import torch
 from ase.build import bulk
 
 import mlpot
-from calculators import lennard_jones, morse
+from mlpot.calculators import lennard_jones, morse
 from mlpot.networks.local import LocalNetwork
 from mlpot.networks.message_passing import MessagePassingNetwork
 

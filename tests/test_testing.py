@@ -5,8 +5,8 @@ import torch
 from ase import Atoms
 
 import mlpot
-from calculators import lennard_jones
 from mlpot import testing
+from mlpot.calculators import lennard_jones
 from mlpot.compiler import inductor
 from tests.helpers import Gaussians, message_passing, morse_pair, network, silicon_carbide
 

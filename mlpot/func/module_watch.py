@@ -11,6 +11,7 @@ from torch import nn
 from mlpot.compiler.places import Places
 from mlpot.errors import NotOneGraphError
 from mlpot.func.reads import Reads, is_library
+from mlpot.tracer.context import CALCULATORS, package_of
 
 
 class ModuleWatch:
@@ -35,7 +36,7 @@ class ModuleWatch:
             return False
         is_first, before, alive = self.places is None, self._key, self._reads
         own = [part for part in module.modules() if not is_library(type(part).__module__)]
-        homes = {type(part).__module__.partition(".")[0] for part in own}
+        homes = {CALCULATORS, *(package_of(type(part).__module__) for part in own)}
         self.places, self._key = Places(), None
         with suppress(NotOneGraphError):
             self._reads = reads = _OwnReads(own, alive.names if alive else (), partial(_is_foreign, homes))
@@ -49,12 +50,12 @@ class ModuleWatch:
 class _OwnReads(Reads):
     def _visit_new(self, value: Any, label: str) -> None:
         # mlpot's own objects look after themselves, and keep notes that no result depends on.
-        if not type(value).__module__.startswith("mlpot."):
+        if package_of(type(value).__module__) != "mlpot":
             super()._visit_new(value, label)
 
 
 def _is_foreign(homes: set[str], module_name: Any) -> bool:
     """Following other installed packages, such as DGL, would find thousands of values to compare."""
-    if is_library(module_name) or str(module_name).partition(".")[0] in homes:
+    if is_library(module_name) or package_of(module_name) in homes:
         return is_library(module_name)
     return "-packages" in (getattr(sys.modules.get(module_name), "__file__", None) or "")

@@ -21,6 +21,7 @@ from mlpot.compiler.places import CONTAINERS, Places
 from mlpot.errors import NotOneGraphError
 from mlpot.func.calls import SOURCE
 from mlpot.func.trees import is_plain, plain_key
+from mlpot.tracer.context import package_of
 
 _MOST_VALUES = 100_000
 # Their globals and classes are taken to be constant. Their objects are watched like any other.
@@ -70,7 +71,7 @@ def _names_in(code: CodeType) -> _Names:
 
 
 def is_library(module_name: Any) -> bool:
-    return module_name != "__main__" and str(module_name).partition(".")[0] in _LIBRARIES
+    return module_name != "__main__" and package_of(module_name) in _LIBRARIES
 
 
 class Reads:

@@ -16,6 +16,7 @@ import numpy as np
 from mlpot.core.geometry import Structure
 from mlpot.files import files_named_in, naming_errors
 from mlpot.simulation.outputs import loaded_files, mpi_world
+from mlpot.tracer.context import CALCULATORS_FOLDER
 from mlpot.wrapping.own_results import Calculate
 from mlpot.wrapping.results import Outcome
 
@@ -107,7 +108,8 @@ class LabelStore:
     def _user_modules(self) -> list[str]:
         """Those loaded so far that are neither Python's, nor mlpot's, nor installed."""
         if self._modules[0] != len(sys.modules):
-            files = (file for file in loaded_files() if not file.startswith(_FIXED) and file.endswith(".py"))
+            sources = (file for file in loaded_files() if file.endswith(".py"))
+            files = (f for f in sources if not f.startswith(_FIXED) or f.startswith(CALCULATORS_FOLDER))
             own = {self._relative(file) for file in files if _PACKAGE_FOLDERS.isdisjoint(file.split(os.sep))}
             self._modules = len(sys.modules), sorted(own)
         return self._modules[1]

@@ -25,11 +25,21 @@ _LIBRARY_FOLDERS = tuple(
     for file in (np.__file__, scipy.__file__, torch.__file__, Path(__file__).parent)
 )
 _STANDARD_FOLDER = sysconfig.get_path("stdlib")
+# The one part of mlpot that counts as the user's code, wherever it is installed.
+CALCULATORS = "mlpot.calculators"
+CALCULATORS_FOLDER = str(Path(__file__).parents[1] / "calculators" / "_")[:-1]
+
+
+def package_of(module_name: object) -> str:
+    """The top-level package of a module, except that `CALCULATORS` is one of its own."""
+    name = module_name if isinstance(module_name, str) else ""
+    return CALCULATORS if f"{name}.".startswith(f"{CALCULATORS}.") else name.partition(".")[0]
 
 
 def is_users_file(file: str) -> bool:
     standard = file.startswith(_STANDARD_FOLDER) and "-packages" not in file
-    return not (standard or file.startswith((*_LIBRARY_FOLDERS, "<frozen")))
+    in_library = standard or file.startswith((*_LIBRARY_FOLDERS, "<frozen"))
+    return not in_library or file.startswith(CALCULATORS_FOLDER)
 
 
 def current_line() -> tuple[str, int] | None:

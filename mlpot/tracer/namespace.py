@@ -32,6 +32,7 @@ from mlpot.errors import TraceError
 from mlpot.tracer.array import TracedArray
 from mlpot.tracer.builtins import NUMBER_TYPES, NumberType, is_instance, is_subclass, length
 from mlpot.tracer.constants import Constant, as_constant
+from mlpot.tracer.context import CALCULATORS, package_of
 from mlpot.tracer.dispatch import Tracer
 from mlpot.tracer.library_calls import Callee, LibraryCalls, is_followed_class
 from mlpot.tracer.library_objects import needs_stand_in
@@ -52,7 +53,7 @@ class _Namespace(dict[str, Any]):
         super().__init__({name: value for name, value in source.items() if name.startswith("__")})
         self["__builtins__"], self._source, self._rebinder = rebinder.builtins, source, rebinder
         self.pop("__warningregistry__", None)
-        self.is_watched = _package(source.get("__name__")) not in _LIBRARIES
+        self.is_watched = package_of(source.get("__name__")) not in _LIBRARIES
 
     def __missing__(self, name: str) -> Any:
         if name in self._source:
@@ -84,7 +85,7 @@ class Rebinder:
 
     def __init__(self, tracer: Tracer, home: str | None) -> None:
         """`home` is the module of the function, whose package counts as the user's even if installed."""
-        self._tracer, self._home = tracer, _package(home)
+        self._tracer, self._home = tracer, package_of(home)
         tracer.follow = self._follow
         self.reads, self._calls = Reads(), LibraryCalls(tracer, self)
         # By id, with the original, which must stay alive for its id to stay its own.
@@ -170,7 +171,7 @@ class Rebinder:
     def _callable(self, value: Any) -> Any:
         owner = getattr(value, "__self__", None)
         module = getattr(value, "__module__", None) or type(value if owner is None else owner).__module__
-        package = _package(module)
+        package = package_of(module)
         if isinstance(value, np.ufunc):
             return Callee(value, self._calls.library)
         if package in _OUTSIDE or value in (os.system, os.popen):
@@ -205,7 +206,7 @@ class Rebinder:
         return copy
 
     def _module(self, module: ModuleType) -> Any:
-        package = _package(module.__name__)
+        package = package_of(module.__name__)
         if package == "torch" or (
             package in sys.stdlib_module_names and package not in (*_LIBRARIES, *_OUTSIDE, "os")
         ):
@@ -243,7 +244,7 @@ class Rebinder:
         """Of a function, a class or an instance, once its copy is filled."""
         for name, value in vars(owner).items():
             # ASE's classes have hundreds of methods, which nobody replaces.
-            is_fixed = callable(value) and isinstance(owner, type) and _package(owner.__module__) == "ase"
+            is_fixed = callable(value) and isinstance(owner, type) and package_of(owner.__module__) == "ase"
             is_own = name not in _NOT_COPIED and (callable(value) or not name.startswith("__"))
             if is_own and not is_fixed and name in vars(copy):
                 self.reads.add_entry(owner, name, vars(owner), vars(copy))
@@ -263,18 +264,19 @@ class Rebinder:
         return self._stand_ins[id(cell)][1]
 
     def _is_users(self, kind: type) -> bool:
-        package = _package(kind.__module__)
+        package = package_of(kind.__module__)
         if package in (*_LIBRARIES, "torch", "mlpot") or package in sys.stdlib_module_names:
             return False
         file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-        return (package in (self._home, "ase") or "-packages" not in file) and _is_plain_python(kind)
+        is_followed = package in (self._home, "ase", CALCULATORS) or "-packages" not in file
+        return is_followed and _is_plain_python(kind)
 
     def _class(self, kind: type) -> Any:
         if kind in NUMBER_TYPES:
             return NumberType(kind, self._tracer)
         if is_followed_class(kind):
             return self._calls.stand_in(kind)
-        if _package(kind.__module__) in _OUTSIDE and not issubclass(kind, BaseException):
+        if package_of(kind.__module__) in _OUTSIDE and not issubclass(kind, BaseException):
             return self._callable(kind)
         if not self._is_users(kind):
             return kind
@@ -358,17 +360,13 @@ class _Uncached:
 def _is_foreign_method(value: Any) -> bool:
     """Bound to an object, by code that is not followed."""
     if isinstance(value, MethodType):
-        package = _package(getattr(value, "__module__", None))
+        package = package_of(getattr(value, "__module__", None))
         return package in (*_LIBRARIES, "torch") or package in sys.stdlib_module_names
     return isinstance(value, BuiltinMethodType | MethodWrapperType)
 
 
 def _refuse_outside(name: str, *args: Any) -> None:
     raise TraceError(f"{name} runs code outside Python")
-
-
-def _package(module: Any) -> str:
-    return module.partition(".")[0] if isinstance(module, str) else ""
 
 
 def _is_plain_python(kind: type) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from mlpot.compiler.places import CONTAINERS, Places
+from mlpot.tracer.context import package_of
 
 _NUMBERS = (bytes, int, float, complex, str, np.generic)
 _CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType, CodeType)
@@ -126,7 +127,7 @@ def _entries(dictionary: dict[Any, Any], keys: list[Any], places: Places) -> Non
 
 
 def _may_hold_parameters(value: Any) -> bool:
-    package = str(type(value).__module__).partition(".")[0]
+    package = package_of(type(value).__module__)
     return not (value is None or isinstance(value, _NUMBERS + _CODE) or package in _NO_PARAMETERS)
 
 

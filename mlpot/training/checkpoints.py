@@ -15,6 +15,7 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from mlpot.errors import InputError
 from mlpot.files import publish, write_atomically
+from mlpot.tracer.context import CALCULATORS
 from mlpot.training.logs import log_folder
 
 # Under these keys, Lightning's hyperparameters and `model.terms` name something to import.
@@ -99,7 +100,8 @@ def read_checkpoint(path: str | os.PathLike[str], *, trust_code: bool = False) -
         raise InputError(
             f"{path} is not a checkpoint, is damaged, or holds pickled objects, which are never loaded"
         ) from error
-    foreign = sorted({name for name in _code_names(checkpoint) if not name.startswith("mlpot.")})
+    names = set(_code_names(checkpoint))
+    foreign = sorted(name for name in names if not name.startswith("mlpot.") or name.startswith(CALCULATORS))
     if foreign and not trust_code:
         raise InputError(
             f"{path} names code to import: {', '.join(foreign)}. "

@@ -17,10 +17,10 @@ from ase.calculators.lj import LennardJones
 from ase.neighborlist import neighbor_list
 
 import mlpot
-from calculators import lennard_jones
 from mlpot.adapters.lammps import eager, pointer
 from mlpot.adapters.lammps.atom_types import require_matching_masses
 from mlpot.adapters.lammps.pair_style import PairStyle
+from mlpot.calculators import lennard_jones
 from mlpot.cli import main
 from mlpot.terms import Coulomb
 from mlpot.terms.offsets import Offsets

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from ase import Atoms
 
-from calculators.eam import EAM
-from calculators.site_potential import SitePotential
-from calculators.stillinger_weber import StillingerWeber
-from calculators.tersoff import Tersoff
+from mlpot.calculators.eam import EAM
+from mlpot.calculators.site_potential import SitePotential
+from mlpot.calculators.stillinger_weber import StillingerWeber
+from mlpot.calculators.tersoff import Tersoff
 from tests.helpers import shared
 
 REFERENCES = Path(__file__).resolve().parent / "references"

@@ -1,10 +1,8 @@
-"""The plain NumPy potentials in calculators/ against LAMMPS, NIST, ASE and closed formulas."""
+"""The plain NumPy potentials of `mlpot.calculators` against LAMMPS, NIST, ASE and closed formulas."""
 
 import itertools
 import json
 import math
-import subprocess
-import sys
 
 import ase.io
 import numpy as np
@@ -14,11 +12,11 @@ from ase.build import bulk, molecule
 from ase.data import atomic_numbers
 from ase.neighborlist import neighbor_list
 
-from calculators import bonded, buckingham, elements, neighbors, spce
-from calculators.stillinger_weber import StillingerWeber
-from calculators.tersoff import Tersoff
+from mlpot.calculators import bonded, buckingham, elements, neighbors, spce
+from mlpot.calculators.stillinger_weber import StillingerWeber
+from mlpot.calculators.tersoff import Tersoff
 from tests.calculators.shelf_cases import lammps_cases, load
-from tests.helpers import ROOT, shared
+from tests.helpers import shared
 
 every_case = pytest.mark.parametrize("case", lammps_cases(), ids=lambda case: case.name)
 MADE_UP = ["made_up.eam.fs", "made_up.sw", "made_up.tersoff"]
@@ -34,12 +32,6 @@ def arguments(atoms):
 
 def slope(function, step=3e-6):
     return (function(step) - function(-step)) / (2 * step)
-
-
-def test_the_shelf_imports_neither_torch_nor_mlpot():
-    modules = ", ".join(f"calculators.{path.stem}" for path in (ROOT / "calculators").glob("[a-z]*.py"))
-    script = f"import sys, {modules}; assert not {{'torch', 'mlpot', 'ase'}} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 
 def test_symbols_follow_ase():

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from ase.build import bulk
 
-from calculators.eam import EAM
-from calculators.tersoff import Tersoff
+from mlpot.calculators.eam import EAM
+from mlpot.calculators.tersoff import Tersoff
 from tests.calculators.shelf_cases import MODELS, REFERENCES
 
 FUNCFL = """Made-up values

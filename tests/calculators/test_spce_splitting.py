@@ -8,7 +8,7 @@ from ase import Atoms, units
 from ase.build import molecule
 
 import mlpot
-from calculators.spce import SPCE
+from mlpot.calculators.spce import SPCE
 
 
 def water(cell):

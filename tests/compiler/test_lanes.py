@@ -244,7 +244,7 @@ def test_a_second_process_is_compiled_from_its_first_call_with_no_compiler_and_n
     code = """
 import sys, mlpot
 from ase.build import bulk
-from calculators import morse
+from mlpot.calculators import morse
 from mlpot.networks.local import LocalNetwork
 model = LocalNetwork([6, 14], cutoff=4.5, radial=6, degree=4, channels=8, hidden=16)
 model.energy_scale.fill_(30.0)

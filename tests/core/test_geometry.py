@@ -8,7 +8,7 @@ from ase.build import bulk, fcc111, molecule
 from ase.calculators.calculator import PropertyNotImplementedError
 
 import mlpot
-from calculators import lennard_jones
+from mlpot.calculators import lennard_jones
 from mlpot.core.batch import Batch
 from tests.helpers import assert_same, evaluate, message_passing, morse_pair, network, silicon_carbide
 

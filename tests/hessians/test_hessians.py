@@ -15,8 +15,8 @@ from ase.optimize import BFGS
 from scipy.sparse import issparse
 
 import mlpot
-from calculators.stillinger_weber import StillingerWeber
-from calculators.tersoff import Tersoff
+from mlpot.calculators.stillinger_weber import StillingerWeber
+from mlpot.calculators.tersoff import Tersoff
 from mlpot.hessians import memory
 from tests.helpers import Gaussians, message_passing, morse_pair, network, silicon_carbide
 

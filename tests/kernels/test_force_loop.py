@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mlpot
-from calculators import lennard_jones
+from mlpot.calculators import lennard_jones
 from mlpot.kernels import recheck
 from mlpot.serving import runner as serving
 from tests.adapters.lammps_functions import in_own_box

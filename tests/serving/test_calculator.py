@@ -13,8 +13,8 @@ from ase.calculators.lj import LennardJones
 from ase.calculators.mixing import SumCalculator
 
 import mlpot
-from calculators import lennard_jones
 from mlpot import MLPotCalculator
+from mlpot.calculators import lennard_jones
 from tests.helpers import ROOT, assert_same, evaluate, morse_pair, network, silicon_carbide
 
 

@@ -7,7 +7,7 @@ import torch
 from ase.calculators.emt import EMT
 
 import mlpot
-from calculators import morse
+from mlpot.calculators import morse
 from mlpot.cli import main
 from tests.helpers import Gaussians, morse_pair, network, silicon_carbide
 

@@ -13,9 +13,9 @@ from phonopy import Phonopy
 from phonopy.structure.atoms import PhonopyAtoms
 
 import mlpot
-from calculators.stillinger_weber import StillingerWeber
 from examples import silicon_properties
 from mlpot import MLPotCalculator
+from mlpot.calculators.stillinger_weber import StillingerWeber
 from mlpot.terms import Coulomb, Dispersion
 from tests.helpers import ARGON, Gaussians, argon_pair, message_passing, morse_pair, network, silicon_carbide
 from tests.hessians.test_hessians import assert_close, by_differences, chain, small_carbide

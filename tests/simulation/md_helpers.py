@@ -9,7 +9,7 @@ from mlpot.cli import main
 from mlpot.simulation.md import report
 from tests.helpers import ROOT
 
-LENNARD_JONES = f"{ROOT}/calculators/lennard_jones.py:pair_energy"
+LENNARD_JONES = f"{ROOT}/mlpot/calculators/lennard_jones.py:pair_energy"
 ARGON = [LENNARD_JONES, "argon.xyz", "--kind", "pair", "--cutoff", "8", "--shift", "--compile"]
 ARGON += ["--param", "epsilon=0.0104", "--param", "sigma=3.4"]
 

@@ -15,7 +15,7 @@ from ase.constraints import ExternalForce, FixAtoms, FixBondLengths, FixCartesia
 from ase.md.verlet import VelocityVerlet
 
 import mlpot
-from calculators.lennard_jones import pair_energy
+from mlpot.calculators.lennard_jones import pair_energy
 from tests.helpers import ROOT, network, silicon_carbide
 from tests.simulation.md_helpers import argon, error_line, frames, log, md, on, workspace  # noqa: F401
 

@@ -15,7 +15,7 @@ from ase.units import GPa
 from scipy.optimize import minimize_scalar
 
 import mlpot
-from calculators import lennard_jones
+from mlpot.calculators import lennard_jones
 from mlpot.cli import frames as frame_options
 from mlpot.cli import main
 from mlpot.serving.batching import BatchPredictor

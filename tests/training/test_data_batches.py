@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 import mlpot
-from calculators import morse
+from mlpot.calculators import morse
 from mlpot.training.data import StructureDataModule
 from mlpot.training.sampler import Share, ShuffledBatches, ordered_batches
 from tests.helpers import ROOT

@@ -9,7 +9,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.neighborlist import neighbor_list
 
 import mlpot
-from calculators import morse
+from mlpot.calculators import morse
 from mlpot.training import least_squares
 from tests.helpers import evaluate, network
 

@@ -12,7 +12,7 @@ from ase.neighborlist import neighbor_list
 from scipy.spatial.distance import pdist
 
 import mlpot
-from calculators import lennard_jones
+from mlpot.calculators import lennard_jones
 from mlpot.core.references import find_code
 from tests.helpers import (
     assert_same,

@@ -13,7 +13,7 @@ from ase.optimize import BFGS
 from ase.phonons import Phonons
 
 import mlpot
-from calculators import lennard_jones
+from mlpot.calculators import lennard_jones
 from tests.helpers import ARGON, argon_pair, evaluate, network, shared
 
 

@@ -21,7 +21,7 @@ from scipy.spatial import cKDTree
 from scipy.spatial.distance import pdist
 
 import mlpot
-from calculators import morse
+from mlpot.calculators import morse
 from mlpot.tracer import tables
 from mlpot.wrapping import routes
 from tests.helpers import assert_same, evaluate, numerical_gradient, silicon_carbide

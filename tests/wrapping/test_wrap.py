@@ -9,7 +9,7 @@ from ase.neighborlist import neighbor_list
 from scipy.interpolate import interp1d
 
 import mlpot
-from calculators import lennard_jones, morse
+from mlpot.calculators import lennard_jones, morse
 from tests.helpers import evaluate, numerical_gradient, silicon_carbide
 
 SIZES = np.zeros(15)

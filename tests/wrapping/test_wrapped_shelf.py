@@ -6,7 +6,7 @@ import ase.io
 import pytest
 
 import mlpot
-from calculators import spce
+from mlpot.calculators import spce
 from tests.calculators.shelf_cases import lammps_cases
 from tests.helpers import shared, used_kernels
 

@@ -231,7 +231,9 @@ def _relative(path: str, folder: Path) -> str | None:
 def _digest(file: str | Path | None) -> str | None:
     if file is None or not Path(file).is_file():
         return None
-    return hashlib.sha256(Path(file).read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+    source = Path(file).read_bytes().replace(b"\r\n", b"\n")
+    # Both names are the same modules, and version 0.1.0 took its digests with the shorter one.
+    return hashlib.sha256(source.replace(b"\nfrom mlpot.calculators", b"\nfrom calculators")).hexdigest()
 
 
 def _attribute(module: ModuleType, name: str) -> Any:
@@ -285,4 +287,5 @@ def _run(
     except Exception as error:
         del sys.modules[module.__name__]
         raise InputError(f"{action} failed with {type(error).__name__}: {error}") from error
-    return module
+    # As in any import, the code may have put another module in its place.
+    return sys.modules[module.__name__]

@@ -20,6 +20,7 @@ import torch
 
 from mlpot.core.references import cells
 from mlpot.errors import InputError
+from mlpot.tracer.context import CALCULATORS, package_of
 
 _BY_TEXT = ("eval", "exec", "globals")
 _MOST_NUMBERS = 1_000_000
@@ -250,7 +251,8 @@ def _is_plain_object(value: Any) -> bool:
 
 
 def _is_users(name: str) -> bool:
-    return _is_importable(module := sys.modules.get(name)) and not is_installed(module)  # type: ignore[arg-type]
+    module: Any = sys.modules.get(name)
+    return _is_importable(module) and (package_of(name) == CALCULATORS or not is_installed(module))
 
 
 def _home_of(value: Any) -> str:
