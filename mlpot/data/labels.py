@@ -87,6 +87,11 @@ def voigt(tensor: np.ndarray) -> np.ndarray:
     return flat if flat.size == 6 else (flat[[0, 4, 8, 5, 2, 1]] + flat[[0, 4, 8, 7, 6, 3]]) / 2
 
 
+def are_zeroed(forces: np.ndarray) -> bool:
+    """Whether some of the (atoms, 3) forces in eV/Å are exactly zero, and the rest do not balance."""
+    return not forces.any(axis=1).all() and abs(forces.sum(axis=0)).max() > 0.05
+
+
 def labels_of(atoms: Atoms) -> dict[str, Any]:
     """The energy, forces and stress that a frame's calculator has stored, whichever it has."""
     results = getattr(atoms.calc, "results", {})

@@ -11,10 +11,12 @@ from ase import Atoms
 
 from mlpot.data.cache import CacheEntry, Findings, default_folder
 from mlpot.data.formats.common import errors_at, open_text
-from mlpot.data.formats.detection import format_of, has_fixed_units
+from mlpot.data.formats.custom import find_reader, is_custom
+from mlpot.data.formats.detection import format_of, traits_of
 from mlpot.data.labelled import Frame, Frames, labelled, numbered
-from mlpot.data.reading import ReadOptions, Source, iterate, source_files
-from mlpot.data.sources import paths_of
+from mlpot.data.options import ReadOptions
+from mlpot.data.reading import iterate
+from mlpot.data.sources import Source, paths_of, source_files
 from mlpot.data.survey import Survey
 
 # With neighbor tables, a frame takes some 8 kB and an atom 2 kB, so this is about a gigabyte at most.
@@ -41,7 +43,8 @@ def load_files(source: Source, options: ReadOptions, cache: Path | None) -> tupl
     identity: list[object] = [[os.path.abspath(name) for name in names], asdict(options)]
     if any(_was_misread(path, options) for path in paths_of(source)):
         identity.append(_READERS_VERSION)
-    entry = CacheEntry(cache or default_folder(), identity, source_files(source))
+    code = find_reader(options.format)[1] if options.format and is_custom(options.format) else []
+    entry = CacheEntry(cache or default_folder(), identity, source_files(source) + code)
     if (found := entry.read()) is not None:
         return found
     survey = Survey()
@@ -60,7 +63,7 @@ def _was_misread(path: Path, options: ReadOptions) -> bool:
     with errors_at(path):
         name = format_of(path, options.format)
         if name != "extxyz":
-            return has_fixed_units(name)
+            return traits_of(name).fixed_units
         with open_text(path) as stream:
             return bool(_MISREAD_COMMENT.search("".join(islice(filter(str.strip, stream), 2))))
 

@@ -11,13 +11,7 @@ from ase import Atoms
 
 from mlpot.data.conversion import Converter, given_units
 from mlpot.data.formats.common import errors_at, place_of
-from mlpot.data.formats.detection import (
-    format_of,
-    has_fixed_units,
-    has_free_keys,
-    has_type_numbers,
-    records_of,
-)
+from mlpot.data.formats.detection import format_of, records_of, traits_of
 from mlpot.data.labels import LABELS, candidates_for, resembling
 from mlpot.data.options import ReadOptions
 from mlpot.data.sources import Source, paths_of, source_files
@@ -57,7 +51,9 @@ def read(
             not state them. A third is the unit of the forces, where that is not the quotient of the two.
         stress_unit: such as "GPa", where it is not energy per volume. "-kbar" also reverses the sign.
         elements: the symbols for a file's type numbers, in order, as ["O", "H"] or "O,H".
-        format: such as extxyz, cp2k-out or one of ASE's names, where it is not recognized.
+        format: such as extxyz, cp2k-out or one of ASE's names, where it is not recognized. For a format of
+            your own, "file.py:function" or "package.module:function", which is imported and called with each
+            path. It yields `Atoms`, with the labels in their calculator or in `info` and `arrays`.
     """
     options = ReadOptions(energy_key, forces_key, stress_key, units, stress_unit, elements, format)
     survey = Survey()
@@ -84,20 +80,21 @@ def iterate(
     for path in paths:
         with errors_at(path):
             name = format_of(path, options.format)
+            traits = traits_of(name)
             # Keys are meant for the other files of a source, where this one's format fixes its own.
             keyless = replace(options, energy_key=None, forces_key=None, stress_key=None)
-            own = options if has_free_keys(name) else keyless
+            own = options if traits.free_keys else keyless
             converter = Converter(own)
             for atoms, place in _frames(path, name, own, converter, left_out):
                 if survey is not None:
-                    survey.add(atoms, place, check_units=not has_fixed_units(name))
+                    survey.add(atoms, place, check_units=not traits.fixed_units)
                 has_frames = True
                 yield atoms, place
         if survey is not None:
             survey.add_file(name, converter.used)
         for message in _doubts(path, converter):
             warn(message)
-        unused -= {*_KEYS} if has_free_keys(name) else set()
+        unused -= {*_KEYS} if traits.free_keys else set()
         unused -= {"stress_unit"} if "stress" in converter.applied else set()
         for label in LABELS:
             if converter.keys[label]:
@@ -132,7 +129,7 @@ def _needs_elements(path: Path, options: ReadOptions) -> bool:
     """Whether the first frame is another, or none, without the option."""
     try:
         with errors_at(path), warnings.catch_warnings(action="ignore"):
-            if not has_type_numbers(name := format_of(path, options.format)):
+            if not traits_of(name := format_of(path, options.format)).type_numbers:
                 return False
             both = (replace(options, elements=each, units="eV") for each in (options.elements, None))
             first, second = (

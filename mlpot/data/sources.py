@@ -8,8 +8,8 @@ from pathlib import Path
 
 from mlpot.data.formats import deepmd
 from mlpot.data.formats.common import errors_at, natural_order
-from mlpot.data.formats.detection import format_of
-from mlpot.data.formats.programs import cp2k
+from mlpot.data.formats.detection import format_of, traits_of
+from mlpot.data.formats.table import imported
 from mlpot.errors import InputError
 
 Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -37,7 +37,8 @@ def source_files(source: Source) -> list[Path]:
             files += [path, log] if log.exists() else [path]
             # What is wrong with a file is said when it is read.
             with suppress(InputError), errors_at(path):
-                files += cp2k.files_beside(path) if format_of(path, None) == "cp2k-out" else []
+                if lister := traits_of(format_of(path, None)).other_files:
+                    files += imported(lister)(path)
     return files
 
 

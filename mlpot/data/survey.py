@@ -10,7 +10,7 @@ from ase import Atoms
 from ase.data import chemical_symbols
 
 from mlpot.data.coverage import Coverage
-from mlpot.data.labels import labels_of, weights_of
+from mlpot.data.labels import are_zeroed, labels_of, weights_of
 from mlpot.data.plausibility import Probe, doubts, median, probe
 from mlpot.errors import InputError
 
@@ -210,7 +210,7 @@ def _fault(atoms: Atoms, energy: float, forces: np.ndarray | None) -> str | None
         return "labels are all zero"
     if abs(getattr(atoms.calc, "results", {}).get("energy", energy) - energy) > 0.1 * len(atoms):
         return "energy and free energy differ by over 0.1 eV/atom"
-    if forces is not None and not forces.any(axis=1).all() and abs(forces.sum(axis=0)).max() > 0.05:
+    if forces is not None and are_zeroed(forces):
         return "forces seem to have been set to zero on fixed atoms"
     if forces is not None and not atoms.pbc.any() and _has_torque(atoms.positions, forces):
         return "forces exert a torque, as in other axes than the positions, or in a field"

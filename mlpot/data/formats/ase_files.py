@@ -43,13 +43,14 @@ def ase_errors(kind: str) -> Iterator[None]:
         ) from error
 
 
-def expose_results(atoms: Atoms) -> None:
-    """Move the calculator's labels to where a text file would have them."""
-    results = getattr(atoms.calc, "results", {})
+def expose_results(atoms: Atoms, calculator: object) -> Atoms:
+    """The same `atoms`, with the calculator's labels where a text file would have them."""
+    results = getattr(calculator, "results", {})
     atoms.info |= {key: results[key] for key in ("energy", "free_energy", "stress") if key in results}
     if "forces" in results:
         atoms.arrays["forces"] = results["forces"]
     atoms.calc = None
+    return atoms
 
 
 def read(path: Path, kind: str, for_labels: bool) -> Records:
@@ -85,8 +86,7 @@ def frames_of(path: Path, kind: str) -> Iterator[Atoms]:
                 atoms = next(frames, None)
             if atoms is None:
                 return
-            expose_results(atoms)
-            yield atoms
+            yield expose_results(atoms, atoms.calc)
 
 
 def _refuse_pitfalls(path: Path, pitfalls: dict[str, str]) -> None:

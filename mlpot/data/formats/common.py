@@ -140,6 +140,11 @@ def atomic_number(symbol: str) -> int:
         raise InputError(f"{symbol!r} is not the symbol of an element") from None
 
 
+def symbol_in(kind: str) -> str:
+    """Kinds of one element, such as the two spins of an antiferromagnet, are named Fe1 and Fe2 or Fe_up."""
+    return re.sub(r"(?<=[A-Za-z])[\d_].*", "", kind)
+
+
 def numbers_of_types(types: np.ndarray, elements: str | Sequence[str] | None, first: int = 0) -> np.ndarray:
     """Atomic numbers for type numbers that count from `first`."""
     symbols = as_list(elements or [])
@@ -150,8 +155,7 @@ def numbers_of_types(types: np.ndarray, elements: str | Sequence[str] | None, fi
             f"the atoms have type numbers up to {types.max():.0f}, and {len(symbols) or 'no'} elements are "
             f'named. List them from type {first} on with the elements option, such as elements="O,H".'
         )
-    # Kinds of one element, such as the two spins of an antiferromagnet, are named Fe1 and Fe2 or Fe_up.
-    numbers = [atomic_number(re.sub(r"(?<=[A-Za-z])[\d_].*", "", str(symbol))) for symbol in symbols]
+    numbers = [atomic_number(symbol_in(str(symbol))) for symbol in symbols]
     return np.array(numbers)[types.astype(int) - first]
 
 

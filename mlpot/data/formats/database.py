@@ -36,7 +36,7 @@ def read(path: Path, options: ReadOptions) -> Records:
             atoms = row.toatoms()
             if not units and atoms.calc is None and candidates_for("energy", row.data):
                 options.require_units("a database with its labels in row.data", "Hartree,Angstrom")
-            expose_results(atoms)
+            expose_results(atoms, atoms.calc)
             atoms.info |= row.key_value_pairs | units
             for key, value in row.data.items():
                 per_atom = key == options.forces_key or candidates_for("forces", [key])

@@ -3,7 +3,6 @@
 It is a folder, or a group in an HDF5 file, which may hold many.
 """
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
@@ -22,6 +21,7 @@ from mlpot.data.formats.common import (
     place_of,
     reals,
     rows_of,
+    symbol_in,
     uncompressed,
 )
 from mlpot.data.options import ReadOptions
@@ -76,7 +76,7 @@ def read(path: Path, options: ReadOptions) -> Records:
 
 def _elements(names: list[str], options: ReadOptions) -> str | Sequence[str] | None:
     """The type map, unless it holds other names: OW and HW, or the Type_0 that dpdata makes up."""
-    others = [name for name in names if re.sub(r"[\d_].*", "", name).capitalize() not in chemical_symbols[1:]]
+    others = [name for name in names if symbol_in(name).capitalize() not in chemical_symbols[1:]]
     if others and options.elements is None:
         raise InputError(
             f"the type map has {', '.join(names)}, and {others[0]} is no element. List the elements in that "

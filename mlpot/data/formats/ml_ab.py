@@ -17,6 +17,7 @@ from mlpot.data.formats.common import (
     place_of,
     reals,
     rows_of,
+    symbol_in,
 )
 from mlpot.data.options import ReadOptions
 from mlpot.errors import InputError
@@ -69,8 +70,7 @@ def _frame(sections: dict[str, Rows]) -> Atoms:
     del sections[_TABLES[-1]][1:]  # part of the next one's title, in a file that is cut off there
     numbers = []
     for line, (name, *count) in sections.get(_SPECIES, []):
-        # One element may be split into several types, such as O1 and O2.
-        numbers += [atomic_number(re.sub(r"[\d_].*", "", name))] * int(reals(count, 1, line)[0])
+        numbers += [atomic_number(symbol_in(name))] * int(reals(count, 1, line)[0])
     cell, positions = table(_TABLES[0], 3), table(_TABLES[1], len(numbers))
     atoms = Atoms(numbers, positions, cell=cell, pbc=True, info=dict(ASE_UNITS))
     atoms.info["free_energy"] = table(_TABLES[2], 1, 1).item()

@@ -4,77 +4,28 @@ ASE's parsers of these pair results with the wrong positions or method, stop aft
 parts that hold no label. dpdata's and cclib's do not say which geometry, energy and gradient go together.
 """
 
-import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms
 
 from mlpot.data.formats.common import ASE_UNITS, LeaveOut, Records, errors_at, open_text
-from mlpot.data.formats.programs import castep, cp2k, espresso, gaussian, orca, vasp
-from mlpot.data.formats.programs.log import NO_POSITIONS, ZEROED_FORCES, JobEnded, Log, Step
+from mlpot.data.formats.programs.log import NO_POSITIONS, ZEROED_FORCES, JobEnded, Log, Program, Step
+from mlpot.data.labels import are_zeroed
 from mlpot.errors import InputError
 
 _ILLEGIBLE = "numbers are missing, NaN or too wide for their columns"
-_NEVER = "(?!)"
 
 
-class Program(NamedTuple):
-    read_job: Callable[[Log], Iterator[Step]]
-    # How lines begin: one that only this program writes, and a job's first and last.
-    sign: str
-    begin: str
-    finished: str
-    failed: str = _NEVER
-
-
-PROGRAMS = {
-    "vasp-out": Program(vasp.read_outcar, r"vasp\.\d", r"vasp\.\d", "General timing and accounting"),
-    "vasp-xml": Program(vasp.read_xml, r"(<\?xml.*)?<modeling>", r"<\?xml", ".*</modeling>$"),
-    "espresso-out": Program(espresso.read, "Program PWSCF", "Program PWSCF", "JOB DONE", "Error in routine"),
-    "gaussian-out": Program(
-        gaussian.read,
-        "Entering Gaussian System|Entering Link 1 =|Gaussian, Inc",
-        "Entering Gaussian System|Entering Link 1 =|Link1: Proceeding",
-        "Normal termination",
-        "Error termination",
-    ),
-    "orca-output": Program(
-        orca.read,
-        r"\* O R C A \*",
-        r"\* O R C A \*",
-        r"\*+ORCA TERMINATED NORMALLY",
-        r"ORCA finished by error|\W*[Aa]borting the run",
-    ),
-    "castep-castep": Program(
-        castep.read, r"\|.*CASTEP version", r"\|.*CASTEP version", "Finalisation time|Total time ="
-    ),
-    "cp2k-out": Program(
-        cp2k.read,
-        r"CP2K\| version|DBCSR\| ",
-        r"[* ]+PROGRAM STARTED AT",
-        r"[* ]+PROGRAM ENDED AT",
-        r"\* \[ABORT",
-    ),
-}
-
-
-def writer_of(head: str) -> str | None:
-    """The format of the file that begins so, if it is one of these."""
-    text = re.sub(r"[ \t]+", " ", head)
-    return next((name for name, each in PROGRAMS.items() if re.search(f"(?m)^ ?({each.sign})", text)), None)
-
-
-def read(path: Path, name: str, leave_out: LeaveOut | None) -> Records:
+def read(path: Path, name: str, program: Program, leave_out: LeaveOut | None) -> Records:
     """Without `leave_out`, only structures are wanted, so steps with faulty results are kept."""
     lost: dict[str, int] = {}
     methods: dict[str, None] = {}
     step = None
-    for step in _steps(path, PROGRAMS[name]):
+    for step in _steps(path, program):
         atoms, method = _structure(step), step.info.pop("method", None)
         fault = step.fault or _fault(step, atoms)
         if fault and leave_out is not None:
@@ -102,7 +53,7 @@ def read(path: Path, name: str, leave_out: LeaveOut | None) -> Records:
 def _steps(path: Path, program: Program) -> Iterator[Step]:
     """Those of every job, each once it is complete."""
     with open_text(path) as stream:
-        log = Log(path, stream, program.begin, program.finished, program.failed)
+        log = Log(path, stream, program)
         while not log.exhausted:
             log.next_job()
             try:
@@ -162,10 +113,4 @@ def _fault(step: Step, atoms: Atoms | None) -> str | None:
         return _ILLEGIBLE
     if step.forces is not None and step.forces.shape != (len(atoms), 3):
         return _ILLEGIBLE
-    if (
-        step.forces is not None
-        and not step.forces.any(axis=1).all()
-        and abs(step.forces.sum(axis=0)).max() > 0.05
-    ):
-        return ZEROED_FORCES
-    return None
+    return ZEROED_FORCES if step.forces is not None and are_zeroed(step.forces) else None

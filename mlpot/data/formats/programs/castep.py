@@ -12,6 +12,7 @@ from mlpot.data.formats.programs.log import (
     UNCONVERGED,
     ZEROED_FORCES,
     Log,
+    Program,
     Step,
     columns,
     decimals,
@@ -105,3 +106,6 @@ def _fixed(row: str) -> list[bool]:
 def _constraints(fixed: np.ndarray) -> list:
     rows = [(index, row) for index, row in enumerate(fixed) if row.any()]
     return [FixAtoms([index]) if row.all() else FixCartesian(index, row) for index, row in rows]
+
+
+OUTPUT = Program(read, begin=r"\|.*CASTEP version", finished="Finalisation time|Total time =")

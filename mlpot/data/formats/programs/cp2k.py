@@ -15,8 +15,8 @@ from ase.geometry import cellpar_to_cell
 from ase.units import Bohr, Hartree
 
 from mlpot.core.units import unit_size
-from mlpot.data.formats.common import atomic_number, open_bytes, open_text, rows_of, with_suffixes
-from mlpot.data.formats.programs.log import UNCONVERGED, Log, Step, columns, decimals, marks
+from mlpot.data.formats.common import atomic_number, open_bytes, open_text, rows_of, symbol_in, with_suffixes
+from mlpot.data.formats.programs.log import UNCONVERGED, Log, Program, Step, columns, decimals, marks
 
 _MARKS = marks(
     project=r"GLOBAL\| Project name",
@@ -106,7 +106,7 @@ class _SideFiles:
             return
         moment, rows = found
         step.positions, step.cell = columns(rows), self._cells.get(moment)
-        step.numbers = step.numbers or [atomic_number(re.sub(r"[\d_].*", "", row.split()[0])) for row in rows]
+        step.numbers = step.numbers or [atomic_number(symbol_in(row.split()[0])) for row in rows]
         if (forces := self._forces.take(hartrees)) is not None:
             step.forces = columns(forces[1]) * Hartree / Bohr
 
@@ -193,3 +193,8 @@ def _cell(printed: np.ndarray, angles: list[float]) -> np.ndarray:
         if abs(finer - vectors).max() < 6e-4:
             return finer
     return vectors
+
+
+OUTPUT = Program(
+    read, begin=r"[* ]+PROGRAM STARTED AT", finished=r"[* ]+PROGRAM ENDED AT", failed=r"\* \[ABORT"
+)

@@ -12,6 +12,7 @@ from mlpot.data.formats.programs.log import (
     NOT_SELF_CONSISTENT,
     UNCONVERGED,
     Log,
+    Program,
     Step,
     columns,
     decimals,
@@ -104,3 +105,6 @@ def _length(heading: str, scale: float) -> float:
     if "alat=" in heading:
         return decimals(heading)[0] * Bohr
     return Bohr if "bohr" in heading else 1.0 if "angstrom" in heading else scale
+
+
+OUTPUT = Program(read, begin="Program PWSCF", finished="JOB DONE", failed="Error in routine")

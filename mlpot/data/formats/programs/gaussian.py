@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from ase.units import Bohr, Hartree
 
-from mlpot.data.formats.programs.log import UNCONVERGED, Log, Step, columns, decimals, marks
+from mlpot.data.formats.programs.log import UNCONVERGED, Log, Program, Step, columns, decimals, marks
 
 _OTHER_AXES = "the positions are not in the axes of the forces (run Gaussian with Geom=PrintInputOrient)"
 _OTHER_METHOD = "the energy of its method is not supported"
@@ -139,3 +139,11 @@ def _forces(log: Log, heading: int) -> np.ndarray:
     # The rows of lattice vectors have no number of their own, and so end the table.
     rows = log.table(r"\d+ -?\d+[ -]", heading)
     return columns([row for row in rows if not row.split()[1].startswith("-")]) * Hartree / Bohr
+
+
+OUTPUT = Program(
+    read,
+    begin="Entering Gaussian System|Entering Link 1 =|Link1: Proceeding",
+    finished="Normal termination",
+    failed="Error termination",
+)

@@ -1,10 +1,10 @@
 """What the readers of programs' outputs share: a step, and a way through the lines of one job."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,15 @@ class Step:
     fault: str | None = None  # why its results are no labels
 
 
+class Program(NamedTuple):
+    """The reader of one job, and patterns for the start of its first line and of its last."""
+
+    read_job: Callable[["Log"], Iterator[Step]]
+    begin: str
+    finished: str
+    failed: str = "(?!)"
+
+
 class JobEnded(Exception):
     """In the middle of a table."""
 
@@ -45,12 +54,11 @@ class JobEnded(Exception):
 class Log:
     """The lines of a file, a job at a time. Blank lines are skipped, and runs of spaces made single."""
 
-    def __init__(self, path: Path, stream: Iterable[str], begin: str, finished: str, failed: str) -> None:
-        """The patterns match the start of a job's first line, and of its last after success or an error."""
+    def __init__(self, path: Path, stream: Iterable[str], program: Program) -> None:
         self.path, self.line = path, 0
         self.begun = self.finished = self.failed = self.exhausted = False
         self._stream = enumerate(stream, 1)
-        self._bounds = marks(finished=finished, failed=failed, begin=begin)
+        self._bounds = marks(finished=program.finished, failed=program.failed, begin=program.begin)
         self._held: str | None = None
         self._is_fresh, self._unended = True, ""
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ase.data import atomic_numbers
 from ase.units import Bohr, Hartree
 
-from mlpot.data.formats.programs.log import UNCONVERGED, Log, Step, columns, decimals, marks
+from mlpot.data.formats.programs.log import UNCONVERGED, Log, Program, Step, columns, decimals, marks
 
 _MARKS = marks(
     positions=r"CARTESIAN COORDINATES \(ANGSTROEM\)",
@@ -62,3 +62,11 @@ def read(log: Log) -> Iterator[Step]:
                 step.forces = -columns([row.partition(":")[2] for row in rows]) * Hartree / Bohr
                 if (gradients := gradients + (mark == "gradient")) > 1:
                     step.fault = step.fault or "there are gradients of several states"
+
+
+OUTPUT = Program(
+    read,
+    begin=r"\* O R C A \*",
+    finished=r"\*+ORCA TERMINATED NORMALLY",
+    failed=r"ORCA finished by error|\W*[Aa]borting the run",
+)

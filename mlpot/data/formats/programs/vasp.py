@@ -15,6 +15,7 @@ from mlpot.data.formats.programs.log import (
     NOT_SELF_CONSISTENT,
     UNCONVERGED,
     Log,
+    Program,
     Step,
     columns,
     decimals,
@@ -213,3 +214,7 @@ def _fill(step: Step, calculation: Element, parameters: Element) -> None:
         step.fault = NOT_SELF_CONSISTENT
     elif not _is_converged(len(history), int(parameter("NELM", 60)), change, tolerance):
         step.fault = UNCONVERGED
+
+
+OUTCAR = Program(read_outcar, begin=r"vasp\.\d", finished="General timing and accounting")
+XML = Program(read_xml, begin=r"<\?xml", finished=".*</modeling>$")
