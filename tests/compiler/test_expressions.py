@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from mlpot.compiler.lanes import lowering
+from mlpot.compiler.lanes import cpp
 from tests.compiler import expressions
 from tests.compiler.expressions import Expression, compare, compare_random
 
@@ -79,11 +79,11 @@ def test_integers_that_outgrow_a_float32_kernel_are_left_to_numpy():
     ("kind", "name", "text", "line"),
     [
         ("f", "div", "v_div<false>({0}, {1})", "49 * m / (49 * m) == 1"),
-        ("b", "maximum", "v_max({0}, {1})", "np.maximum(p, q)"),
-        ("f", "cos", "v_sin<EXACT>({0})", "np.sin(x)"),
+        ("b", "or", "v_max({0}, {1})", "np.maximum(p, q)"),
+        ("f", "cos", "v_sin<{exact}>({0})", "np.sin(x)"),
     ],
 )
 def test_the_comparison_finds_a_wrong_lowering(monkeypatch, kind, name, text, line):
-    monkeypatch.setitem(lowering._BY_KIND[kind], name, text)
+    monkeypatch.setitem(cpp.CPP, (name, kind), text)
     monkeypatch.setattr(expressions.Kernel, "require_same", lambda *_: None)
     assert compare([lines(line)], np.float64, False, Counter())

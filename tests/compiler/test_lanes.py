@@ -16,7 +16,7 @@ from torch._inductor import config
 import mlpot
 from mlpot.compiler import cache
 from mlpot.compiler.inductor import require_compiler
-from mlpot.compiler.lanes import lowering
+from mlpot.compiler.lanes import cpp, program
 from mlpot.compiler.lanes.kernel import Kernel, record
 from mlpot.errors import CompileError, NotOneGraphError
 from tests.helpers import (
@@ -31,8 +31,9 @@ from tests.helpers import (
 )
 
 TABLE = torch.linspace(0, 1, 40, dtype=torch.float64).sin().reshape(10, 4)
-UNARY = [name for name in lowering._OWN_NAMES if name != "acosh"]
-UNARY += ["exp", "log", "sin", "cos", "neg", "reciprocal", "rsqrt", "round"]
+UNARY = [name for name in program.FLOAT_FUNCTIONS if hasattr(torch, name)]
+UNARY = [name for name in UNARY if name not in ("acosh", "div", "atan2", "copysign")]
+UNARY += [*program.ROUNDINGS, "abs", "sign", "neg"]
 
 
 def in_place(x):
@@ -114,8 +115,8 @@ def test_an_index_out_of_range_and_a_read_of_a_value_are_never_passed_over():
 
 
 def test_a_wrong_kernel_is_never_used(monkeypatch):
-    monkeypatch.setitem(lowering._ARITHMETIC, "exp", "(v_exp<EXACT>({0}) * real(1.001))")
-    monkeypatch.setitem(lowering._ARITHMETIC, "cos", "(v_cos<EXACT>({0}) * real(1.001))")
+    monkeypatch.setitem(cpp.CPP, ("exp", "f"), "(v_exp<{exact}>({0}) * real(1.001))")
+    monkeypatch.setitem(cpp.CPP, ("cos", "f"), "(v_cos<{exact}>({0}) * real(1.001))")
     for potential in (morse_pair(), network().double()):
         with pytest.raises(CompileError, match="differs from eager"):
             mlpot.MLPotCalculator(potential, compile=True).get_forces(silicon_carbide())

@@ -5,7 +5,7 @@ import pytest
 from ase.build import bulk
 
 import mlpot
-from mlpot.compiler.lanes import lowering
+from mlpot.compiler.lanes import cpp
 from mlpot.errors import CompileError
 from mlpot.kernels import recheck
 from mlpot.tracer.tables import elementwise
@@ -19,7 +19,7 @@ def no_periodic_comparison(monkeypatch):
 
 @pytest.fixture
 def wrong_or(monkeypatch):
-    monkeypatch.setitem(lowering._BY_KIND["b"], "maximum", "({0} & {1})")
+    monkeypatch.setitem(cpp.CPP, ("or", "b"), "({0} & {1})")
 
 
 def alloy(*numbers):
@@ -87,7 +87,7 @@ def test_a_wrong_slope_beside_a_right_energy(monkeypatch):
         r = np.linalg.norm(vectors, axis=1)
         return np.sum(np.where(r < 2, np.tanh(r), 0) + (3.2 - r) ** 2)
 
-    monkeypatch.setitem(lowering._BY_KIND["f"], "tanh_backward", "({0} * (1 + {1} * {1}))")
+    monkeypatch.setitem(cpp.CPP, ("tanh_backward", "f"), "({0} * (1 + {1} * {1}))")
     with pytest.raises(CompileError, match="slope"):
         mlpot.MLPotCalculator(mlpot.wrap_site(energy, 3.2), compile=True).get_forces(alloy())
 

@@ -11,8 +11,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from mlpot.compiler.cache import load_library
+from mlpot.compiler.lanes.cpp import render, table_values
 from mlpot.compiler.lanes.recorder import Recorder
-from mlpot.compiler.lanes.source import Source, table_values, write_source
+from mlpot.compiler.lanes.schedule import schedule
+from mlpot.compiler.lanes.source import Source
 from mlpot.errors import CompileError, MLPotError, NotOneGraphError
 
 # Counts of neighbors that equal no other size in most code. What differs between them depends on the count.
@@ -62,7 +64,7 @@ def record(
         except (MLPotError, RuntimeError, IndexError) as error:
             raise NotOneGraphError(str(error).partition("\n")[0]) from error
         outputs = [output.detach() for output in (value, gradient, *auxiliary)]
-        source = write_source(recorder.finish(outputs))
+        source = render(schedule(recorder.finish(outputs)))
     return Recording(source, [x.numpy() for x in inputs], [x.numpy() for x in outputs])
 
 

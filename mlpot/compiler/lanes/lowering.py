@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,17 @@ import torch
 from torch import Tensor
 
 from mlpot.compiler.lanes.memory import Memory, converted, kind_of, places
-from mlpot.compiler.lanes.program import Access, Literal
+from mlpot.compiler.lanes.program import (
+    ARITHMETIC,
+    COMPARISONS,
+    FLOAT_FUNCTIONS,
+    OPERATIONS,
+    ROUNDINGS,
+    Access,
+    Literal,
+    Operation,
+    Value,
+)
 from mlpot.errors import NotOneGraphError
 
 # These read no values, or are views that torch does not mark as such.
@@ -20,70 +30,32 @@ SHAPE_ONLY = frozenset(
     + ["_unsafe_view", "squeeze_", "unsqueeze_", "transpose_", "t_", "is_same_size", "_efficientzerotensor"]
 )
 
-_OWN_NAMES = (
-    *("abs", "sign", "sqrt", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh"),
-    *("atanh", "erf", "erfc", "log1p", "expm1", "log2", "log10", "exp2", "sigmoid", "floor", "ceil", "trunc"),
-)
-# With operands of the result's type. `lanes.h` says what EXACT is for.
-_ARITHMETIC = {
-    **{name: f"v_{name}({{0}})" for name in _OWN_NAMES},
-    **{name: f"v_{name}<EXACT>({{0}})" for name in ("exp", "log", "sin", "cos")},
-    **{
-        name: f"v_{name}({{0}}, {{1}})" for name in ("atan2", "copysign", "fmod", "remainder", "floor_divide")
-    },
-    **{name: f"v_{name}<EXACT>({{0}}, {{1}})" for name in ("mul", "div")},
-    **dict.fromkeys(["clone", "_to_copy"], "{0}"),
-    **dict.fromkeys(["bitwise_and", "logical_and"], "({0} & {1})"),
-    **dict.fromkeys(["bitwise_or", "logical_or"], "({0} | {1})"),
-    **dict.fromkeys(["bitwise_xor", "logical_xor"], "({0} ^ {1})"),
-    **dict.fromkeys(["bitwise_not", "logical_not"], "(~{0})"),
-    **dict.fromkeys(["maximum", "clamp_min"], "v_max({0}, {1})"),
-    **dict.fromkeys(["minimum", "clamp_max"], "v_min({0}, {1})"),
-    "add": "({0} + {1})",
-    "sub": "({0} - {1})",
-    "rsub": "({1} - {0})",
-    "trunc_divide": "v_trunc_divide({0}, {1})",
-    "neg": "(-{0})",
-    "sgn": "v_sign({0})",
-    "round": "v_round({0})",
-    "reciprocal": "(1 / {0})",
-    "rsqrt": "(1 / v_sqrt({0}))",
-    "silu": "({0} * v_sigmoid({0}))",
-    "silu_backward": "({0} * v_sigmoid({1}) * (1 + {1} * (1 - v_sigmoid({1}))))",
-    "sigmoid_backward": "({0} * {1} * (1 - {1}))",
-    "tanh_backward": "({0} * (1 - {1} * {1}))",
+# torch's other names for an operation.
+_ALIASES = {
+    **{f"{kind}_{name}": name for kind in ("bitwise", "logical") for name in ("and", "or", "xor", "not")},
+    **{"clamp_min": "maximum", "clamp_max": "minimum", "clone": "copy", "_to_copy": "copy"},
 }
-_ROUNDINGS = ("floor", "ceil", "trunc", "round")
-# Where integers and flags differ from floats. A true flag is -1, so its arithmetic is that of bits.
+# What arithmetic comes to for flags and integers.
 _BY_KIND = {
-    "f": _ARITHMETIC,
-    "i": _ARITHMETIC
-    | dict.fromkeys(_ROUNDINGS, "{0}")
-    | {name: f"whole_{name}({{0}}, {{1}}, faults)" for name in ("add", "mul")}
-    | {"sub": "whole_add({0}, -{1}, faults)", "rsub": "whole_add({1}, -{0}, faults)"},
-    "b": {name: text for name, text in _ARITHMETIC.items() if name.startswith(("bitwise", "logical"))}
-    | dict.fromkeys(["clone", "_to_copy", "sign", "sgn"], "{0}")
-    | dict.fromkeys(["add", "maximum", "clamp_min"], "({0} | {1})")
-    | dict.fromkeys(["mul", "minimum", "clamp_max"], "({0} & {1})"),
+    "f": {},
+    "i": dict.fromkeys(ROUNDINGS, "copy"),
+    "b": {"add": "or", "maximum": "or", "mul": "and", "minimum": "and", "sign": "copy", "sgn": "copy"},
 }
-_JUMPING = (*_ROUNDINGS, "sign", "copysign", "atan2", "fmod", "remainder", "floor_divide", "trunc_divide")
-_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _HARMLESS_OPTIONS = ("dtype", "layout", "device", "memory_format", "pin_memory", "non_blocking")
 
 
-def _map(
-    memory: Memory, result: Tensor, text: str, operands: tuple[Any, ...], kinds: str, jumps: bool = False
-) -> None:
-    """`kinds` has the type to which each operand is converted."""
-    parts = [converted(f"{{{k}}}", kind_of(x), kinds[k]) for k, x in enumerate(operands)]
-    reads = [memory.read(operand, result.shape) for operand in operands]
-    memory.program.add(tuple(result.shape), memory.new(result), text.format(*parts), *reads, jumps=jumps)
+def _map(memory: Memory, result: Tensor, value: Value) -> None:
+    memory.program.add(tuple(result.shape), memory.new(result), value)
 
 
-def _text(name: str, kind: str) -> str:
-    if name not in _BY_KIND[kind]:
+def _applied(memory: Memory, result: Tensor, name: str, kind: str, *args: Any) -> Value:
+    """The operation on `args`, each converted to `kind`."""
+    operands = tuple(memory.read(arg, result.shape, kind) for arg in args)
+    if (name := _BY_KIND[kind].get(name, name)) == "copy":
+        return operands[0]
+    if kind not in OPERATIONS[name]:
         raise NotOneGraphError(f"{name} of flags has no vectorized form")
-    return _BY_KIND[kind][name]
+    return Operation(name, kind, operands)
 
 
 def _arithmetic(name: str, memory: Memory, func: Any, result: Tensor, *args: Any, **options: Any) -> None:
@@ -92,29 +64,31 @@ def _arithmetic(name: str, memory: Memory, func: Any, result: Tensor, *args: Any
     changes = {key: value for key, value in options.items() if key not in _HARMLESS_OPTIONS}
     if changes not in ({}, {"alpha": 1}, {"decimals": 0}) or len(args) > 2:
         raise NotOneGraphError(f"{name} with {options} has no vectorized form")
-    kind = kind_of(result)
-    _map(memory, result, _text(name, kind), args, kind * 2, jumps=name in _JUMPING)
+    _map(memory, result, _applied(memory, result, _ALIASES.get(name, name), kind_of(result), *args))
 
 
-def _compare(symbol: str, memory: Memory, func: Any, result: Tensor, left: Any, right: Any) -> None:
+def _compare(name: str, memory: Memory, func: Any, result: Tensor, left: Any, right: Any) -> None:
     kind = "f" if "f" in (kind_of(left), kind_of(right)) else "i"
-    _map(memory, result, f"({{0}} {symbol} {{1}})", (left, right), kind * 2)
+    _map(memory, result, _applied(memory, result, name, kind, left, right))
 
 
-def _where(memory: Memory, func: Any, result: Tensor, *args: Any) -> None:
-    _map(memory, result, "({0} ? {1} : {2})", args, "b" + kind_of(result) * 2)
+def _where(memory: Memory, func: Any, result: Tensor, flag: Tensor, *sides: Any) -> None:
+    kind, shape = kind_of(result), result.shape
+    operands = memory.read(flag, shape, "b"), *(memory.read(side, shape, kind) for side in sides)
+    _map(memory, result, Operation("where", kind, operands))
 
 
 def _power(memory: Memory, func: Any, result: Tensor, base: Any, exponent: Any) -> None:
     known = memory.read(exponent, result.shape)
     if (kind := kind_of(result)) != "f":
-        text = converted("whole_pow({0}, {1}, faults)", "i", kind)
-        _map(memory, result, text, (base, exponent), "ii")
+        value = converted(_applied(memory, result, "pow", "i", base, exponent), "i", kind)
     elif isinstance(known, Literal) and abs(known.value) <= 64 and (2 * known.value) % 1 == 0:
-        times, root = (known.value, "{0}") if known.value % 1 == 0 else (2 * known.value, "v_sqrt({0})")
-        _map(memory, result, f"v_power<{int(times)}, EXACT>({root})", (base,), "f")
+        times, root = (known.value, "copy") if known.value % 1 == 0 else (2 * known.value, "sqrt")
+        operands = _applied(memory, result, root, "f", base), Literal(int(times), "fixed")
+        value = Operation("fixed_pow", "f", operands)
     else:
-        _map(memory, result, "v_pow<EXACT>({0}, {1})", (base, exponent), "ff")
+        value = _applied(memory, result, "pow", "f", base, exponent)
+    _map(memory, result, value)
 
 
 def _reduce(
@@ -131,14 +105,12 @@ def _reduce(
     axes = [dim] if isinstance(dim, int) else dim or range(source.ndim)
     reduced = {axis % max(source.ndim, 1) for axis in axes}
     kept = [1 if axis in reduced else length for axis, length in enumerate(source.shape)]
-    kind, operand, target = kind_of(result), memory.read(source, source.shape), memory.new(result)
-    value = converted("{0}", kind_of(source), kind)
-    spread = memory.access(result.view(kept), source.shape)
-    if source.numel() == result.numel():
-        memory.program.add(tuple(source.shape), spread, value, operand)
-        return
-    memory.program.add(tuple(result.shape), target, "{0}", Literal(start > 0 if kind == "b" else start, kind))
-    memory.program.add(tuple(source.shape), spread, _text(name, kind).format("{out}", value), operand)
+    kind, target = kind_of(result), memory.new(result)
+    value, spread = memory.read(source, source.shape, kind), memory.access(result.view(kept), source.shape)
+    if source.numel() != result.numel():
+        memory.program.add(tuple(result.shape), target, Literal(start > 0 if kind == "b" else start, kind))
+        value = Operation(f"reduce_{_BY_KIND[kind].get(name, name)}", kind, (value,))
+    memory.program.add(tuple(source.shape), spread, value)
 
 
 def _product(memory: Memory, func: Any, result: Tensor, left: Tensor, right: Tensor) -> None:
@@ -153,9 +125,8 @@ def _product(memory: Memory, func: Any, result: Tensor, left: Tensor, right: Ten
         operands.append(access._replace(strides=(access.strides[0] if result.ndim == 3 else 0,)))
         operands += [Literal(stride, "size") for stride in access.strides[-2:]]  # type: ignore[misc]
     sizes = [Literal(size, "size") for size in (*matrices[0].shape[-2:], left.shape[-1])]
-    entry = "V" if memory.varies(matrices[2]) else "R"
-    text = f"product<{entry}>" + "({{{out}, {0}, {1}}}, {{{2}, {3}, {4}}}, {{{5}, {6}, {7}}}, {8}, {9}, {10})"
-    memory.program.add((count,), operands[0], text, *operands[1:], *sizes)
+    name = "matmul" if memory.varies(matrices[2]) else "matmul_by_table"
+    memory.program.add((count,), operands[0], Operation(name, "f", (*operands[1:], *sizes)))
 
 
 def _numbered(tensor: Tensor, start: int = 0) -> Tensor:
@@ -175,21 +146,13 @@ def _copy_entries(
 ) -> None:
     """Entries `of` the source go `to` those of the result, both counted in order."""
     target, origin = (memory.access(x, x.shape, "address") for x in (result, source))
-    entry = (
-        "{1}[{2}]"
-        if origin.buffer.constants is None
-        else "real({1}[{2}])"
-        if kind_of(source) == "f"
-        else "whole({1}[{2}])"
+    name, kind = "gather" if memory.varies(source) else "gather_from_table", kind_of(result)
+    entry = Operation(
+        name, kind_of(source), (origin._replace(strides=(0,)), places(_positions(origin, source.shape)[of]))
     )
-    place, value = "{out}[{0}]", converted(entry, kind_of(source), kind_of(result))
-    text = f"{place} = {_text('add', kind_of(result)).format(place, value) if adds else value}"
-    operands = (
-        places(_positions(target, result.shape)[to]),
-        origin._replace(strides=(0,)),
-        places(_positions(origin, source.shape)[of]),
-    )
-    memory.program.add((len(to),), target._replace(strides=(0,)), text, *operands)
+    operands = places(_positions(target, result.shape)[to]), converted(entry, kind_of(source), kind)
+    store = Operation("scatter_add" if adds else "scatter", kind, operands)
+    memory.program.add((len(to),), target._replace(strides=(0,)), store)
 
 
 def _require_constant(memory: Memory, name: str, arguments: Any) -> None:
@@ -224,14 +187,14 @@ def _move(
     )
     target = memory.new(result)
     if not moved.all():
-        memory.program.add(tuple(result.shape), target, "{0}", Literal(0, kind_of(result)))
+        memory.program.add(tuple(result.shape), target, Literal(0, kind_of(result)))
     for source, start in sources:
         (to,) = np.nonzero((moved >= start) & (moved < start + source.numel()))
         _copy_entries(memory, result, to, source, moved[to] - start, adds=False)
 
 
 def _add_at(memory: Memory, result: Tensor, base: Tensor, to: Tensor, values: Tensor) -> None:
-    _map(memory, result, "{0}", (base,), kind_of(result))
+    _map(memory, result, memory.read(base, result.shape, kind_of(result)))
     of = _numbered(values).expand(to.shape)
     _copy_entries(memory, result, to.long().numpy().ravel(), values, of.long().numpy().ravel(), adds=True)
 
@@ -278,19 +241,19 @@ def _index(memory: Memory, func: Any, result: Tensor, table: Tensor, key: Any) -
     after = result.ndim - before - len(picked)
     whole = memory.access(table, table.shape, "address")
     free = [stride for axis, stride in enumerate(whole.strides) if axis not in axes]
-    operands: list[Any] = [whole._replace(strides=(*free[:before], *[0] * len(picked), *free[before:]))]
-    terms = []
+    start = whole._replace(strides=(*free[:before], *[0] * len(picked), *free[before:]))
+    offsets = []
     for axis in axes:
-        terms.append("checked({%d}, {%d}, faults) * {%d}" % tuple(range(len(operands), len(operands) + 3)))  # noqa: UP031
         picks = memory.read(key[axis][(..., *[None] * after)], result.shape)
-        operands += [picks, Literal(table.shape[axis], "size"), Literal(whole.strides[axis], "i")]
-    target, index = memory.new(result), " + ".join(terms)
+        sizes = Literal(table.shape[axis], "size"), Literal(whole.strides[axis], "i")
+        offsets.append(Operation("offset", "i", (picks, *sizes)))
+    offset = reduce(lambda *two: Operation("add_offsets", "i", two), offsets)
     if after and result.shape[-1] == 4 and free[-1] == 1 and kind_of(result) == "f":
-        text = f"take_four({{out}}, {{{len(operands)}}}, {{0}}, {index})"
-        step = Literal(target.strides[-1], "size")
-        memory.program.add((*result.shape[:-1], 1), target._replace(form="address"), text, *operands, step)
+        target = memory.new(result)._replace(form="address")
+        store = Operation("lookup_four", "f", (start, offset, Literal(target.strides[-1], "size")))
+        memory.program.add((*result.shape[:-1], 1), target, store)
     else:
-        memory.program.add(tuple(result.shape), target, f"take({{0}}, {index})", *operands)
+        _map(memory, result, Operation("lookup", kind_of(result), (start, offset)))
 
 
 def _search(
@@ -306,12 +269,14 @@ def _search(
 ) -> None:
     if memory.varies(table) or table[0].numel() > 1 and table.numel() != table.shape[-1] or kind_of(x) != "f":
         raise NotOneGraphError("this form of searchsorted has no vectorized form")
-    whole = memory.access(table.flatten().double(), (table.numel(),), "address")._replace(
-        strides=(0,) * result.ndim
-    )
-    text = f"v_search({{0}}, {{1}}, {{2}}, {str(right or side == 'right').lower()})"
+    whole = memory.access(table, table.shape, "address")._replace(strides=(0,) * result.ndim)
+    whole.buffer.kind = "f"  # as `x` is, also where it holds integers
     operands = whole, Literal(table.numel(), "size"), memory.read(x, result.shape)
-    memory.program.add(tuple(result.shape), memory.new(result), text, *operands)
+    _map(
+        memory,
+        result,
+        Operation("search_right" if right or side == "right" else "search_left", "f", operands),
+    )
 
 
 _MOVING_THE_FIRST = (
@@ -320,8 +285,8 @@ _MOVING_THE_FIRST = (
 )
 
 LOWERINGS: dict[str, Callable[..., None]] = {
-    **{name: partial(_arithmetic, name) for name in _ARITHMETIC},
-    **{name: partial(_compare, symbol) for name, symbol in _COMPARISONS.items()},
+    **{name: partial(_arithmetic, name) for name in (*FLOAT_FUNCTIONS, *ROUNDINGS, *ARITHMETIC, *_ALIASES)},
+    **{name: partial(_compare, name) for name in COMPARISONS},
     **dict.fromkeys(_MOVING_THE_FIRST, partial(_move, (0,))),
     **dict.fromkeys(["index_put", "_index_put_impl"], _index_put),
     **dict.fromkeys(["mm", "bmm"], _product),
@@ -334,8 +299,8 @@ LOWERINGS: dict[str, Callable[..., None]] = {
     "sum": partial(_reduce, "add", 0),
     "amax": partial(_reduce, "maximum", -math.inf),
     "amin": partial(_reduce, "minimum", math.inf),
-    "any": partial(_reduce, "logical_or", 0),
-    "all": partial(_reduce, "logical_and", 1),
+    "any": partial(_reduce, "or", 0),
+    "all": partial(_reduce, "and", 1),
 }
 
 

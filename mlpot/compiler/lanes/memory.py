@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.compiler.lanes.program import Access, Buffer, Literal, Operand, Program
+from mlpot.compiler.lanes.program import Access, Buffer, Literal, Operation, Program, Value
 
 
 def kind_of(value: Any) -> str:
@@ -32,8 +32,10 @@ class Memory:
         self._buffers[storage.data_ptr()] = buffer, tensor
         return Access(buffer, int(tensor.storage_offset()), tensor.stride())
 
-    def read(self, value: Any, shape: Sequence[int]) -> Operand:
-        """A tensor or a number, broadcast to `shape`."""
+    def read(self, value: Any, shape: Sequence[int], kind: str | None = None) -> Value:
+        """A tensor or a number, broadcast to `shape` and converted to `kind`."""
+        if kind is not None:
+            return converted(self.read(value, shape), kind_of(value), kind)
         if not isinstance(value, Tensor):
             return Literal(value, kind_of(value))
         if not self.varies(value) and value.numel() and (value == value.flatten()[0]).all():
@@ -51,14 +53,14 @@ class Memory:
     def overwrite(self, target: Tensor, values: Tensor) -> None:
         """`target.copy_(values)`, into a new buffer, since earlier statements may yet be moved later."""
         size = target.untyped_storage().nbytes() // target.element_size()
-        source, everything = self.read(values, target.shape), target.as_strided((size,), (1,), 0)
+        source = self.read(values, target.shape, kind_of(target))
+        everything = target.as_strided((size,), (1,), 0)
         before = self.read(everything, (size,)) if target.numel() != size else None
         target.copy_(values)
         whole = self.new(everything)
         if before is not None:
-            self.program.add((size,), whole, "{0}", before)
-        text = converted("{0}", kind_of(values), kind_of(target))
-        self.program.add(tuple(target.shape), self.access(target, target.shape), text, source)
+            self.program.add((size,), whole, before)
+        self.program.add(tuple(target.shape), self.access(target, target.shape), source)
 
 
 def places(numbers: np.ndarray) -> Access:
@@ -66,12 +68,5 @@ def places(numbers: np.ndarray) -> Access:
     return Access(Buffer(len(numbers), "i", numbers), 0, (1,), "number")
 
 
-def converted(text: str, kind: str, wanted: str) -> str:
-    if kind == wanted:
-        return text
-    if wanted == "b":
-        return f"({text} != 0)"
-    if kind == "f":
-        return f"to_whole({text}, faults)"
-    number = f"(-{text})" if kind == "b" else text
-    return f"to_real({number})" if wanted == "f" else number
+def converted(value: Value, kind: str, wanted: str) -> Value:
+    return value if kind == wanted else Operation(f"to_{wanted}", kind, (value,))

@@ -4,16 +4,18 @@ Views need no code of their own, since the real tensors carry their strides. Wha
 the inputs is simply computed, and enters the program as a table.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mlpot.compiler.lanes.lowering import DECOMPOSITIONS, LOWERINGS, SHAPE_ONLY
 from mlpot.compiler.lanes.memory import Memory
-from mlpot.compiler.lanes.program import Program
+from mlpot.compiler.lanes.program import Literal, Program, leaves
 from mlpot.errors import NotOneGraphError
 
 MAXIMUM_STATEMENTS = 5000
@@ -45,9 +47,9 @@ class Recorder(TorchDispatchMode):
         memory = self._memory
         for output in outputs:
             target = memory.new(torch.empty(output.shape, dtype=output.dtype))
-            memory.program.add(tuple(output.shape), target, "{0}", memory.read(output, output.shape))
+            memory.program.add(tuple(output.shape), target, memory.read(output, output.shape))
             memory.program.arguments.append(target.buffer)
-        if memory.program.largest_integer() >= self._integer_limit:
+        if _largest_integer(memory.program) >= self._integer_limit:
             raise NotOneGraphError("it uses integers that are too large for a kernel of this precision")
         return memory.program
 
@@ -89,3 +91,14 @@ class Recorder(TorchDispatchMode):
         if result is NotImplemented:
             raise NotOneGraphError(f"the operation {name} has no vectorized form")
         return result
+
+
+def _largest_integer(program: Program) -> float:
+    """In size, among its literals and tables."""
+    sizes = [0.0]
+    for leaf in (leaf for statement in program.statements for leaf in leaves(statement.value)):
+        if isinstance(leaf, Literal):
+            sizes += [abs(leaf.value)] * (leaf.kind == "i" and math.isfinite(leaf.value))
+        elif leaf.buffer.kind == "i" and leaf.buffer.values is not None:
+            sizes.append(np.abs(leaf.buffer.values.astype(float)).max(initial=0))
+    return max(sizes)

@@ -1,0 +1,115 @@
+"""Which of a program's statements run, in which loops, and where their values are kept, for any target."""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from mlpot.compiler.lanes.program import (
+    DIVISIONS,
+    ROUNDINGS,
+    Buffer,
+    Literal,
+    Operation,
+    Program,
+    Statement,
+    leaves,
+)
+
+# Not "sgn", which is the sign in the gradient of `abs`: either side of that kink will do.
+_JUMPING = frozenset([*ROUNDINGS, *DIVISIONS, "sign", "copysign", "atan2"])
+
+
+class Schedule(NamedTuple):
+    """A buffer that is no table, no argument and not in `starts` lives only within one step of a nest."""
+
+    arguments: list[Buffer]
+    nests: list[list[Statement]]  # each of one shape
+    starts: dict[Buffer, int]  # in the scratch memory
+    work: int  # vectors of scratch memory
+
+
+def schedule(program: Program) -> Schedule:
+    nests = _fused(_needed(program))
+    starts = _allocated(_lives(nests, program.arguments))
+    work = max((start + buffer.size for buffer, start in starts.items()), default=0)
+    return Schedule(program.arguments, nests, starts, work)
+
+
+def _jumps(statement: Statement) -> bool:
+    """Whether its result can turn on the last digit of what it reads, as a comparison's does."""
+    if isinstance(statement.value, Operation) and statement.value.name in _JUMPING:
+        return True
+    # Any flag or integer that is made from floats, unless it only tells whether they are finite.
+    return statement.target.buffer.kind != "f" and not any(
+        isinstance(leaf, Literal) and math.isinf(leaf.value) for leaf in leaves(statement.value)
+    )
+
+
+def _needed(program: Program) -> list[Statement]:
+    """Those that an output depends on. Each is exact if one that jumps depends on it."""
+    live, kept = set(program.arguments), []
+    exact: set[Buffer] = set()
+    for statement in reversed(program.statements):
+        if statement.target.buffer in live:
+            is_exact = statement.target.buffer in exact
+            kept.append(statement._replace(exact=True) if is_exact else statement)
+            live.update(access.buffer for access in statement.reads)
+            if is_exact or _jumps(statement):
+                exact.update(access.buffer for access in statement.reads if access.buffer.kind == "f")
+    return kept[::-1]
+
+
+def _fused(statements: list[Statement]) -> list[list[Statement]]:
+    """Each statement joins the earliest nest of its shape in which all that it reads is ready."""
+    nests: list[list[Statement]] = []
+    writers: dict[Buffer, list[tuple[int, Statement]]] = defaultdict(list)
+    for statement in statements:
+        earliest = max((nest + 1 for nest, _ in writers[statement.target.buffer]), default=0)
+        for access in statement.reads:
+            for nest, writer in writers[access.buffer]:
+                same_step = writer.is_plain and (writer.shape, writer.target) == (statement.shape, access)
+                earliest = max(earliest, nest + (not same_step))
+        alone = statement.target.form == "address"
+        fitting = (
+            k
+            for k in range(earliest, len(nests))
+            if nests[k][0].shape == statement.shape and nests[k][0].target.form != "address"
+        )
+        place = len(nests) if alone else next(fitting, len(nests))
+        if place == len(nests):
+            nests.append([])
+        nests[place].append(statement)
+        writers[statement.target.buffer].append((place, statement))
+    return nests
+
+
+def _lives(nests: list[list[Statement]], arguments: list[Buffer]) -> dict[Buffer, tuple[int, int]]:
+    """The first and last nest of each buffer that needs scratch memory."""
+    uses: dict[Buffer, list[int]] = defaultdict(list)
+    stored = {statement.target.buffer for nest in nests for statement in nest if not statement.is_plain}
+    for index, nest in enumerate(nests):
+        for statement in nest:
+            for access in (statement.target, *statement.reads):
+                uses[access.buffer].append(index)
+    return {
+        buffer: (indices[0], indices[-1])
+        for buffer, indices in uses.items()
+        if buffer.values is None and buffer not in arguments
+        if indices[0] != indices[-1] or buffer in stored
+    }
+
+
+def _allocated(lives: dict[Buffer, tuple[int, int]]) -> dict[Buffer, int]:
+    """The first gap that fits, so that what is in use stays in a small part of the cache."""
+    starts: dict[Buffer, int] = {}
+    taken: list[tuple[int, int, int]] = []
+    for buffer, (first, last) in lives.items():
+        taken = sorted(span for span in taken if span[2] >= first)
+        start = 0
+        for low, high, _ in taken:
+            if start + buffer.size <= low:
+                break
+            start = high
+        starts[buffer] = start
+        taken.append((start, start + buffer.size, last))
+    return starts
