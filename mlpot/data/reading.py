@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import count, islice
 from pathlib import Path
 
@@ -63,15 +62,12 @@ def read(
     return frames
 
 
-def iterate(
-    source: Source, options: ReadOptions, survey: Survey | None = None
-) -> Iterator[tuple[Atoms, str]]:
+def iterate(source: Source, options: ReadOptions, survey: Survey) -> Iterator[tuple[Atoms, str]]:
     """Each labelled frame in eV and Å with the words that say where it is, one at a time.
 
-    The survey collects the warnings, so that a cache can repeat them. Without one, they are given at once.
+    The survey collects the warnings, so that a cache can repeat them.
     """
     given_units(options)  # a mistyped unit is no file's fault
-    warn = partial(warnings.warn, stacklevel=2) if survey is None else survey.add_warning
     paths, left_out = paths_of(source), LeftOut()
     absent: dict[str, str] = {}
     found: set[str] = set()
@@ -86,14 +82,12 @@ def iterate(
             own = options if traits.free_keys else keyless
             converter = Converter(own)
             for atoms, place in _frames(path, name, own, converter, left_out):
-                if survey is not None:
-                    survey.add(atoms, place, check_units=not traits.fixed_units)
+                survey.add(atoms, place, check_units=not traits.fixed_units)
                 has_frames = True
                 yield atoms, place
-        if survey is not None:
-            survey.add_file(name, converter.used)
+        survey.add_file(name, converter.used)
         for message in _doubts(path, converter):
-            warn(message)
+            survey.add_warning(message)
         unused -= {*_KEYS} if traits.free_keys else set()
         unused -= {"stress_unit"} if "stress" in converter.applied else set()
         for label in LABELS:
@@ -113,7 +107,7 @@ def iterate(
     if not has_frames:
         raise InputError(" ".join([*left_out.messages(), "No other step gives labels."]))
     for message in (*left_out.messages(), *unused_options(paths, options, unused)):
-        (warn if survey is None else survey.add_summary)(message)
+        survey.add_summary(message)
 
 
 def unused_options(paths: list[Path], options: ReadOptions, known: Iterable[str] = ()) -> list[str]:

@@ -11,7 +11,9 @@ from ase.build import bulk
 
 import mlpot
 from mlpot.calculators import spce, tersoff
+from mlpot.core.references.scripts import Script
 from mlpot.func.module_watch import ModuleWatch
+from mlpot.training.checkpoints import read_checkpoint
 from tests.calculators.shelf_cases import REFERENCES
 from tests.helpers import ROOT
 
@@ -85,3 +87,16 @@ def test_an_installed_constant_is_watched_from_a_torch_module(installed, monkeyp
     assert watch.changed(module)
     water.cutoff = 9.0
     assert watch.changed(module)
+
+
+def test_a_notebooks_source_can_hold_an_object_of_an_installed_class(installed):
+    script, variables = Script(spce.SPCE(cutoff=7.0)), {}
+    exec(script.text, variables)
+    assert (type(variables[script.name]), variables[script.name].cutoff) == (spce.SPCE, 7.0)
+
+
+def test_a_checkpoint_that_names_a_calculator_needs_trust(tmp_path):
+    terms = [{"function": "mlpot.calculators.morse:pair_energy"}]
+    torch.save({"state_dict": {}, "mlpot": "{}", "hyper_parameters": {"terms": terms}}, tmp_path / "a.ckpt")
+    with pytest.raises(mlpot.MLPotError, match="morse:pair_energy.*trust_code"):
+        read_checkpoint(tmp_path / "a.ckpt")

@@ -1,4 +1,4 @@
-"""The default Ewald splitting of calculators/spce.py, which NIST gives as 5.6 over the shortest edge."""
+"""The default Ewald splitting of SPC/E, which NIST gives as 5.6 over the shortest edge."""
 
 import math
 

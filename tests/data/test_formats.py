@@ -390,7 +390,7 @@ def test_sources_with_nothing_in_them(tmp_path):
 
 
 def test_evaluate_takes_the_options(tmp_path, capsys):
-    mlpot.save(mlpot.wrap_pair("calculators/morse.py:smooth_pair_energy", 5.0), tmp_path / "model.mlpot")
+    mlpot.save(mlpot.wrap_pair("mlpot.calculators.morse:smooth_pair_energy", 5.0), tmp_path / "model.mlpot")
     data = str(written(tmp_path / "a.cfg", MTP))
     command = ["evaluate", str(tmp_path / "model.mlpot"), data, data, "--trust-code", "--json"]
     assert main(command) == 1 and "elements option" in capsys.readouterr().err

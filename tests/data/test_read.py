@@ -9,6 +9,7 @@ import pytest
 import mlpot
 from mlpot.data.labels import labels_of, weights_of
 from mlpot.data.reading import ReadOptions, iterate
+from mlpot.data.survey import Survey
 from tests.helpers import ETHANOL_TEST
 
 # The numbers here are easy to check, not plausible.
@@ -276,4 +277,5 @@ def test_type_numbers_take_the_elements_option(tmp_path):
 
 def test_frames_come_before_the_rest_is_read(tmp_path):
     (tmp_path / "frames.xyz").write_text(FRAME + "damaged")
-    assert next(iterate(tmp_path / "frames.xyz", ReadOptions()))[1].endswith("frames.xyz, frame 0")
+    _, place = next(iterate(tmp_path / "frames.xyz", ReadOptions(), Survey()))
+    assert place.endswith("frames.xyz, frame 0")
