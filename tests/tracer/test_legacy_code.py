@@ -59,7 +59,7 @@ def test_every_idiom_is_exact_at_several_sizes_and_most_trace_to_one_graph(witho
 
 
 @pytest.mark.parametrize("name", ["masked_assignment", "reciprocal_ewald", "charge_equilibration"])
-def test_a_sample_of_the_idioms_builds(name, scalar_inductor):
+def test_a_sample_of_the_idioms_builds(name):
     assert served(idioms()[name], True, [(8, 0), (8, 1)])._runners[0].compilations == 1
 
 

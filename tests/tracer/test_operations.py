@@ -14,6 +14,8 @@ import scipy.sparse
 import scipy.sparse.linalg
 import scipy.spatial
 import scipy.special
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import interpolate, optimize
 from scipy.spatial import distance
 from scipy.spatial.transform import Rotation
@@ -23,6 +25,7 @@ from mlpot.tracer.tables.elementwise import ARITHMETIC, EXACT, PRODUCTS
 from tests.tracer.tracing import agrees
 
 GRID = np.linspace(0.2, 0.8, 7)
+seeds = given(seed=st.integers(0, 1000))
 
 # The orders and the like that come before a special function's argument.
 ORDERS = {
@@ -36,19 +39,21 @@ ORDERS = {
 
 
 @pytest.mark.parametrize("name", [*ARITHMETIC, *EXACT, *PRODUCTS, *tables.INEXACT_UFUNCS])
-def test_ufunc(name):
+@settings(max_examples=2)
+@seeds
+def test_ufunc(name, seed):
     if name == "matvec" and not hasattr(np, name):
         pytest.skip("matvec came with NumPy 2.2")
     ufunc = getattr(scipy.special if name == "i0" or not hasattr(np, name) else np, name)
     if name.startswith(("bitwise", "logical", "invert")):
-        agrees(lambda x: ufunc(*[x > 0.5, x[0] > 0.4][: ufunc.nin]))
+        agrees(lambda x: ufunc(*[x > 0.5, x[0] > 0.4][: ufunc.nin]), seed)
     elif name in ORDERS:
-        agrees(lambda x: ufunc(*ORDERS[name], x))
+        agrees(lambda x: ufunc(*ORDERS[name], x), seed)
     else:
-        agrees(lambda x: ufunc(*[x[1:] + (name == "arccosh"), x[0]][: ufunc.nin]))
+        agrees(lambda x: ufunc(*[x[1:] + (name == "arccosh"), x[0]][: ufunc.nin]), seed)
         if ufunc.nin == 2 and name not in PRODUCTS:
-            agrees(lambda x: ufunc(x, 0.37))
-            agrees(lambda x: ufunc(2, x))
+            agrees(lambda x: ufunc(x, 0.37), seed)
+            agrees(lambda x: ufunc(2, x), seed)
 
 
 def square(x):
@@ -115,14 +120,13 @@ CALLS = {
     np.correlate: lambda f, x: f(x.ravel(), x[:, 0]) + f(x.ravel(), GRID, "same")[:9],
     np.polyval: lambda f, x: f([1, -2, 0.5], x),
     np.polyfit: lambda f, x: f(GRID[:4], x[:, 0], 2),
-    np.angle: lambda f, x: f(x[0] - 1j * x[1]),
+    np.angle: lambda f, x: f(x[0] - 1j * x[1]) + f(x[2] - 0.5, deg=True),
     np.average: lambda f, x: f(x) + f(x, axis=0, weights=x[:, 0]),
     **each([np.var, np.std], lambda f, x: f(x) + f(x, axis=0, ddof=1)),
     np.quantile: lambda f, x: f(x, 0.3) + f(x, [0.2, 0.9], axis=0),
     np.percentile: lambda f, x: f(x, 70),
     np.partition: lambda f, x: np.sort(f(x, 1, axis=0)[:2], axis=0),
     np.cov: lambda f, x: f(x.T) + f(x, rowvar=False, bias=True) + f(x.T, aweights=x[:, 0]),
-    np.histogram: lambda f, x: f(x, GRID, weights=x**2),
     distance.pdist: lambda f, x: f(x) + f(x, "sqeuclidean") + f(x, lambda u, v: u @ v),
     scipy.linalg.eigh_tridiagonal: lambda f, x: rebuilt_from_eigenvectors(*f(x[:, 0], x[0])),
     scipy.linalg.eigvalsh_tridiagonal: lambda f, x: f(x[:, 0], x[0]),
@@ -133,20 +137,14 @@ CALLS = {
         for kind in "jyik"
     },
     np.linalg.norm: lambda f, x: f(x) + f(x, axis=1, keepdims=True) + f(x, 2) + f(x[0], 3) + f(x[0], np.inf),
-    np.linalg.multi_dot: lambda f, x: f([x, x.T, x]),
-    np.linalg.matrix_power: lambda f, x: f(square(x), 3),
+    np.linalg.multi_dot: lambda f, x: f([x, x.T, x]) + f([x[0], x.T, x, x[1]]),
+    np.linalg.matrix_power: lambda f, x: sum(f(square(x), n) for n in (-2, 0, 3, 5)),
     scipy.linalg.fractional_matrix_power: lambda f, x: f(positive(x), -0.5),
     **each([np.linalg.solve, scipy.linalg.solve_triangular], lambda f, x: f(square(x), x[3])),
     scipy.linalg.solve: lambda f, x: f(square(x), x.T) + f(square(x), x.T, assume_a="sym"),
     **each([np.linalg.lstsq, scipy.linalg.lstsq], lambda f, x: f(x + np.eye(4, 3), x[:, 0] ** 2)),
-    **each(
-        [scipy.linalg.cho_factor, scipy.linalg.cho_solve],
-        lambda f, x: scipy.linalg.cho_solve(scipy.linalg.cho_factor(positive(x)), x[0]),
-    ),
-    **each(
-        [scipy.linalg.lu_factor, scipy.linalg.lu_solve],
-        lambda f, x: scipy.linalg.lu_solve(scipy.linalg.lu_factor(square(x)), x[0]),
-    ),
+    scipy.linalg.cho_solve: lambda f, x: f(scipy.linalg.cho_factor(positive(x)), x[0]),
+    scipy.linalg.lu_solve: lambda f, x: f(scipy.linalg.lu_factor(square(x)), x[0]),
     **each(
         [np.linalg.eigh, np.linalg.eig, scipy.linalg.eig],
         lambda f, x: rebuilt_from_eigenvectors(*f(positive(x))),
@@ -201,7 +199,6 @@ CALLS = {
     np.copyto: lambda f, x: changed(np.ones(3), lambda a: f(a, x[0], where=x[1] > 0.5)),
     np.put: lambda f, x: changed(np.ones((2, 2)), lambda a: f(a, [3, 0, 1], x[0])),
     **each([np.putmask, np.place], lambda f, x: changed(x * 2, lambda a: f(a, x > 0.5, x[0]))),
-    np.put_along_axis: lambda f, x: changed(x * 2, lambda a: f(a, np.argsort(x)[:, :1], x[0, 0], 1)),
     **each([np.logspace, np.geomspace], lambda f, x: f(x[0, 0], 2.0, 4)),
     np.piecewise: lambda f, x: f(x, [x < 0.3, x > 0.6], [np.sin, 2.0, lambda y: y**2]),
     np.apply_along_axis: lambda f, x: (f(np.linalg.norm, 1, x), f(np.diff, 0, x)),
@@ -230,13 +227,17 @@ EVERY_FUNCTION = dict.fromkeys(
     [*tables.FUNCTIONS, *tables.VIEWS, *tables.REARRANGEMENTS, *tables.COMPOSITES]
     + sorted(tables.LINEAR, key=lambda function: function.__name__)
 )
+# The cases of `cho_solve` and `lu_solve` call them.
+del EVERY_FUNCTION[scipy.linalg.cho_factor], EVERY_FUNCTION[scipy.linalg.lu_factor]
 
 
 @pytest.mark.parametrize("function", EVERY_FUNCTION, ids=lambda f: f"{f.__module__}.{f.__name__}")
-def test_function(function):
+@settings(max_examples=2)
+@seeds
+def test_function(function, seed):
     of_numbers = function.__module__ in ("math", "cmath")
     call = CALLS.get(function, lambda f, x: f(x[0, 0] if of_numbers else x))
-    agrees(lambda x: call(function, x))
+    agrees(lambda x: call(function, x), seed)
 
 
 SPARSE = scipy.sparse.csr_array(np.triu(np.ones((4, 4))))
@@ -306,6 +307,12 @@ OBJECTS = {
         Rotation.from_euler("x", 2).apply(x, inverse=True),
         Rotation.align_vectors(x + np.eye(4, 3), x**2 + np.eye(4, 3), x[:, 0])[1],
     ),
+    "put_along_axis": lambda x: changed(
+        x * 2, lambda a: np.put_along_axis(a, np.argsort(x)[:, :1], x[0, 0], 1)
+    ),
+    "histogram": lambda x: np.histogram(x, GRID, weights=x**2) + np.histogram(x, 5, (0.2, 0.8), weights=x),
+    "histogram of fixed values": lambda x: np.histogram(GRID[:3], 2, (0.1, 0.6), weights=x[0]),
+    "histogram with fixed weights": lambda x: np.histogram(x[0], 3, (0, 1), weights=GRID[:3])[0] * x,
     "frompyfunc": lambda x: np.frompyfunc(math.exp, 1, 1)(x).astype(float),
     "reduce": lambda x: (np.add.reduce(x), np.maximum.reduce(x, 1), np.hypot.reduce(x, axis=1)),
     "accumulate": lambda x: (np.multiply.accumulate(x), np.minimum.accumulate(x, axis=1)),
@@ -328,5 +335,7 @@ OBJECTS = {
 
 
 @pytest.mark.parametrize("name", OBJECTS)
-def test_objects_and_ufunc_methods(name):
-    agrees(OBJECTS[name])
+@settings(max_examples=2)
+@seeds
+def test_objects_and_ufunc_methods(name, seed):
+    agrees(OBJECTS[name], seed)

@@ -204,7 +204,7 @@ COMPILING = [
 
 
 @pytest.mark.parametrize("function", [*COMPILING, text_and_python_containers])
-@settings(max_examples=2)
+@settings(max_examples=3)
 @given(seed=st.integers(0, 1000))
 def test_semantics(function, seed):
     agrees(function, seed, "required" if function in COMPILING else "if it has one")

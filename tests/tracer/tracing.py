@@ -37,31 +37,22 @@ def graph_of(function, weights):
     return Trace(both, [torch.ones(4, 3, dtype=torch.float64)], [()]).graph
 
 
-def agrees(function, seed=0, graph="if it has one"):
-    """At two points: eagerly, and as one graph if it has one or `graph` is "required"."""
+def agrees(function, seed, graph="if it has one"):
+    """Eagerly, and as a graph if it has one or `graph` is "required"."""
     random = np.random.default_rng(seed)
-    points = random.uniform(0.1, 0.9, (2, 4, 3))
+    x = random.uniform(0.1, 0.9, (4, 3))
     with np.errstate(all="ignore"):
-        weights = random.normal(size=flat(function(points[0].copy())).shape)
+        expected = flat(function(x.copy()))
+        weights = random.normal(size=expected.shape)
+        differences = numerical_gradient(lambda y: flat(function(y)) @ weights, x)
+    leaf = torch.tensor(x, requires_grad=True)
+    found = traced(function, leaf)
+    results = [(found.detach(), *torch.autograd.grad(found @ torch.tensor(weights) + 0 * leaf.sum(), leaf))]
     try:
-        graphs = [graph_of(function, torch.tensor(weights))]
+        results.append(graph_of(function, torch.tensor(weights))(torch.tensor(x)))
     except NotOneGraphError as error:
         if graph == "required" or "depends on the values" not in str(error):
             raise
-        graphs = []
-    for x in points:
-        _agrees_at(x, function, weights, graphs)
-
-
-def _agrees_at(x, function, weights, graphs):
-    with np.errstate(all="ignore"):
-        expected = flat(function(x.copy()))
-        # Without a graph, the size of the result may depend on the values.
-        weights = np.resize(weights, expected.shape)
-        slopes = numerical_gradient(lambda y: flat(function(y)) @ weights, x)
-    leaf = torch.tensor(x, requires_grad=True)
-    found = traced(function, leaf)
-    eager = found.detach(), *torch.autograd.grad(found @ torch.tensor(weights) + 0 * leaf.sum(), leaf)
-    for values, gradient in (eager, *(graph(torch.tensor(x)) for graph in graphs)):
+    for values, gradient in results:
         np.testing.assert_allclose(values, expected, rtol=1e-10, atol=1e-12)
-        np.testing.assert_allclose(gradient, slopes, rtol=1e-5, atol=2e-6)
+        np.testing.assert_allclose(gradient, differences, rtol=1e-5, atol=2e-6)
