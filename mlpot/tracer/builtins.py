@@ -16,32 +16,32 @@ class NumberType:
     """`float` and its relatives. NumPy takes one as a dtype, through the attribute of that name."""
 
     def __init__(self, original: type, tracer: Context) -> None:
-        self._original, self._tracer, self.dtype = original, tracer, _dtype(original)
+        self.stands_for, self._tracer, self.dtype = original, tracer, _dtype(original)
 
     def __call__(self, *parts: Any) -> Any:
         from_text = self._tracer.wrote_text and parts and isinstance(parts[0], str | bytes)
-        if from_text and np.isfinite(self._original(*parts)):
+        if from_text and np.isfinite(self.stands_for(*parts)):
             self._tracer.attempt(refuse_escape)
         if not holds_traced(parts):
-            return self._original(*parts)
+            return self.stands_for(*parts)
         value = parts[0] if len(parts) == 1 else parts[0] + 1j * parts[1]
-        converted = self._tracer.attempt(self._tracer.call, np.array, (value, self._original), {})
-        return converted.item() if self._original in (float, complex) else converted
+        converted = self._tracer.attempt(self._tracer.call, np.array, (value, self.stands_for), {})
+        return converted.item() if self.stands_for in (float, complex) else converted
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
+        return getattr(self.stands_for, name)
 
     def __eq__(self, other: object) -> bool:
-        return original(other) is self._original
+        return original(other) is self.stands_for
 
     def __hash__(self) -> int:
-        return hash(self._original)
+        return hash(self.stands_for)
 
     def __or__(self, other: Any) -> Any:
-        return self._original | original(other)
+        return self.stands_for | original(other)
 
     def __ror__(self, other: Any) -> Any:
-        return original(other) | self._original
+        return original(other) | self.stands_for
 
 
 _dtype = cache(np.dtype)
@@ -49,7 +49,7 @@ _dtype = cache(np.dtype)
 
 def original(value: Any) -> Any:
     """What a stand-in for a type or a library's object stands for."""
-    return value._original if isinstance(value, NumberType | LibraryObject) else value
+    return value.stands_for if isinstance(value, NumberType | LibraryObject) else value
 
 
 def is_instance(value: Any, kinds: Any) -> bool:

@@ -11,7 +11,7 @@ from mlpot.errors import NotOneGraphError, TraceError, ValuesNeededError
 from mlpot.tracer.array import TracedArray
 from mlpot.tracer.dispatch import Tracer
 from mlpot.tracer.namespace import Rebinder
-from mlpot.tracer.places import place_of
+from mlpot.tracer.source_lines import place_of
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from mlpot.errors import TraceError
 from mlpot.tracer.array import TracedArray, common, holds_traced, is_inexact, traced_in
 from mlpot.tracer.constants import Constant, as_constant
 from mlpot.tracer.context import Context, current_line
-from mlpot.tracer.places import describe_line
+from mlpot.tracer.source_lines import describe_line
 
 _LARGEST_LINEAR_INPUT = 5000
 

@@ -36,13 +36,13 @@ class Callee:
     """Stands for a ufunc or for compiled code, with its methods."""
 
     def __init__(self, original: Any, call: Callable[..., Any]) -> None:
-        self._original, self._call = original, call
+        self.stands_for, self._call = original, call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(self._original, *args, **kwargs)
+        return self._call(self.stands_for, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(self._original, name)
+        value = getattr(self.stands_for, name)
         return partial(self._call, value) if callable(value) else value
 
 
@@ -84,8 +84,8 @@ class LibraryCalls:
         return self._tracer.attempt(refuse_escape) if isinstance(result, int | np.integer) else result
 
     def _argument(self, value: Any) -> Any:
-        if isinstance(value, Callee) and isinstance(value._original, np.ufunc):
-            return value._original
+        if isinstance(value, Callee) and isinstance(value.stands_for, np.ufunc):
+            return value.stands_for
         return self._tracer.array_inside(original(value))
 
     def _traced(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -23,25 +23,25 @@ class LibraryObject:
     """Passes every use of `original` through `call`, which sees whether an argument is traced."""
 
     def __init__(self, original: Any, call: Callable[..., Any], rebind: Callable[[Any], Any]) -> None:
-        vars(self).update(_original=original, _call=call, _rebind=rebind)
+        vars(self).update(stands_for=original, _call=call, _rebind=rebind)
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(self._original, name)
+        value = getattr(self.stands_for, name)
         return partial(self._call, value) if isinstance(value, MethodType) else self._rebind(value)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        raise TraceError(f"changing a {type(self._original).__name__} is not supported")
+        raise TraceError(f"changing a {type(self.stands_for).__name__} is not supported")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        original = self._original
+        original = self.stands_for
         return self._call(original if isinstance(original, type) else original.__call__, *args, **kwargs)
 
     def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[type]:
-        return (self._original,)
+        return (self.stands_for,)
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
-    return lambda self, *args: self._call(getattr(self._original, name), *args)
+    return lambda self, *args: self._call(getattr(self.stands_for, name), *args)
 
 
 for _name in ("add", "sub", "mul", "matmul", "truediv", "pow"):

@@ -9,6 +9,7 @@ import torch
 
 from mlpot.errors import TraceError
 from mlpot.tracer.array import TracedArray, holds_traced
+from mlpot.tracer.builtins import original
 from mlpot.tracer.context import Context
 from mlpot.tracer.fallbacks import mapped
 from mlpot.tracer.tables.elementwise import Operation
@@ -22,7 +23,7 @@ def dense(value: Any) -> Any:
     """A traced matrix or a real sparse one as a plain array."""
     if isinstance(value, Matrix | SparseArray):
         return value.view_through(lambda tensor: tensor)
-    value = getattr(value, "_original", value)
+    value = original(value)
     return value.toarray() if scipy.sparse.issparse(value) else value
 
 

@@ -55,8 +55,8 @@ def _implicit(tracer: Context, condition: Callable[[Tensor], Tensor], answer: An
     """`answer`, moving as the zero of `condition` does. Each Newton step doubles the right orders."""
     start = x = tracer.tensor(answer)
     for _ in range(2):
-        slopes, residual = torch.func.jacrev(lambda y: (condition(y),) * 2, has_aux=True)(x)
-        x = x - (torch.linalg.inv(slopes.reshape(x.numel(), -1)) @ residual.flatten()).reshape(x.shape)
+        jacobian, residual = torch.func.jacrev(lambda y: (condition(y),) * 2, has_aux=True)(x)
+        x = x - (torch.linalg.inv(jacobian.reshape(x.numel(), -1)) @ residual.flatten()).reshape(x.shape)
     if not np.allclose(real(TracedArray(tracer, x)), answer, rtol=1e-3, atol=1e-3):
         raise TraceError("the solver stopped short of a root or a free minimum")
     return TracedArray(tracer, start + (x - x.detach()))

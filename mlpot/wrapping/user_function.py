@@ -20,7 +20,7 @@ from mlpot.tracer.call import tracing
 from mlpot.tracer.constants import as_constant
 from mlpot.tracer.dispatch import Tracer
 from mlpot.tracer.namespace import Rebinder
-from mlpot.tracer.places import place_of
+from mlpot.tracer.source_lines import place_of
 from mlpot.tracer.watch import Reads, Watch
 from mlpot.wrapping.ase_calculators import CalculatorFunction, is_calculator
 

@@ -17,7 +17,7 @@ from mlpot.adapters.dgl.stand_in import Rows, StandInGraph
 from mlpot.compiler.modes import allowing_requires_grad, with_autograd
 from mlpot.compiler.weights import call_with
 from mlpot.errors import NotOneGraphError, WrapError
-from mlpot.tracer.places import place_of
+from mlpot.tracer.source_lines import place_of
 
 _ENERGY_KEYS = ("energy", "energies", "total_energy", "e")
 

@@ -11,7 +11,6 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-import scipy.integrate
 import scipy.interpolate
 import scipy.linalg
 import scipy.spatial
@@ -23,7 +22,7 @@ from mlpot.tracer.array import TracedArray, holds_traced
 from mlpot.tracer.constants import writable
 from mlpot.tracer.context import Context
 from mlpot.tracer.fallbacks import real
-from mlpot.tracer.tables.elementwise import Operation
+from mlpot.tracer.tables.elementwise import INEXACT, Operation
 
 
 def _array(tracer: Context, value: Any) -> Any:
@@ -48,12 +47,6 @@ def _put_mask(tracer: Context, a: Any, mask: Any, values: Any) -> None:
 
 def _place(tracer: Context, arr: Any, mask: Any, vals: Any) -> None:
     arr[real(mask)] = np.resize(_array(tracer, vals), np.count_nonzero(real(mask)))
-
-
-def _put_along_axis(tracer: Context, arr: Any, indices: Any, values: Any, axis: int) -> None:
-    key = list(np.indices(np.shape(arr), sparse=True))
-    key[axis] = indices
-    arr[tuple(key)] = values
 
 
 def _einsum(tracer: Context, subscripts: Any, a: Any, *, optimize: Any = False) -> Any:
@@ -121,15 +114,6 @@ def _covariance(
     return np.squeeze(rows * weights @ rows.T.conj() / count)
 
 
-def _histogram(tracer: Context, a: Any, bins: Any = 10, range: Any = None, *, weights: Any) -> Any:
-    if holds_traced((bins, range)) or (range is None and not np.ndim(bins)):
-        raise NotImplementedError
-    values, edges = np.ravel(real(a)), np.histogram_bin_edges(real(a), bins, range)
-    inside = (values >= edges[0]) & (values <= edges[-1])
-    places = np.minimum(np.searchsorted(edges, values[inside], "right"), len(edges) - 1) - 1
-    return _bincount(tracer, places, np.ravel(weights)[inside], len(edges) - 1), edges
-
-
 def _pairs_by_function(tracer: Context, X: Any, metric: Any) -> Any:
     if not callable(metric):
         raise NotImplementedError
@@ -161,25 +145,10 @@ def _of_complex(ufunc: np.ufunc) -> Operation:
     return lambda tracer, z: ufunc(z + 0j)
 
 
-_SAME_IN_NUMPY = (
-    *("sqrt", "cbrt", "exp", "exp2", "expm1", "log2", "log10", "log1p", "fabs", "copysign", "fmod", "modf"),
-    *(
-        "sin",
-        "cos",
-        "tan",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asin",
-        "acos",
-        "atan",
-        "atan2",
-        "asinh",
-        "acosh",
-        "atanh",
-    ),
-    *("degrees", "radians", "isfinite", "isinf", "isnan"),
-)
+# The functions in `math` that are NumPy's ufuncs of floats too. Later entries replace those that differ.
+_SAME_IN_NUMPY = [
+    name for name in dir(math) if getattr(getattr(np, name, None), "__name__", None) in INEXACT
+] + ["fmod", "isfinite", "isinf", "isnan"]
 
 COMPOSITES: dict[Any, Operation] = {
     np.ndim: lambda tracer, a: _array(tracer, a).ndim,
@@ -195,7 +164,6 @@ COMPOSITES: dict[Any, Operation] = {
     np.put: _put,
     np.putmask: _put_mask,
     np.place: _place,
-    np.put_along_axis: _put_along_axis,
     np.einsum: _einsum,
     np.ediff1d: lambda tracer, ary: np.diff(np.ravel(_array(tracer, ary))),
     np.pad: _pad,
@@ -207,12 +175,10 @@ COMPOSITES: dict[Any, Operation] = {
     np.nanvar: lambda tracer, a, axis=None: np.nanmean(np.square(a), axis) - np.nanmean(a, axis) ** 2,
     np.nanstd: lambda tracer, a, axis=None: np.sqrt(np.nanvar(a, axis)),
     np.cov: _covariance,
-    np.histogram: _histogram,
     scipy.spatial.distance.pdist: _pairs_by_function,
     scipy.linalg.eigh_tridiagonal: lambda tracer, d, e: np.linalg.eigh(_tridiagonal(d, e)),
     scipy.linalg.eigvalsh_tridiagonal: lambda tracer, d, e: np.linalg.eigvalsh(_tridiagonal(d, e)),
     np.fromiter: lambda tracer, iter, dtype=float, count=-1: _array(tracer, iter).astype(dtype),
-    scipy.integrate.trapezoid: lambda tracer, *args, **kwargs: tracer.call(np.trapezoid, args, kwargs),
     scipy.linalg.cho_solve: _cholesky_solve,
     # The factors are of use to `lu_solve` alone, which can as well be given the matrix.
     scipy.linalg.lu_factor: lambda tracer, a: [a.copy()],

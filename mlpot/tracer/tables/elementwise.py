@@ -19,7 +19,7 @@ def guarded(operation: Operation, singular: Operation | None = None) -> Operatio
     """The same values, but with a zero gradient wherever the true one is infinite or undefined.
 
     NumPy code often computes 1/0 or sqrt(0) on a diagonal and then masks it away. Autograd would multiply
-    that infinite slope by the mask's zero, and the NaN would spread to every force.
+    that infinite derivative by the mask's zero, and the NaN would spread to every force.
     """
 
     def apply(*operands: Any) -> Tensor:
@@ -154,10 +154,8 @@ INEXACT: dict[str, Operation] = {
     "arcsinh": torch.asinh,
     "arccosh": guarded(torch.acosh, lambda x: x == 1),
     "arctanh": guarded(torch.atanh),
-    "degrees": lambda x: x * (180 / math.pi),
-    "rad2deg": lambda x: x * (180 / math.pi),
-    "radians": lambda x: x * (math.pi / 180),
-    "deg2rad": lambda x: x * (math.pi / 180),
+    **dict.fromkeys(["degrees", "rad2deg"], lambda x: x * (180 / math.pi)),
+    **dict.fromkeys(["radians", "deg2rad"], lambda x: x * (math.pi / 180)),
     "rint": torch.round,
     "heaviside": lambda x, at_zero: torch.where(x == 0, at_zero, (EXACT["sign"](x) + 1) / 2),
 }

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import scipy.fft
+import scipy.integrate
 import torch
 from torch import Tensor
 
@@ -101,7 +102,7 @@ FUNCTIONS: dict[Any, Operation] = {
         *(x.detach().contiguous() for x in common(a, v)), side=side
     ),
     np.interp: _interp,
-    np.trapezoid: _trapezoid,
+    **dict.fromkeys([np.trapezoid, scipy.integrate.trapezoid], _trapezoid),
     np.linspace: _linspace,
     np.logspace: lambda start, stop, num=50: 10 ** _linspace(start, stop, num),
     np.geomspace: lambda a, b, num=50: a * (b / a) ** _linspace(a * 0, 1, num),

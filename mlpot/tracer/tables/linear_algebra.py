@@ -105,11 +105,8 @@ def _least_squares(a: Tensor, b: Tensor, rcond: Any = None) -> tuple[Tensor, ...
     a, b = common(a, b)
     solution = torch.linalg.pinv(a, rtol=None if rcond is None or rcond < 0 else rcond) @ b
     squares = (a @ solution - b).abs().square().sum(0).reshape(-1)
-    return solution, squares[: len(squares) * (len(a) > a.shape[1])], *_rank_and_values(a)
-
-
-def _rank_and_values(a: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.linalg.matrix_rank(a.detach()), torch.linalg.svdvals(a)
+    residuals = squares[: len(squares) * (len(a) > a.shape[1])]
+    return solution, residuals, torch.linalg.matrix_rank(a.detach()), torch.linalg.svdvals(a)
 
 
 def _mirrored(a: Tensor, lower: bool = True) -> Tensor:

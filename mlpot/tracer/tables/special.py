@@ -1,6 +1,6 @@
 """SciPy's special functions.
 
-Where torch has no differentiable form of one, SciPy gives its values and a formula gives its slope.
+Where torch has no differentiable form of one, SciPy gives its values and a formula gives its derivative.
 """
 
 import math
@@ -50,13 +50,13 @@ class _FromScipy(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if any(ctx.needs_input_grad[:-1]):
             raise TraceError(f"scipy.special.{ctx.name} has a known derivative by its last argument only")
-        return *[None] * len(ctx.saved_tensors), gradient * _SLOPES[ctx.name](*ctx.saved_tensors)
+        return *[None] * len(ctx.saved_tensors), gradient * _DERIVATIVES[ctx.name](*ctx.saved_tensors)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor) -> Tensor:
         unknown = sum(torch.where(tangent != 0, torch.nan, 0) for tangent in tangents[:-1])
         with saved_primals(ctx) as operands:
-            return tangents[-1] * _SLOPES[ctx.name](*operands) + unknown
+            return tangents[-1] * _DERIVATIVES[ctx.name](*operands) + unknown
 
     @staticmethod
     def vmap(info: Any, axes: tuple[int | None, ...], name: str, *operands: Tensor) -> tuple[Tensor, int]:
@@ -83,7 +83,7 @@ def _spherical(name: str, lower: float, upper: float) -> Operation:
 
 
 # From the recurrences in the NIST Digital Library of Mathematical Functions, chapters 6 to 19.
-_SLOPES: dict[str, Operation] = {
+_DERIVATIVES: dict[str, Operation] = {
     "jv": _neighbors("jv", 0.5, -0.5),
     "yv": _neighbors("yv", 0.5, -0.5),
     "iv": _neighbors("iv", 0.5, 0.5),
@@ -168,16 +168,16 @@ UFUNCS: dict[str, Operation] = {
     "lpmv": lambda m, n, x: _legendre_factor(m, n, x) * ARITHMETIC["power"](1 - x * x, m.abs() / 2),
     **{f"{kind}{order}": partial(_only_last(f"{kind}v"), order) for kind in "jyk" for order in (0, 1)},
     **{f"{kind}n": _only_last(f"{kind}v") for kind in "yk"},
-    **{name: _only_last(name) for name in _SLOPES if not name.startswith("spherical")},
+    **{name: _only_last(name) for name in _DERIVATIVES if not name.startswith("spherical")},
 }
 
 FUNCTIONS: dict[Any, Operation] = {
     scipy.special.sph_harm_y: _spherical_harmonic,
     **{
         getattr(scipy.special, name): lambda a, z, derivative=False, *, name=name: (
-            _SLOPES[name](a.to(z.dtype), z) if derivative else _only_last(name)(a, z)
+            _DERIVATIVES[name](a.to(z.dtype), z) if derivative else _only_last(name)(a, z)
         )
-        for name in _SLOPES
+        for name in _DERIVATIVES
         if name.startswith("spherical")
     },
 }
