@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from mlpot.compiler.inductor import InductorGraph, Tolerance, compare, largest_entry, require_compiler
 from mlpot.compiler.modes import for_autograd, is_batched_gradient, is_transformed, with_autograd
+from mlpot.compiler.policy import GRAPH_SECONDS, CompilePolicy, Cost
 from mlpot.compiler.tracing import Trace
 from mlpot.errors import CompileError, NotOneGraphError
 
@@ -16,14 +18,16 @@ Function = Callable[..., Sequence[Tensor]]
 # Each is the index of an input and one of its axes.
 Axes = Collection[tuple[int, int]]
 Flags = tuple[bool, ...]
+# Makes a policy for a derivative of the given order, or with 0 for the function itself.
+Policies = Callable[[int], CompilePolicy]
 
 # Each order has about three times the operations of the last.
 _MOST_OPERATIONS = 15_000
 # Inductor picks some loops by size, so one graph of a derivative may not serve wherever its parent does.
-_MOST_GRAPHS = 6
-# Each set of outputs that gets a gradient has its own graph. `gradcheck` tries many sets, a few times each,
-# so all but the first few must show that they will repay the build.
-_PROMPT_SETS, _CALLS_TO_REPAY = 3, 200
+MOST_GRAPHS = 8
+# Each set of outputs that gets a gradient has its own graph. A loss with derivatives in it needs a few, which
+# are built on first use. `gradcheck` tries many, a few times each, so the rest wait until building pays.
+_PROMPT_SETS = 3
 _CALLS_PER_COMPARISON = 1024
 _RELATIVE_TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
 
@@ -103,18 +107,28 @@ class Order:
     Args:
         function: Pure, and itself differentiable by ordinary autograd.
         varying: The axes whose sizes are to be symbols.
-        warn: Is told why the function will run eagerly.
+        policies: Gives it, and each of its derivatives, a policy.
         differentiable: Which outputs have gradients. Left out, all have.
+        order: Of derivative.
+
+    Attributes:
+        cost: What a build must repay. At first nothing, so that it builds on first use.
+        unused: In a derivative, the inputs that the original function does not use.
     """
 
     def __init__(
-        self, function: Function, varying: Axes, warn: Callable[[str], None], differentiable: Flags = ()
+        self,
+        function: Function,
+        varying: Axes,
+        policies: Policies,
+        differentiable: Flags = (),
+        order: int = 0,
     ) -> None:
-        self._function, self._varying, self._warn = function, varying, warn
-        self.differentiable = differentiable
+        self._function, self._varying, self._policies, self._order = function, varying, policies, order
+        self.differentiable, self.policy, self.cost = differentiable, policies(order), Cost(0.0)
+        self.unused: set[int] = set()
         self._graphs: list[_Graph] = []
-        self._builds_left, self._eager_calls_left = _MOST_GRAPHS, 0
-        self._derivatives: dict[tuple[Flags, Flags], _Derivative] = {}
+        self._derivatives: dict[tuple[Flags, Flags], Order] = {}
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if torch.is_grad_enabled():
@@ -138,32 +152,34 @@ class Order:
     def accepts(self, inputs: Sequence[Tensor]) -> bool:
         return any(graph.accepts(inputs) for graph in self._graphs)
 
-    @property
-    def has_failed(self) -> bool:
-        return not (self._graphs or self._builds_left)
-
     def values(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """The outputs, with no gradients."""
-        graph = next((graph for graph in self._graphs if graph.accepts(inputs)), None)
         try:
-            if graph is None and self._eager_calls_left:
-                self._eager_calls_left -= 1
-            elif graph is None and self._builds_left:
-                self._builds_left -= 1
-                self.build(inputs)
-                graph = self._graphs[-1]
-            elif graph is None and self._graphs:
-                self._warn(f"it has needed graphs for {_MOST_GRAPHS} sets of sizes")
-        except CompileError as error:
-            self._give_up(str(error))
-        try:
-            if graph is not None:
+            if graph := self._graph_for(inputs):
                 return graph(inputs)
         except NotOneGraphError:
             pass  # Such as an index out of range, for which the function has the better message.
         except CompileError as error:
-            self._give_up(f"{error}. If it reads something that has changed, earlier results may be stale")
-        return self._eagerly(*inputs)
+            advice = "If it reads something that has changed, earlier results may be stale"
+            self._give_up(CompileError(f"{error}. {advice}"))
+        start = perf_counter()
+        outputs = self._eagerly(*inputs)
+        self.cost.add(perf_counter() - start)
+        return outputs
+
+    def _graph_for(self, inputs: Sequence[Tensor]) -> _Graph | None:
+        graph = next((graph for graph in self._graphs if graph.accepts(inputs)), None)
+        if graph is not None or not self.policy.should_build(self.cost):
+            return graph
+        if len(self._graphs) == MOST_GRAPHS:
+            self.policy.failed(NotOneGraphError(f"it has needed graphs for {MOST_GRAPHS} sets of sizes"))
+            return None
+        try:
+            self.build(inputs)
+        except CompileError as error:
+            self._give_up(error)
+            return None
+        return self._graphs[-1]
 
     def gradients(
         self, inputs: Sequence[Tensor], wanted: Flags, cotangents: Sequence[Tensor | None]
@@ -174,12 +190,7 @@ class Order:
             return [None] * len(inputs)
         key = wanted, tuple(cotangent is not None for cotangent in cotangents)
         if key not in self._derivatives:
-            # The sizes of the cotangents get tied to those of the outputs as the graph is recorded.
-            axes = {(len(inputs) + k, axis) for k, x in enumerate(given) for axis in range(x.ndim)}
-            self._derivatives[key] = _Derivative(self, *key, {*self._varying, *axes} if self._varying else ())
-            self._derivatives[key]._eager_calls_left = _CALLS_TO_REPAY * (
-                len(self._derivatives) > _PROMPT_SETS
-            )
+            self._derivatives[key] = self._derivative(*key, given)
         derivative = self._derivatives[key]
         run = (
             derivative.uncompiled if is_transformed() or any(map(is_batched_gradient, given)) else derivative
@@ -188,72 +199,59 @@ class Order:
         gradients = [next(found) if is_wanted else None for is_wanted in wanted]
         return [None if k in derivative.unused else gradient for k, gradient in enumerate(gradients)]
 
+    def _derivative(self, wanted: Flags, present: Flags, cotangents: Sequence[Tensor]) -> "Order":
+        # The sizes of the cotangents get tied to those of the outputs as the graph is recorded.
+        axes = {(len(wanted) + k, axis) for k, x in enumerate(cotangents) for axis in range(x.ndim)}
+        varying = {*self._varying, *axes} if self._varying else ()
+        unused: set[int] = set()
+        product = partial(_product, self._function, wanted, present, unused)
+        derivative = Order(product, varying, self._policies, order=self._order + 1)
+        # As in eager mode, what the function never uses gets no gradient. Higher derivatives that vanish
+        # are zeros, where eager mode would raise.
+        derivative.unused = self.unused if self._order else unused
+        if len(self._derivatives) >= _PROMPT_SETS:
+            derivative.cost = Cost(GRAPH_SECONDS)
+        return derivative
+
+    def uncompiled(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """A derivative by torch's own operations, for a transform that must see them."""
+        keeps_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Views, so that no gradient counts the paths by which one input was made from another.
+            return self._function(*(x.view_as(x) if x.requires_grad else x for x in inputs), keep=keeps_graph)
+
     def _eagerly(self, *inputs: Tensor) -> list[Tensor]:
         with with_autograd():
             outputs = self._function(*map(for_autograd, inputs))
         # Each in memory of its own, since autograd and the user may write to them.
         return [output.detach().clone(memory_format=torch.contiguous_format) for output in outputs]
 
-    def _give_up(self, reason: str) -> None:
-        self._graphs, self._builds_left = [], 0
-        self._warn(reason)
+    def _give_up(self, error: CompileError) -> None:
+        self._graphs = []
+        self.policy.failed(error)
 
 
-class _Derivative(Order):
-    """From its parent's inputs and the cotangents that are `present`, to the gradients that are `wanted`.
+def _product(
+    function: Function, wanted: Flags, present: Flags, unused: set[int], *tensors: Tensor, keep: bool = True
+) -> list[Tensor]:
+    """From the function's inputs and the cotangents that are `present`, the gradients that are `wanted`.
 
-    It repeats the parent's work, so that it depends on nothing but these, and can be differentiated in turn.
+    It repeats the function's work, so that it depends on nothing but these, and can be differentiated in
+    turn. An input that has no gradient gets zeros, and is added to `unused`.
     """
-
-    def __init__(self, parent: Order, wanted: Flags, present: Flags, varying: Axes) -> None:
-        self._is_first = not isinstance(parent, _Derivative)
-        self._order: int = parent._order + 1 if isinstance(parent, _Derivative) else 1
-        self._tell: Callable[[str], None] = parent._tell if isinstance(parent, _Derivative) else parent._warn
-        # As in eager mode, what the function never uses gets no gradient. Higher derivatives that vanish
-        # are zeros, where eager mode would raise.
-        self.unused: set[int] = parent.unused if isinstance(parent, _Derivative) else set()
-        super().__init__(
-            partial(self._product, parent._function, wanted, present),
-            varying,
-            lambda reason: self._tell(f"in a derivative of order {self._order}, {reason}"),
-        )
-
-    def uncompiled(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """By torch's own operations, for a transform that must see them."""
-        keeps_graph = torch.is_grad_enabled()
-        with torch.enable_grad():
-            # Views, so that no gradient counts the paths by which one input was made from another.
-            outputs = self._function(
-                *(x.view_as(x) if x.requires_grad else x for x in inputs), keep=keeps_graph
-            )
-        return outputs
-
-    def _product(
-        self, function: Function, wanted: Flags, present: Flags, *tensors: Tensor, keep: bool = True
-    ) -> list[Tensor]:
-        inputs, cotangents = tensors[: len(wanted)], tensors[len(wanted) :]
-        chosen = [k for k, is_wanted in enumerate(wanted) if is_wanted]
-        variables = [inputs[k] if inputs[k].requires_grad else inputs[k].requires_grad_() for k in chosen]
-        outputs = [
-            output for output, is_present in zip(function(*inputs), present, strict=True) if is_present
-        ]
-        if any(
-            output.shape != cotangent.shape for output, cotangent in zip(outputs, cotangents, strict=True)
-        ):
-            raise CompileError("the shapes of its results have changed since the forward pass")
-        live = [k for k, output in enumerate(outputs) if output.requires_grad]
-        found: Sequence[Tensor | None] = [None] * len(variables)
-        if live:
-            found = torch.autograd.grad(
-                [outputs[k] for k in live],
-                variables,
-                [cotangents[k] for k in live],
-                create_graph=keep,
-                allow_unused=True,
-            )
-        if self._is_first:
-            self.unused.update(k for k, gradient in zip(chosen, found, strict=True) if gradient is None)
-        return [torch.zeros_like(x) if g is None else g for x, g in zip(variables, found, strict=True)]
+    inputs, cotangents = tensors[: len(wanted)], tensors[len(wanted) :]
+    chosen = [k for k, is_wanted in enumerate(wanted) if is_wanted]
+    variables = [inputs[k] if inputs[k].requires_grad else inputs[k].requires_grad_() for k in chosen]
+    outputs = [output for output, is_present in zip(function(*inputs), present, strict=True) if is_present]
+    if [output.shape for output in outputs] != [cotangent.shape for cotangent in cotangents]:
+        raise CompileError("the shapes of its results have changed since the forward pass")
+    live = [k for k, output in enumerate(outputs) if output.requires_grad]
+    found: Sequence[Tensor | None] = [None] * len(variables)
+    if live:
+        outputs, weights = [outputs[k] for k in live], [cotangents[k] for k in live]
+        found = torch.autograd.grad(outputs, variables, weights, create_graph=keep, allow_unused=True)
+    unused.update(k for k, gradient in zip(chosen, found, strict=True) if gradient is None)
+    return [torch.zeros_like(x) if g is None else g for x, g in zip(variables, found, strict=True)]
 
 
 class _Apply(torch.autograd.Function):
@@ -263,7 +261,7 @@ class _Apply(torch.autograd.Function):
         outputs = tuple(output.detach() for output in order.values(inputs))
         context.order = order
         context.save_for_backward(*inputs)
-        # A zero in place of a missing cotangent could meet an infinite slope.
+        # A zero in place of a missing cotangent could meet an infinite derivative.
         context.set_materialize_grads(False)
         pairs = zip(outputs, order.differentiable, strict=False)
         context.mark_non_differentiable(*(output for output, has_gradient in pairs if not has_gradient))

@@ -16,7 +16,7 @@ Arrays = Sequence[np.ndarray]
 
 
 class BlackBox:
-    """Maps float64 arrays to one float64 array. Subclasses give `evaluate`, and may know better slopes.
+    """Maps float64 arrays to one float64 array. Subclasses give `evaluate`, and may know better derivatives.
 
     Attributes:
         shape: Of the result. It is needed only while a graph is recorded.
@@ -60,15 +60,15 @@ class BlackBox:
         return along
 
     def jacobian(self, inputs: Arrays, index: int) -> np.ndarray:
-        """(*shape, columns): the slopes by each entry of one input."""
+        """(*shape, columns): the derivatives by each entry of one input."""
         noise, steps = self.noise(inputs), self.steps(inputs, index)
-        slopes = np.zeros((*noise.shape, self.columns(inputs[index].size, index)))
-        for column in range(slopes.shape[-1]):
+        jacobian = np.zeros((*noise.shape, self.columns(inputs[index].size, index)))
+        for column in range(jacobian.shape[-1]):
             along, size = self.line(inputs, index, column), abs(inputs[index].flat[column])
-            slopes[..., column] = refined_slope(along, steps[column], noise)
+            jacobian[..., column] = refined_slope(along, steps[column], noise)
             if 0 < size < 10 * steps[column]:
-                slopes[..., column] = at_own_scale(along, 7e-4 * size, slopes[..., column])
-        return slopes
+                jacobian[..., column] = at_own_scale(along, 7e-4 * size, jacobian[..., column])
+        return jacobian
 
     def derivative(self, index: int, size: int) -> "BlackBox":
         """`jacobian` as a black box in its turn. `size` is that of the input."""
@@ -140,9 +140,9 @@ class _Apply(torch.autograd.Function):
         gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         for index, tensor in enumerate(ctx.saved_tensors):
             if cotangent is not None and ctx.needs_input_grad[index + 1]:
-                slopes, weights = _jacobian(ctx.box, ctx.saved_tensors, index), cotangent[..., None]
+                jacobian, weights = _jacobian(ctx.box, ctx.saved_tensors, index), cotangent[..., None]
                 # A result that is NaN and is not used must not spoil the others.
-                terms = weights * torch.where((weights == 0) & slopes.isnan(), 0, slopes)
+                terms = weights * torch.where((weights == 0) & jacobian.isnan(), 0, jacobian)
                 if ctx.box.rowwise and index == 0:
                     gradients[1] = terms.sum(list(range(1, terms.ndim)))
                 else:
@@ -155,9 +155,9 @@ class _Apply(torch.autograd.Function):
         with saved_primals(ctx) as inputs:
             for index, tangent in enumerate(tangents):
                 if tangent is not None:
-                    slopes = _jacobian(ctx.box, inputs, index)
+                    jacobian = _jacobian(ctx.box, inputs, index)
                     rows = ctx.box.rowwise and index == 0
-                    parts.append((slopes * tangent.reshape(-1, *[1] * (slopes.ndim - 1) * rows)).sum(-1))
+                    parts.append((jacobian * tangent.reshape(-1, *[1] * (jacobian.ndim - 1) * rows)).sum(-1))
             return sum(parts[1:], parts[0])
 
     @staticmethod

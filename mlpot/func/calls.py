@@ -26,13 +26,12 @@ def leaves(tree: Any) -> list[Any]:
 
 
 class Call:
-    """The arguments of one call, with the tensors taken out."""
+    """A function and the arguments of one call, with the tensors taken out."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.function, self.name = function, getattr(function, "__name__", "the function")
         self.tensors: list[Tensor] = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        self._template = mapped(
-            lambda leaf: _SLOT if isinstance(leaf, Tensor) else own_copy(leaf), (args, kwargs)
-        )
+        self._template = mapped(lambda x: _SLOT if isinstance(x, Tensor) else _own_copy(x), (args, kwargs))
         if not self.tensors:
             raise InputError("at least one argument must be a tensor")
         inexact = [x.dtype.to_real() for x in self.tensors if x.is_floating_point() or x.is_complex()]
@@ -43,6 +42,18 @@ class Call:
         """With `values` in the tensors' places, and `change` applied to all else."""
         remaining = iter(values)
         return mapped(lambda leaf: next(remaining) if leaf is _SLOT else change(leaf), self._template)
+
+    def run(self, values: Sequence[Any]) -> Any:
+        """The real function's results as arrays, with `values` in the tensors' places."""
+        args, kwargs = self.arguments(values, _own_copy)
+        with np.errstate(all="ignore"):
+            return map_results(self._as_array, self.function(*args, **kwargs))
+
+    def _as_array(self, result: Any) -> np.ndarray:
+        array = result.numpy(force=True) if isinstance(result, Tensor) else np.asarray(result)
+        if array.dtype.kind not in "biufc":
+            raise InputError(f"{self.name} must return numbers or arrays, not a {type(result).__name__}")
+        return array
 
     def key(self) -> tuple[Any, ...]:
         """The same for calls that are likely to take the same path."""
@@ -63,24 +74,23 @@ class Call:
 _SLOT = object()
 
 
-def own_copy(value: Any) -> Any:
+def _own_copy(value: Any) -> Any:
+    # `torch.compile` turns a Python number that has varied into a symbol.
+    if isinstance(value, torch.SymInt | torch.SymFloat):
+        return int(value) if isinstance(value, torch.SymInt) else float(value)
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def as_arrays(result: Any, name: str) -> Any:
-    """An array, or a tuple or dictionary of results. A list of numbers is one array."""
-    if isinstance(result, tuple):
-        return tuple(as_arrays(item, name) for item in result)
+def map_results(change: Callable[[Any], Any], result: Any) -> Any:
+    """`change` applied to an array, or to each in a tuple, list or dictionary. A list of numbers is one."""
     if isinstance(result, dict):
-        return {key: as_arrays(item, name) for key, item in result.items()}
-    if isinstance(result, list) and any(np.ndim(item) for item in result if not isinstance(item, list)):
-        return [as_arrays(item, name) for item in result]
+        return {key: map_results(change, item) for key, item in result.items()}
+    if isinstance(result, tuple):
+        return tuple(map_results(change, item) for item in result)
+    if isinstance(result, list) and any(getattr(item, "ndim", 0) for item in result):
+        return [map_results(change, item) for item in result]
     # A Python integer is what `return 0` gives on one branch of a real function.
-    result = float(result) if type(result) is int else result
-    array = result.numpy(force=True) if isinstance(result, Tensor) else np.asarray(result)
-    if array.dtype.kind not in "biufc":
-        raise InputError(f"{name} must return numbers or arrays, not a {type(result).__name__}")
-    return array
+    return change(float(result) if type(result) is int else result)
 
 
 def outside_transforms(work: Callable[[], _Result]) -> _Result:

@@ -1,7 +1,6 @@
 """`compile`: a function or module as Inductor graphs that autograd can differentiate any number of times."""
 
 import copy
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from functools import update_wrapper
 from itertools import starmap
@@ -13,14 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from mlpot.compiler.inductor import ONE_AT_A_TIME
-from mlpot.compiler.modes import (
-    RandomState,
-    is_autocast,
-    is_ordinary,
-    is_transformed,
-    write_counts,
-)
-from mlpot.compiler.orders import Axes
+from mlpot.compiler.modes import RandomState, is_autocast, is_ordinary, is_transformed, write_counts
+from mlpot.compiler.orders import MOST_GRAPHS, Axes
+from mlpot.compiler.policy import CompilePolicy
 from mlpot.errors import CompileError, InputError, NotOneGraphError
 from mlpot.func.calls import SOURCE
 from mlpot.func.programs import IS_INSIDE, Arguments, Program
@@ -28,7 +22,7 @@ from mlpot.func.reads import Reads
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
-# Sets of Python values that get graphs of their own, and sets of sizes for each.
+# Sets of Python values that get graphs of their own.
 _MOST_VARIANTS = 8
 # A cache is filled once, but a counter or a log is written to at every call.
 _MOST_CALLS_THAT_WRITE = 3
@@ -94,9 +88,9 @@ def _sharing_attributes(kind: type[nn.Module], module: nn.Module) -> nn.Module:
 class _Variant:
     """The programs for one set of Python values and kinds of tensors, which differ in their sizes."""
 
-    def __init__(self, call: Arguments, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, call: Arguments, tensors: Sequence[Tensor], policy: CompilePolicy) -> None:
         self.programs: list[Program] = []
-        self.is_closed = False
+        self.policy = policy
         self._shapes = [tensor.shape for tensor in tensors]
         # A guess, to spare a second build: the first axis of an argument is its batch.
         count = len({id(tensor) for tensor in call.tensors})
@@ -117,8 +111,8 @@ class _Compiled:
         self._last_change = "an argument that is not a tensor"
         # By the Python values, beside the walk that keeps their key valid; then by the kinds of the tensors.
         self._variants: dict[Hashable, tuple[Reads, dict[Hashable, _Variant]]] = {}
-        self._calls_that_wrote, self._has_given_up = 0, False
-        self._warned: set[str] = set()
+        self._reported: set[str] = set()
+        self._policy, self._calls_that_wrote = self._new_policy(), 0
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -130,10 +124,11 @@ class _Compiled:
         if is_transformed() or IS_INSIDE.get():
             return self._function(*args, **kwargs)
         call = Arguments(self._function, args, kwargs)
-        if self._has_given_up:
+        if not self._policy.may_compile:
             return call.eagerly()[0]
         if is_autocast():
-            self._warn("autocast is on")
+            # For this call alone.
+            self._new_policy().failed(NotOneGraphError("autocast is on"))
             return call.eagerly()[0]
         try:
             with ONE_AT_A_TIME:
@@ -142,17 +137,16 @@ class _Compiled:
             tensors = list({id(tensor): tensor for tensor in every}.values())
             variant = self._variant(call, reads, every, tensors)
         except NotOneGraphError as error:
-            self._give_up(str(error))
+            self._give_up(error)
             return call.eagerly()[0]
         for program in variant.programs:
             if program.order.accepts(tensors):
                 return program(tensors)
-        if len(variant.programs) == _MOST_VARIANTS:
-            self._warn(
-                f"it has needed graphs for {_MOST_VARIANTS} sets of sizes. `len(x)` ties a "
-                "graph to one size, where `x.shape[0]` does not"
-            )
-        elif not (variant.is_closed or any(program.order.has_failed for program in variant.programs)):
+        if len(variant.programs) == MOST_GRAPHS:
+            advice = "`len(x)` ties a graph to one size, where `x.shape[0]` does not"
+            reason = f"it has needed graphs for {MOST_GRAPHS} sets of sizes. {advice}"
+            variant.policy.failed(NotOneGraphError(reason))
+        if variant.policy.may_compile and all(x.order.policy.may_compile for x in variant.programs):
             return self._first_call(call, reads, tensors, variant)
         return call.eagerly()[0]
 
@@ -169,7 +163,7 @@ class _Compiled:
         return self._reads
 
     def _variant(self, call: Arguments, reads: Reads, every: list[Tensor], tensors: list[Tensor]) -> _Variant:
-        values = call.key, reads.key
+        values = call.template.key(), reads.key
         if (found := self._variants.get(values)) is None:
             if len(self._variants) == _MOST_VARIANTS:
                 raise NotOneGraphError(
@@ -179,7 +173,7 @@ class _Compiled:
         repeats = len(every) > len(tensors) and tuple(map([id(x) for x in tensors].index, map(id, every)))
         kinds = [(type(x), x.layout, x.dtype, x.device, x.ndim, x.requires_grad, x.is_leaf) for x in tensors]
         key = torch.get_default_dtype(), repeats, *kinds
-        return found[1].get(key) or found[1].setdefault(key, _Variant(call, tensors))
+        return found[1].get(key) or found[1].setdefault(key, _Variant(call, tensors, self._new_policy()))
 
     def _first_call(self, call: Arguments, reads: Reads, tensors: list[Tensor], variant: _Variant) -> Any:
         """The function runs for real first, so that whatever else it does is done once, and is seen."""
@@ -199,28 +193,26 @@ class _Compiled:
             if not reads.places.are_unchanged():
                 self._calls_that_wrote += 1
                 if self._calls_that_wrote == _MOST_CALLS_THAT_WRITE:
-                    self._give_up(f"it changes {reads.places.first_change()} as it runs")
+                    self._give_up(NotOneGraphError(f"it changes {reads.places.first_change()} as it runs"))
                 return result
             self._calls_that_wrote = 0
             if not tensors or not all(map(is_ordinary, tensors)):
                 raise NotOneGraphError("it takes no tensor, or one that is sparse, complex or of a subclass")
-            program = Program(call, reads, tensors, result)
-            program.build(tensors, result, variant.varying_axes(tensors), self._warn)
+            program = Program(call, reads, tensors, result, variant.varying_axes(tensors), self._new_policy)
         except CompileError as error:
-            variant.is_closed = True
-            self._warn(str(error))
+            variant.policy.failed(error)
             return result
         variant.programs.append(program)
         return program(tensors)
 
-    def _give_up(self, reason: str) -> None:
-        self._has_given_up, self._variants, self._reads = True, {}, None
-        self._warn(reason)
+    def _new_policy(self, order: int = 0) -> CompilePolicy:
+        """Each part that can fail by itself has one. All warn, and none raises."""
+        subject = f"a derivative of order {order} of {self._name}" if order else self._name
+        return CompilePolicy("auto", subject, self._reported)
 
-    def _warn(self, reason: str) -> None:
-        if reason not in self._warned:
-            self._warned.add(reason)
-            warnings.warn(f"{self._name} runs eagerly: {reason}", stacklevel=4)
+    def _give_up(self, error: NotOneGraphError) -> None:
+        self._variants, self._reads = {}, None
+        self._policy.failed(error)
 
 
 def _same_values(first: Tensor, second: Tensor) -> bool:

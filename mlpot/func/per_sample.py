@@ -17,7 +17,7 @@ from mlpot.compiler.places import Places
 from mlpot.compiler.products import factored_gradients
 from mlpot.errors import InputError
 from mlpot.func.programs import uncompiled
-from mlpot.func.trees import flatten, rebuild
+from mlpot.func.trees import split
 
 # By default a chunk has no more samples than this, and no more entries in its rows.
 _MOST_SAMPLES, _MOST_ENTRIES = 2048, 2**23
@@ -114,9 +114,9 @@ class _Problem:
 
     def __init__(self, loss: Callable[..., Tensor], module: nn.Module, samples: tuple[Any, ...]) -> None:
         self.module, self._loss = module, loss
-        leaves, self._structure = flatten(samples)
-        self._leaves = [torch.tensor(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
-        given = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
+        given, template = split(samples)
+        objects = [torch.tensor(x) if isinstance(x, np.ndarray) else x for x in template.objects()]
+        given, self._template = split(template.filled(given, objects))
         if len({tensor.shape[:1] for tensor in given}) != 1 or not given[0].ndim:
             shapes = ", ".join(str(tuple(tensor.shape)) for tensor in given) or "none"
             raise InputError(
@@ -126,7 +126,7 @@ class _Problem:
         self._tensors = [for_autograd(tensor) for tensor in given]
         self._are_variables = [tensor.requires_grad for tensor in given]
         self._parameters = list(module.parameters())
-        # `torch.func.functional_call` would leave its stand-ins behind in a layer that has two names.
+        # Not `call_with`, which would let one sample fill an empty buffer for the next.
         self._places = Places()
         for part in module.modules():
             self._places.contents(part._parameters, "parameters")
@@ -157,12 +157,9 @@ class _Problem:
         given = (
             x.requires_grad_() if flag else x for x, flag in zip(sample, self._are_variables, strict=True)
         )
-        arguments = rebuild(
-            self._structure, [next(given) if isinstance(x, Tensor) else x for x in self._leaves]
-        )
         buffers = {id(buffer): buffer.clone() for buffer in self.module.buffers()}
         with self._places.restored(stand_ins | buffers):
-            return _number(self._loss(self.module, *arguments))
+            return _number(self._loss(self.module, *self._template.filled(given)))
 
 
 def _fill(rows: Tensor, problem: _Problem, size: int) -> None:

@@ -11,12 +11,11 @@ from torch import Tensor
 from mlpot.compiler.values import is_symbolic
 from mlpot.errors import TraceError, ValuesNeededError
 from mlpot.func.black_box import Arrays, BlackBox, Derivative
-from mlpot.func.calls import Call, as_arrays, for_torch_compile, leaves, outside_transforms, own_copy
+from mlpot.func.calls import Call, for_torch_compile, leaves, map_results, outside_transforms
 from mlpot.func.comparison import close, slopes_agree
 from mlpot.func.untraced import FlatCall
-from mlpot.tracer.array import TracedArray, is_inexact
+from mlpot.tracer.array import is_inexact
 from mlpot.tracer.call import tracing
-from mlpot.tracer.fallbacks import mapped
 
 
 def from_numpy(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -28,61 +27,41 @@ def from_numpy(function: Callable[..., Any]) -> Callable[..., Any]:
         function: Takes any arguments, and returns a number or array, or a tuple of them. In place of each
             tensor it gets an array.
     """
-    name = getattr(function, "__name__", "the function")
     verified: set[tuple[Any, ...]] = set()
     in_graphs: list[BlackBox] = []
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        call = Call(args, kwargs)
+        call = Call(function, args, kwargs)
         try:
             if call.key() not in verified:
                 made_up = any(map(is_symbolic, call.tensors))
-                if outside_transforms(partial(_verify, function, call, call.sample(), made_up)):
+                if outside_transforms(partial(_verify, call, call.sample(), made_up)):
                     verified.add(call.key())
-            return _trace(function, call, call.tensors, call.dtype)
+            return _trace(call, call.tensors, call.dtype)
         except ValuesNeededError:
-            return _OneAtATime(function, call).results(call, in_graphs)
+            return _OneAtATime(call).results(in_graphs)
         except TraceError as error:
             raise TraceError(
-                f"cannot trace {name}: {error}. mlpot.func.numerical takes any function"
+                f"cannot trace {call.name}: {error}. mlpot.func.numerical takes any function"
             ) from error
 
     return for_torch_compile(run, function)
 
 
-def _trace(function: Callable[..., Any], call: Call, tensors: Sequence[Tensor], dtype: torch.dtype) -> Any:
-    with tracing(function, dtype, tensors[0].device) as (tracer, rebind):
+def _trace(call: Call, tensors: Sequence[Tensor], dtype: torch.dtype) -> Any:
+    with tracing(call.function, dtype, tensors[0].device) as (tracer, rebind):
         widened = [
             x.to(dtype.to_complex() if x.is_complex() else dtype) if is_inexact(x) else x for x in tensors
         ]
-        args, kwargs = call.arguments(tracer.wrap(widened), lambda value: rebind(_concrete(value)))
-
+        args, kwargs = call.arguments(tracer.wrap(widened), rebind)
         nothing = sum(x.reshape(-1)[:0].real.sum() for x in widened if is_inexact(x))
 
-        def gather(result: Any) -> Any:
-            if isinstance(result, dict):
-                return {key: gather(item) for key, item in result.items()}
-            arrays = isinstance(result, list) and any(
-                isinstance(item, TracedArray | np.ndarray) and item.ndim for item in result
-            )
-            if isinstance(result, tuple) or arrays:
-                return (list if arrays else tuple)(map(gather, result))
-            tensor = tracer.tensor(float(result) if type(result) is int else result)
+        def as_tensor(result: Any) -> Tensor:
+            tensor = tracer.tensor(result)
             # Its own memory, and a zero gradient rather than none where a branch gives a constant.
             return tensor + nothing if is_inexact(tensor) else tensor.clone()
 
-        return gather(rebind(function)(*args, **kwargs))
-
-
-def _concrete(value: Any) -> Any:
-    """`torch.compile` turns a Python number that has varied into a symbol."""
-    return (
-        int(value)
-        if isinstance(value, torch.SymInt)
-        else float(value)
-        if isinstance(value, torch.SymFloat)
-        else value
-    )
+        return map_results(as_tensor, rebind(call.function)(*args, **kwargs))
 
 
 def _joined(results: Any) -> Tensor:
@@ -90,28 +69,27 @@ def _joined(results: Any) -> Tensor:
     return torch.cat([part.double().flatten() for part in parts])
 
 
-def _verify(function: Callable[..., Any], call: Call, sample: list[np.ndarray], made_up: bool) -> bool:
-    """Raise if tracing gives other values or slopes than NumPy. False if this sample could not tell."""
+def _real(call: Call, values: Arrays) -> np.ndarray:
+    """All the results of the real function, as one vector."""
+    results = leaves(call.run([x.copy() for x in values]))
+    return _joined([torch.tensor(array.copy()) for array in results]).numpy()
+
+
+def _verify(call: Call, sample: list[np.ndarray], made_up: bool) -> bool:
+    """Raise if tracing gives other values or gradients than NumPy. False if this sample could not tell."""
     start = [x.astype(np.result_type(x, float)) if x.dtype.kind in "fc" else x for x in sample]
-
-    def real(values: Sequence[np.ndarray]) -> np.ndarray:
-        args, kwargs = call.arguments([x.copy() for x in values], lambda value: own_copy(_concrete(value)))
-        with np.errstate(all="ignore"):
-            results = as_arrays(function(*args, **kwargs), getattr(function, "__name__", "the function"))
-        return _joined(mapped(lambda array: torch.tensor(array.copy()), results)).numpy()
-
     random = np.random.default_rng(0)
     for _ in range(2):
         try:
-            expected = real(start)
+            expected = _real(call, start)
         except Exception:
             if made_up:
                 return False
             raise
         tensors = [torch.tensor(x, requires_grad=x.dtype.kind == "f") for x in start]
-        found = _joined(_trace(function, call, tensors, torch.float64))
+        found = _joined(_trace(call, tensors, torch.float64))
         if not close(found.detach().numpy(), expected):
-            repeats = close(real(start), expected)
+            repeats = close(_real(call, start), expected)
             raise TraceError("traced, it gives another result than in NumPy" if repeats else "it is random")
         finite = np.isfinite(expected)
         if not finite.any():
@@ -119,10 +97,10 @@ def _verify(function: Callable[..., Any], call: Call, sample: list[np.ndarray], 
         # One random sum of the results stands for all, each weighted so that none is lost among the others.
         sizes = np.abs(expected[finite])
         weights = random.normal(size=len(sizes)) / (sizes + (sizes.mean() or 1))
-        total = partial(_weighted, real, finite, weights)
-        if _slopes_hold(total, start, found[finite] @ torch.tensor(weights), tensors):
+        variables = [index for index, tensor in enumerate(tensors) if tensor.requires_grad and tensor.numel()]
+        if all(_gradient_holds(call, tensors, index, found, finite, weights) for index in variables):
             return not made_up
-        # Round inputs often sit on a kink, as of abs or max, where no slope is the right one.
+        # Round inputs often sit on a kink, as of abs or max, where no gradient is the right one.
         start = [
             np.asarray(x + 1e-3 * (np.abs(x).mean() or 1) * random.random(x.shape))
             if x.dtype.kind == "f"
@@ -132,41 +110,29 @@ def _verify(function: Callable[..., Any], call: Call, sample: list[np.ndarray], 
     raise TraceError("its gradient disagrees with finite differences")
 
 
-def _weighted(real: Callable[[Any], np.ndarray], chosen: np.ndarray, weights: np.ndarray, inputs: Any) -> Any:
-    return real(inputs)[chosen] @ weights
-
-
-def _slopes_hold(
-    real: Callable[[Any], Any], start: list[np.ndarray], total: Tensor, tensors: list[Tensor]
+def _gradient_holds(
+    call: Call, tensors: list[Tensor], index: int, found: Tensor, chosen: np.ndarray, weights: np.ndarray
 ) -> bool:
-    variables = [index for index, tensor in enumerate(tensors) if tensor.requires_grad and tensor.numel()]
-    for index in variables:
-        gradient = np.zeros(start[index].shape)
-        if total.requires_grad:
-            gradient = torch.autograd.grad(total, tensors[index], retain_graph=True, materialize_grads=True)[
-                0
-            ].numpy()
-        scale = float(np.abs(start[index]).mean()) or 1.0
+    """Of the weighted sum of the `chosen` results, by one input. `found` was traced from `tensors`."""
+    start, total = [tensor.detach().numpy() for tensor in tensors], found[chosen] @ torch.tensor(weights)
+    gradient = torch.zeros_like(tensors[index])
+    if total.requires_grad:
+        (gradient,) = torch.autograd.grad(total, tensors[index], retain_graph=True, materialize_grads=True)
 
-        def at(value: np.ndarray, index: int = index) -> np.ndarray:
-            return np.asarray(real([*start[:index], np.asarray(value), *start[index + 1 :]]))
+    def at(value: np.ndarray) -> np.ndarray:
+        return _real(call, [*start[:index], np.asarray(value), *start[index + 1 :]])[chosen] @ weights
 
-        if not any(slopes_agree(at, start[index], gradient[None], size) for size in {scale, 1.0}):
-            return False
-    return True
+    scales = {float(np.abs(start[index]).mean()) or 1.0, 1.0}
+    return any(slopes_agree(at, start[index], gradient.numpy()[None], scale) for scale in scales)
 
 
 class _OneAtATime(FlatCall):
     """For code that reads its values, where they are hidden: under `vmap`, or in a compiled graph."""
 
-    def __init__(self, function: Callable[..., Any], call: Call) -> None:
-        super().__init__(function, call)
-        self._call = call
-
     def exact(self, *inputs: Tensor) -> Tensor:
         kinds = {float: torch.float64, int: torch.int64, bool: torch.bool}
         tensors = [x.to(kinds[dtype]) for x, dtype in zip(inputs, self.dtypes, strict=True)]
-        return _joined(_trace(self.function, self._call, tensors, torch.float64))
+        return _joined(_trace(self.call, tensors, torch.float64))
 
     def derivative(self, index: int, size: int) -> BlackBox:
         return _ExactDerivative(self, index, size)
@@ -176,8 +142,8 @@ class _ExactDerivative(Derivative):
     parent: "_OneAtATime | _ExactDerivative"
 
     def exact(self, *inputs: Tensor) -> Tensor:
-        slopes = torch.func.jacrev(self.parent.exact, self.index)(*inputs)
-        return slopes.reshape(*slopes.shape[: slopes.ndim - inputs[self.index].ndim], -1)
+        jacobian = torch.func.jacrev(self.parent.exact, self.index)(*inputs)
+        return jacobian.reshape(*jacobian.shape[: jacobian.ndim - inputs[self.index].ndim], -1)
 
     def evaluate(self, inputs: Arrays) -> np.ndarray:
         return outside_transforms(lambda: self.exact(*map(torch.tensor, inputs)).numpy())

@@ -1,14 +1,15 @@
-"""Nested arguments and results, as a list of leaves and a structure that can be a dictionary's key."""
+"""Nested arguments and results, as their tensors and a template that holds all the rest."""
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from enum import Enum
 from types import EllipsisType, NoneType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 # None for a leaf; otherwise a type, its keys, and the structure of each item.
 Structure = tuple[type, tuple[Any, ...], tuple["Structure", ...]] | None
@@ -17,6 +18,7 @@ _PLAIN = (
     *(NoneType, EllipsisType, int, float, complex, str, bytes, range, Enum),
     *(np.number, np.bool_, np.dtype, torch.dtype, torch.device),
 )
+_SLOT = object()
 
 
 def is_plain(value: Any) -> bool:
@@ -29,10 +31,33 @@ def plain_key(value: Any) -> tuple[type, Any]:
     return type(value), repr(value) if isinstance(value, float | complex | np.inexact) else value
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
-    """Opens tuples, lists, dictionaries, namespaces and dataclasses."""
+class Template(NamedTuple):
+    """A tree whose tensors have been taken out."""
+
+    structure: Structure
+    leaves: list[Any]
+
+    def objects(self) -> list[Any]:
+        """The leaves that are neither tensors nor plain values."""
+        return [leaf for leaf in self.leaves if leaf is not _SLOT and not is_plain(leaf)]
+
+    def key(self) -> Hashable:
+        """Equal where all but the tensors and the objects is."""
+        return self.structure, *[plain_key(x) if is_plain(x) else x is _SLOT for x in self.leaves]
+
+    def filled(self, tensors: Iterable[Tensor], objects: Iterable[Any] | None = None) -> Any:
+        """The tree, with these tensors, and with these objects in place of its own."""
+        given, others = iter(tensors), iter(self.objects() if objects is None else objects)
+        leaves = (next(given) if x is _SLOT else x if is_plain(x) else next(others) for x in self.leaves)
+        return _rebuild(self.structure, leaves)
+
+
+def split(tree: Any) -> tuple[list[Tensor], Template]:
+    """Opens tuples, lists and dictionaries, and unlike torch's pytree any namespace or dataclass."""
     leaves: list[Any] = []
-    return leaves, _flatten(tree, leaves)
+    structure = _flatten(tree, leaves)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    return tensors, Template(structure, [_SLOT if isinstance(leaf, Tensor) else leaf for leaf in leaves])
 
 
 def _flatten(tree: Any, leaves: list[Any]) -> Structure:
@@ -56,10 +81,6 @@ def _is_named_tuple(kind: type) -> bool:
 
 def _is_record(instance: Any) -> bool:
     return hasattr(instance, "__dict__") and not isinstance(instance, torch.nn.Module | dict)
-
-
-def rebuild(structure: Structure, leaves: Iterable[Any]) -> Any:
-    return _rebuild(structure, iter(leaves))
 
 
 def _rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:

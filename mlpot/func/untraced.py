@@ -9,7 +9,7 @@ import torch
 from mlpot.compiler.values import is_symbolic
 from mlpot.errors import InputError
 from mlpot.func.black_box import Arrays, BlackBox
-from mlpot.func.calls import Call, as_arrays, for_torch_compile, leaves, outside_transforms, own_copy
+from mlpot.func.calls import Call, for_torch_compile, leaves, outside_transforms
 from mlpot.func.differences import ROUNDING
 from mlpot.tracer.fallbacks import mapped
 
@@ -29,8 +29,8 @@ def numerical(function: Callable[..., Any], *, tensors: bool = False) -> Callabl
     in_graphs: list[BlackBox] = []
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        call = Call(args, kwargs)
-        return (_NumericalOfTensors if tensors else _Numerical)(function, call).results(call, in_graphs)
+        kind = _NumericalOfTensors if tensors else _Numerical
+        return kind(Call(function, args, kwargs)).results(in_graphs)
 
     return for_torch_compile(run, function)
 
@@ -38,11 +38,10 @@ def numerical(function: Callable[..., Any], *, tensors: bool = False) -> Callabl
 class FlatCall(BlackBox):
     """A call whose results are joined into one vector."""
 
-    def __init__(self, function: Callable[..., Any], call: Call) -> None:
+    def __init__(self, call: Call) -> None:
         if any(tensor.is_complex() for tensor in call.tensors):
             raise InputError("complex arguments are not supported: pass the real and imaginary parts")
-        self.function, self.arguments = function, call.arguments
-        self.name = getattr(function, "__name__", "the function")
+        self.call = call
         self.dtypes = [
             float if x.is_floating_point() else bool if x.dtype == torch.bool else int for x in call.tensors
         ]
@@ -51,28 +50,25 @@ class FlatCall(BlackBox):
         self._returned: dict[bytes, np.ndarray] = {}
 
     def run(self, inputs: Arrays) -> Any:
-        values = [array.astype(dtype) for array, dtype in zip(inputs, self.dtypes, strict=True)]
-        args, kwargs = self.arguments(values, own_copy)
-        with np.errstate(all="ignore"):
-            return as_arrays(self.function(*args, **kwargs), self.name)
+        return self.call.run([array.astype(dtype) for array, dtype in zip(inputs, self.dtypes, strict=True)])
 
     def evaluate(self, inputs: Arrays) -> np.ndarray:
         result = self.run(inputs)
         if self.example is None:
             self.example = result
         if any(array.dtype.kind == "c" for array in leaves(result)):
-            raise InputError(f"{self.name} returns complex numbers: return the real and imaginary parts")
+            raise InputError(f"{self.call.name} returns complex numbers: return the real and imaginary parts")
         return np.concatenate([array.ravel() for array in leaves(result)], dtype=float)
 
-    def results(self, call: Call, in_graphs: list[BlackBox]) -> Any:
+    def results(self, in_graphs: list[BlackBox]) -> Any:
         """As tensors, in the form that the function returns. `in_graphs` keeps alive what graphs refer to."""
-        if any(map(is_symbolic, call.tensors)):
-            sample = call.sample()
+        if any(map(is_symbolic, self.call.tensors)):
+            sample = self.call.sample()
             self.shape = outside_transforms(lambda: self.evaluate(sample)).shape
             in_graphs.append(self)
-        flat = self(*call.tensors)
+        flat = self(*self.call.tensors)
         parts = iter(flat.split([array.size for array in leaves(self.example)]))
-        kinds = {"b": torch.bool, "i": torch.int64, "u": torch.int64, "f": call.dtype}
+        kinds = {"b": torch.bool, "i": torch.int64, "u": torch.int64, "f": self.call.dtype}
         return mapped(
             lambda array: next(parts).reshape(array.shape).to(kinds[array.dtype.kind], copy=True),
             self.example,
@@ -86,7 +82,7 @@ class _Numerical(FlatCall):
         first, values = self._returned.get(_key(inputs)), self.evaluate(inputs)
         if first is not None and not np.allclose(values, first, rtol=1e-6, atol=1e-9, equal_nan=True):
             raise InputError(
-                f"{self.name} now gives another result for the same input: it is random, or has changed"
+                f"{self.call.name} now gives another result for the same input: it is random, or has changed"
             )
         return self._precision(inputs) * np.abs(np.nan_to_num(values))
 
@@ -116,18 +112,15 @@ def _key(inputs: Arrays) -> bytes:
 
 
 class _NumericalOfTensors(_Numerical):
-    def __init__(self, function: Callable[..., Any], call: Call) -> None:
-        super().__init__(function, call)
-        self._device, self._given = call.device, [tensor.dtype for tensor in call.tensors]
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        self._given = [tensor.dtype for tensor in call.tensors]
         self._widened = [torch.float64 if dtype.is_floating_point else dtype for dtype in self._given]
 
     def run(self, inputs: Arrays) -> Any:
         pairs = zip(inputs, self._widened, strict=True)
-        args, kwargs = self.arguments(
-            [torch.tensor(x, dtype=t, device=self._device) for x, t in pairs], own_copy
-        )
         try:
-            return as_arrays(self.function(*args, **kwargs), self.name)
+            return self.call.run([torch.tensor(x, dtype=t, device=self.call.device) for x, t in pairs])
         except RuntimeError:
             # A module with float32 weights takes nothing else.
             if self._widened == self._given:

@@ -9,7 +9,7 @@ import torch
 from torch.func import grad, hessian, jacfwd, jvp, vmap
 
 import mlpot
-from mlpot.func import from_numpy, numerical
+from mlpot.func import from_numpy, numerical, per_sample_gradients
 
 both = pytest.mark.parametrize("convert", [from_numpy, numerical])
 
@@ -112,6 +112,22 @@ def test_any_other_argument_is_passed_on_also_inside_torch_compile(convert):
 
 
 @both
+def test_a_number_that_varies_inside_torch_compile(convert):
+    torch.compiler.reset()
+    function, x = convert(lambda x, power, factor: factor * np.sum(x**power)), point(3)
+    compiled = torch.compile(lambda *args: function(*args) + 1, backend="aot_eager")
+    for power, factor in [(2, 0.5), (3, 1.5), (4, 2.5)]:
+        torch.testing.assert_close(compiled(x, power, factor), factor * (x**power).sum() + 1)
+
+
+@both
+def test_a_list_of_numbers_is_one_result_and_a_list_of_arrays_is_several(convert):
+    x = point(3)
+    found = convert(lambda x: ([x[0], 2 * x[1]], [x, x[:2]]))(x)
+    torch.testing.assert_close(found, (torch.stack([x[0], 2 * x[1]]), [x, x[:2]]))
+
+
+@both
 def test_gradcheck_and_gradgradcheck(convert):
     function = convert(lambda x, y: (np.sin(x @ y) + 5, scipy.special.j0(x) * y.sum(), 2 * y))
     inputs = point(2, 3).requires_grad_(), point(3).requires_grad_()
@@ -154,7 +170,7 @@ def test_numerical_of_code_that_works_in_float32():
 
 
 @pytest.mark.parametrize(
-    ("function", "x", "slope"),
+    ("function", "x", "gradient"),
     [
         (np.log, 1e-6, 1e6),
         (math.log, 1e-9, 1e9),
@@ -168,9 +184,9 @@ def test_numerical_of_code_that_works_in_float32():
         (lambda x: np.round(np.exp(x), 9), 0.3, math.exp(0.3)),
     ],
 )
-def test_numerical_chooses_a_sound_step(function, x, slope):
+def test_numerical_chooses_a_sound_step(function, x, gradient):
     assert grad(numerical(function))(torch.tensor(x, dtype=torch.float64)) == pytest.approx(
-        slope, rel=2e-6, abs=1e-9
+        gradient, rel=2e-6, abs=1e-9
     )
 
 
@@ -202,6 +218,17 @@ def test_a_branch_that_returns_the_integer_zero(convert):
     function, x = convert(lambda x: 0 if x < 0 else x**2), torch.tensor([-1.0, 1.5], dtype=torch.float64)
     assert vmap(grad(function))(x).tolist() == pytest.approx([0, 3])
     assert torch.autograd.grad(function(x.requires_grad_()[0]), x)[0].tolist() == [0, 0]
+
+
+def test_no_sample_fills_an_empty_buffer_for_the_next():
+    def loss(layer, x):
+        layer.first = x if layer.first is None else layer.first
+        return layer(layer.first).sum()
+
+    layer, samples = torch.nn.Linear(3, 1, bias=False).double(), point(4, 3)
+    layer.register_buffer("first", None)
+    torch.testing.assert_close(per_sample_gradients(loss, layer, samples), samples)
+    assert layer.first is None
 
 
 def test_numerical_never_differentiates_another_function_than_it_ran():

@@ -20,7 +20,7 @@ from mlpot.compiler import inductor
 from mlpot.func import compile, from_numpy
 from tests.helpers import quiet_trainer
 
-pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
+pytestmark = pytest.mark.filterwarnings("error:.*stays in eager mode")
 SCALE = 2.0
 TABLE = np.array([1.0, 2.0, 3.0])
 
@@ -95,6 +95,40 @@ def test_gradgradcheck_by_inputs_and_parameters(graphs):
     assert torch.autograd.gradcheck(compiled, inputs, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(compiled, inputs, check_batched_grad=True)
     assert len(graphs) >= 3 and all(graphs)
+
+
+def test_a_loss_with_derivatives_is_compiled_at_once_and_gradcheck_builds_few_graphs(graphs):
+    t, x, weight = points(), points(), points()
+    u = compile(lambda t, x, weight: (weight * t * x).sin())(t, x, weight)
+    u_t, u_x = torch.autograd.grad(u.sum(), (t, x), create_graph=True)
+    (u_xx,) = torch.autograd.grad(u_x.sum(), x, create_graph=True)
+    (u_t + u * u_x - u_xx).sum().backward()
+    # The function, its gradient, the gradient's by `u_x` alone and with `u_t`, and a third order.
+    assert len(graphs) == 5
+    graphs.clear()
+    assert torch.autograd.gradcheck(compile(lambda x: [x**k for k in range(1, 7)]), points(2))
+    assert len(graphs) == 1 + 3
+
+
+def test_a_derivative_that_cannot_be_built_leaves_the_function_compiled(graphs, monkeypatch):
+    compiled, x = compile(torch.sin), points()
+    value = compiled(x)
+    monkeypatch.setattr(inductor, "_build", lambda trace: lambda *a: [1.01 * y for y in trace.graph(*a)])
+    with pytest.warns(UserWarning, match="a derivative of order 1 of sin stays in eager mode.*differs"):
+        value.sum().backward()
+    assert_close(x.grad, x.detach().cos())
+    runs = graphs[0]
+    assert_close(compiled(x), x.sin())
+    assert graphs == [runs + 1]
+
+
+def test_autocast_is_eager_only_while_it_is_on(graphs):
+    compiled, x = compile(torch.sin), points()
+    with torch.autocast("cpu"), pytest.warns(UserWarning, match="autocast is on"):
+        assert_close(compiled(x), x.sin())
+    assert not graphs
+    assert_close(compiled(x), x.sin())
+    assert len(graphs) == 1
 
 
 def test_each_order_is_built_on_first_use(graphs):
@@ -334,7 +368,7 @@ def test_training_mode_is_as_eager_and_evaluation_is_compiled(graphs, layer):
     eager, x = stack(layer), points()
     compiled = compile(copy.deepcopy(eager))
     results = []
-    with pytest.warns(UserWarning, match="runs eagerly"):
+    with pytest.warns(UserWarning, match="stays in eager mode"):
         for model in (compiled, eager):
             torch.manual_seed(1)
             results.append([model.train(mode)(x) for mode in (True, False, True, True, False)])
@@ -369,7 +403,7 @@ def test_an_update_that_torch_does_not_count_happens_once(graphs, kind):
         return x * 2
 
     states, batches = [], [0 * points(), points(), points()]
-    with pytest.warns(UserWarning, match="runs eagerly"):
+    with pytest.warns(UserWarning, match="stays in eager mode"):
         for run in (compile(function), function):
             states.append(torch.zeros(3, dtype=torch.float64))
             for x in batches:
@@ -412,7 +446,7 @@ def test_a_derivative_through_the_history_of_an_argument(graphs, inner):
         return torch.autograd.grad(inner(u, x).sum(), x, create_graph=True)[0]
 
     x = points()
-    with pytest.warns(UserWarning, match="runs eagerly"):
+    with pytest.warns(UserWarning, match="stays in eager mode"):
         assert_close(compile(function)(x.sin(), x), function(x.sin(), x))
 
 
