@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mlpot.compiler.lanes.memory import Memory, converted, kind_of, places
+from mlpot.compiler.lanes.preparation import tensors_in
 from mlpot.compiler.lanes.program import (
     ARITHMETIC,
     COMPARISONS,
@@ -156,12 +157,10 @@ def _copy_entries(
 
 
 def _require_constant(memory: Memory, name: str, arguments: Any) -> None:
-    for argument in arguments:
-        if any(
-            isinstance(x, Tensor) and memory.varies(x)
-            for x in (argument if isinstance(argument, list | tuple) else [argument])
-        ):
-            raise NotOneGraphError(f"{name} by indices that depend on the values has no vectorized form")
+    tensors = tensors_in(arguments)
+    if any(map(memory.varies, tensors)):
+        raise NotOneGraphError(f"{name} by indices that depend on the values has no vectorized form")
+    memory.preparation.bake(tensors)
 
 
 def _move(

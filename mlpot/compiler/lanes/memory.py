@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlpot.compiler.lanes.preparation import Preparation
 from mlpot.compiler.lanes.program import Access, Buffer, Literal, Operation, Program, Value
 
 
@@ -17,8 +18,8 @@ def kind_of(value: Any) -> str:
 
 
 class Memory:
-    def __init__(self) -> None:
-        self.program = Program()
+    def __init__(self, preparation: Preparation) -> None:
+        self.program, self.preparation = Program(), preparation
         # By storage, with a tensor that keeps the storage alive and so its address its own.
         self._buffers: dict[int, tuple[Buffer, Tensor]] = {}
 
@@ -38,7 +39,8 @@ class Memory:
             return converted(self.read(value, shape), kind_of(value), kind)
         if not isinstance(value, Tensor):
             return Literal(value, kind_of(value))
-        if not self.varies(value) and value.numel() and (value == value.flatten()[0]).all():
+        is_constant = not (self.varies(value) or self.preparation.follows(value))
+        if is_constant and value.numel() and (value == value.flatten()[0]).all():
             return Literal(value.flatten()[0].item(), kind_of(value))
         return self.access(value, shape)
 
@@ -48,6 +50,8 @@ class Memory:
             return Access(buffer, int(tensor.storage_offset()), tensor.expand(tuple(shape)).stride(), form)
         table = tensor.detach().clone(memory_format=torch.contiguous_format)
         buffer = Buffer(table.numel(), kind_of(table), table.numpy().ravel())
+        if self.preparation.follows(tensor):
+            self.preparation.fill(buffer, tensor)
         return Access(buffer, 0, table.expand(tuple(shape)).stride(), form)
 
     def overwrite(self, target: Tensor, values: Tensor) -> None:

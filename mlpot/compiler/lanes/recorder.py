@@ -10,11 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mlpot.compiler.lanes.lowering import DECOMPOSITIONS, LOWERINGS, SHAPE_ONLY
 from mlpot.compiler.lanes.memory import Memory
+from mlpot.compiler.lanes.preparation import Preparation, tensors_in
 from mlpot.compiler.lanes.program import Literal, Program, leaves
 from mlpot.errors import NotOneGraphError
 
@@ -29,12 +32,11 @@ class Recorder(TorchDispatchMode):
         wants_guards: False asks the code to leave out its provisions for masked infinities, for speed.
     """
 
-    def __init__(self, inputs: Sequence[Tensor], wants_guards: bool) -> None:
+    def __init__(self, inputs: Sequence[Tensor], wants_guards: bool, preparation: Preparation) -> None:
         super().__init__()
         self.wants_guards = wants_guards
-        self._memory = Memory()
-        # Integers are as wide as the floats, and those that are read at run time pass through a double.
-        self._integer_limit = 2**53 if inputs[0].dtype == torch.float64 else 2**31
+        self._memory, self._preparation = Memory(preparation), preparation
+        self._real = inputs[0].detach().numpy().dtype
         self._memory.program.arguments += [self._memory.new(tensor).buffer for tensor in inputs]
         self.varies = self._memory.varies
 
@@ -49,24 +51,30 @@ class Recorder(TorchDispatchMode):
             target = memory.new(torch.empty(output.shape, dtype=output.dtype))
             memory.program.add(tuple(output.shape), target, memory.read(output, output.shape))
             memory.program.arguments.append(target.buffer)
-        if _largest_integer(memory.program) >= self._integer_limit:
-            raise NotOneGraphError("it uses integers that are too large for a kernel of this precision")
+        for leaf in (leaf for statement in memory.program.statements for leaf in leaves(statement.value)):
+            if isinstance(leaf, Literal):
+                if leaf.kind == "i" and math.isfinite(leaf.value):
+                    require_fitting(leaf.value, self._real)
+            elif leaf.buffer.kind == "i" and leaf.buffer.values is not None:
+                require_fitting(leaf.buffer.values, self._real)
         return memory.program
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        flat = [
-            x for arg in (*args, *kwargs.values()) for x in (arg if isinstance(arg, list | tuple) else [arg])
-        ]
-        tensors = [x for x in flat if isinstance(x, Tensor)]
-        if name in SHAPE_ONLY or not any(map(self.varies, tensors)):
+        tensors = tensors_in((*args, *kwargs.values()))
+        if isinstance(torch._C._current_autograd_node(), BackwardCFunction):
+            # A custom gradient is Python code in which `ValueReads` is off.
+            self._preparation.bake()
+        if name in SHAPE_ONLY:
+            return func(*args, **kwargs)
+        if not any(map(self.varies, tensors)):
+            if any(map(self._preparation.follows, tensors)):
+                return self._preparation.call(func, args, kwargs, tensors)
             return func(*args, **kwargs)
         if func.is_view:
             # `to`, `reshape` and `contiguous` count as views, but may copy, and a copy must be recorded.
             views = func(*args, **kwargs)
-            if all(
-                self.varies(x) or not x.numel() for x in ([views] if isinstance(views, Tensor) else views)
-            ):
+            if all(self.varies(x) or not x.numel() for x in tensors_in([views])):
                 return views
         if len(self._memory.program.statements) > MAXIMUM_STATEMENTS:
             raise NotOneGraphError(f"it has more than the limit of {MAXIMUM_STATEMENTS:,} operations")
@@ -93,12 +101,8 @@ class Recorder(TorchDispatchMode):
         return result
 
 
-def _largest_integer(program: Program) -> float:
-    """In size, among its literals and tables."""
-    sizes = [0.0]
-    for leaf in (leaf for statement in program.statements for leaf in leaves(statement.value)):
-        if isinstance(leaf, Literal):
-            sizes += [abs(leaf.value)] * (leaf.kind == "i" and math.isfinite(leaf.value))
-        elif leaf.buffer.kind == "i" and leaf.buffer.values is not None:
-            sizes.append(np.abs(leaf.buffer.values.astype(float)).max(initial=0))
-    return max(sizes)
+def require_fitting(integers: ArrayLike, real: DTypeLike) -> None:
+    """Integers are as wide as the floats, and those that are read at run time pass through a double."""
+    limit = 2**53 if np.dtype(real) == np.float64 else 2**31
+    if np.abs(np.asarray(integers, float)).max(initial=0) >= limit:
+        raise NotOneGraphError("it uses integers that are too large for a kernel of this precision")
