@@ -64,7 +64,7 @@ def compare(name: str, ours: Step, theirs: Step, clock: Callable[[], float], rou
 def serving(potential: DGLPotential, calculator: mlpot.MLPotCalculator, atoms: Atoms) -> tuple[Step, Step]:
     theirs, moved = on_real_dgl(potential.module, [atoms], training=False), atoms.copy()
     np.testing.assert_allclose(calculator.get_forces(atoms), theirs()[1], atol=1e-4)
-    assert calculator._runners[0].obstacle is None
+    assert calculator.evaluator.runners[0].policy.obstacle is None
     moved.rattle(0.005, seed=1)
     # Two geometries in turn, so that no result is remembered.
     frames = cycle([moved, atoms])

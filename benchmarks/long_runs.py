@@ -58,8 +58,8 @@ def many_steps(model: str) -> bool:
         atoms.set_cell(cell * (1 + 0.02 * np.sin(block / 8)), scale_atoms=True)
         dynamics.run(100)
         memory.append(resident_megabytes())
-    compilations = [runner.compilations for runner in calculator._runners]
-    widths = calculator._runners[0].local.force_loop.kernels
+    compilations = [runner.compilations for runner in calculator.evaluator.runners]
+    widths = calculator.evaluator.runners[0].local.force_loop.kernels
     growth = memory[-1] - memory[50]
     print(
         f"{dynamics.nsteps:,} steps with {min(widths)} to {max(widths)} neighbors: compilations per "

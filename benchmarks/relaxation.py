@@ -23,6 +23,7 @@ from ase.optimize import BFGS
 
 from mlpot import MLPotCalculator
 from mlpot.cli import main as run_command
+from mlpot.core.local import is_local
 
 FMAX = 0.01
 
@@ -81,7 +82,7 @@ def main() -> None:
         # Pays for imports, and fills the cache of kernels for both sides.
         calculator = MLPotCalculator(options.model, trust_code=True)
         calculator.get_forces(molecules[0])
-        if all(term._local_form for term in calculator._potential.terms):
+        if all(map(is_local, calculator.evaluator.members[0].terms)):
             together(options.model, source, outputs[0], "--compile")
         runs = [partial(one_at_a_time, options.model, source, outputs[0])] + [
             partial(together, options.model, source, output, *extra)

@@ -37,7 +37,7 @@ def report_drift(model: Path) -> None:
     print(
         f"216 atoms, 2,000 steps from 1,200 K: total energy ends {energies[-1] - energies[0]:+.3f} and "
         f"strays at most {abs(energies - energies[0]).max():.3f} meV/atom, "
-        f"with {sum(runner.compilations for runner in calculator._runners)} compilation"
+        f"with {sum(runner.compilations for runner in calculator.evaluator.runners)} compilation"
     )
 
 

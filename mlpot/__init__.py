@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mlpot.core.batch import Batch
+    from mlpot.core.local import PairPotential, SitePotential
     from mlpot.core.potential import Potential
     from mlpot.core.store import load, save
     from mlpot.data.reading import read
@@ -27,7 +28,9 @@ __all__ = [
     "Batch",
     "MLPotCalculator",
     "MLPotError",
+    "PairPotential",
     "Potential",
+    "SitePotential",
     "Subset",
     "check",
     "elastic_constants",
@@ -48,7 +51,9 @@ _HOMES = {
     "Batch": "core.batch",
     "MLPotCalculator": "serving.calculator",
     "MLPotError": "errors",
+    "PairPotential": "core.local",
     "Potential": "core.potential",
+    "SitePotential": "core.local",
     "Subset": "terms.subset",
     "check": "serving.checking",
     "elastic_constants": "hessians.elasticity",

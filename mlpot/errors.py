@@ -25,7 +25,7 @@ class TraceError(WrapError):
     """The code may be sound, but its derivatives cannot be followed through it."""
 
 
-class SlopeError(TraceError):
+class GradientError(TraceError):
     """A traced gradient differs from finite differences, as it may by chance beside a kink."""
 
 

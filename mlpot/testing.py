@@ -12,8 +12,10 @@ from scipy.spatial.transform import Rotation
 
 from mlpot.core.batch import Batch
 from mlpot.core.derivatives import VOIGT_COLUMNS, VOIGT_ROWS
+from mlpot.core.local import is_local
 from mlpot.core.placement import placed_copy
 from mlpot.core.potential import Potential, device_of
+from mlpot.core.verifier import Verifiers
 from mlpot.errors import InputError
 from mlpot.serving.calculator import MLPotCalculator
 from mlpot.serving.samples import predict
@@ -47,7 +49,7 @@ def check_all(potential: Potential, atoms: Atoms, *, compile: bool = True) -> No
     if potential.has_stress and atoms.cell.rank == 3:
         checks.append(check_stress)
     # D3 and ASE calculators, say, are never compiled.
-    if compile and any(term._can_compile and term._opaque_reason is None for term in potential.terms):
+    if compile and any(map(_may_compile, potential.terms)):
         checks.append(check_compiled)
     failures = []
     for check in checks:
@@ -167,11 +169,14 @@ def check_compiled(potential: Potential, atoms: Atoms, *, tolerance: float = 1e-
     other.rattle(0.05, seed=2)
     for frame in (atoms, other):
         _require("compilation", _results_from(compiled, frame), _results(potential, frame), tolerance)
-    if not any(runner.compilations and runner.obstacle is None for runner in compiled._runners):
-        reasons = {
-            runner.obstacle or "this structure or term is never compiled" for runner in compiled._runners
-        }
-        raise AssertionError(f"compilation: nothing was compiled, because {'; '.join(sorted(reasons))}")
+    routes = compiled.evaluator.routes()
+    if not any(route.backend == "compiled" for route in routes):
+        reasons = sorted({route.reason for route in routes})
+        raise AssertionError(f"compilation: nothing was compiled, because {'; '.join(reasons)}")
+
+
+def _may_compile(term: Potential) -> bool:
+    return (is_local(term) or term.why_eager is None) and Verifiers(term).opaque_route() is None
 
 
 def _calculator(potential: Potential, compile: bool = False) -> MLPotCalculator:

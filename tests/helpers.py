@@ -65,7 +65,9 @@ def evaluate(potential, atoms, **options):
 
 def used_kernels(calculator):
     """Whether every result so far came from the terms' own C++ kernels."""
-    return all(runner.local is not None and not runner.local._failures for runner in calculator._runners)
+    return all(
+        runner.local is not None and not runner.local._failures for runner in calculator.evaluator.runners
+    )
 
 
 def served(calculator, atoms):

@@ -194,6 +194,6 @@ def _fit(cli: FitCLI) -> None:
     rows = metrics.error_rows(module.potential, splits)
     print(f"\n{metrics.format_table(rows)}\n")
     for term in module.potential.terms:
-        if isinstance(term, WrappedFunction) and term._trainable:
+        if isinstance(term, WrappedFunction) and term.trainable:
             print(f"Fitted {term.extra_repr()}")
     print(f"Saved the model to {Path(config.output)}")

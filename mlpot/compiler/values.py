@@ -8,20 +8,28 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._C import _functorch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 
 from mlpot.errors import ValuesNeededError
 
 
-def _innermost(tensor: Tensor) -> Tensor:
+def unwrapped(tensor: Tensor) -> Tensor:
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor
 
 
+@contextmanager
+def outside_transforms() -> Iterator[bool]:
+    """Within it, `unwrapped` tensors behave as they do outside `torch.func`. Gives whether it was active."""
+    with temporarily_clear_interpreter_stack() as cleared:
+        yield bool(cleared)
+
+
 def is_symbolic(tensor: Tensor) -> bool:
     """Whether it only stands for a tensor, while a graph is recorded."""
-    tensor, recorder = _innermost(tensor), _recorder()
+    tensor, recorder = unwrapped(tensor), _recorder()
     return type(tensor) not in (Tensor, nn.Parameter) or (recorder is not None and recorder.varies(tensor))
 
 
@@ -43,7 +51,7 @@ def wants_guards() -> bool:
 def true_somewhere(flags: Tensor) -> bool:
     """For any entry, in any of the tensors that it stands for under `vmap`."""
     with torch._C._DisableFuncTorch():
-        return bool(_innermost(flags).any())
+        return bool(unwrapped(flags).any())
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -28,12 +28,12 @@ class Neighborhood:
     distances: Tensor  # (atoms, slots) Å
     indices: Tensor  # (atoms, slots): which atom of the batch the neighbor is, or is an image of
     mask: Tensor  # (atoms, slots): True for a real neighbor inside the cutoff
-    _components: Components = field(repr=False)
+    components: Components = field(repr=False)
 
     @property
     def vectors(self) -> Tensor:
         """(atoms, slots, 3) Å, from the atom to its neighbor."""
-        return torch.stack(self._components, dim=-1)
+        return torch.stack(self.components, dim=-1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,14 +45,15 @@ class Batch:
     charges: Tensor  # (atoms,) ASE's initial charges in e, float64
     structure_index: Tensor  # (atoms,): which structure each atom belongs to
     cells: Tensor  # (structures, 3, 3) Å, float64, one lattice vector in each row
-    # The same structures on the host, for whatever must be known without reading a tensor.
-    _structures: tuple[Structure, ...] = field(repr=False)
+    # The rest is mlpot's own. The same structures on the host, for whatever must be known without reading a
+    # tensor. A graph would keep those that it was traced with.
+    structures: tuple[Structure, ...] = field(repr=False)
     # By the cutoff up to which each is complete, so that a short-ranged term pays only for its own pairs.
-    _tables: Mapping[float, NeighborTable] = field(repr=False)
+    tables: Mapping[float, NeighborTable] = field(repr=False)
     # Set by the derivative engine for the one table left: it differentiates by these.
-    _vectors: Components | None = field(default=None, repr=False)
+    pair_vectors: Components | None = field(default=None, repr=False)
     # False lets a term for which stress costs extra give NaN in its place.
-    _wants_stress: bool = field(default=True, repr=False)
+    wants_stress: bool = field(default=True, repr=False)
 
     @classmethod
     def from_atoms(cls, atoms: Atoms | Sequence[Atoms], cutoff: float | None = None) -> "Batch":
@@ -63,8 +64,8 @@ class Batch:
 
     def neighborhood(self, cutoff: float, dtype: torch.dtype = torch.float64) -> Neighborhood:
         """The neighbors closer than `cutoff` Å. Vectors are found in float64, then cast to `dtype`."""
-        table = self._table(cutoff)
-        exact = pair_vectors(self, table) if self._vectors is None else self._vectors
+        table = self.table(cutoff)
+        exact = vectors_of(self, table) if self.pair_vectors is None else self.pair_vectors
         x, y, z = (component.detach() for component in exact)
         mask = table.filled & (x * x + y * y + z * z < cutoff**2)
         x, y, z = (torch.where(mask, part.to(dtype), MASKED_DISTANCE * cutoff / 3**0.5) for part in exact)
@@ -72,48 +73,53 @@ class Batch:
 
     def sum_per_structure(self, values: Tensor) -> Tensor:
         """(atoms, ...) to (structures, ...)."""
-        if len(self._structures) == 1:
+        if len(self.structures) == 1:
             return values.sum(0, keepdim=True)
         totals = values.new_zeros((self.cells.shape[0], *values.shape[1:]))
         return totals.index_add(0, self.structure_index, values)
 
     def to(self, device: torch.device | str) -> "Batch":
         """The same batch on another device."""
-        return self._map(lambda tensor: tensor.to(device))
+        return self.map(lambda tensor: tensor.to(device))
 
-    def _table(self, cutoff: float) -> NeighborTable:
-        enough = [radius for radius in self._tables if radius >= cutoff]
+    @property
+    def largest_size(self) -> int:
+        """The most atoms in one structure."""
+        return max(len(structure.numbers) for structure in self.structures)
+
+    def table(self, cutoff: float) -> NeighborTable:
+        enough = [radius for radius in self.tables if radius >= cutoff]
         if not enough:
             raise InputError(
                 f"neighbors within {cutoff:g} Å were asked of a batch that has them only within "
-                f"{max(self._tables, default=0):g} Å: raise the `cutoff` that the potential declares"
+                f"{max(self.tables, default=0):g} Å: raise the `cutoff` that the potential declares"
             )
-        return self._tables[min(enough)]
+        return self.tables[min(enough)]
 
-    def _narrowed(self, cutoff: float | None) -> "Batch":
+    def narrowed(self, cutoff: float | None) -> "Batch":
         """This batch with only the table that a term of this cutoff needs."""
-        return replace(self, _tables={} if cutoff is None else {cutoff: self._table(cutoff)})
+        return replace(self, tables={} if cutoff is None else {cutoff: self.table(cutoff)})
 
-    def _tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[Tensor]:
         own = [self.positions, self.numbers, self.charges, self.structure_index, self.cells]
-        return own + [tensor for table in self._tables.values() for tensor in table]
+        return own + [tensor for table in self.tables.values() for tensor in table]
 
-    def _axis_names(self) -> list[tuple[str | None, ...]]:
-        """For each of `_tensors`, the leading axes whose sizes vary from one structure to another."""
+    def axis_names(self) -> list[tuple[str | None, ...]]:
+        """For each of `tensors`, the leading axes whose sizes vary from one structure to another."""
         pair = ("atoms", "slots")
-        return [*[("atoms",)] * 4, (), *[pair, pair, (None, *pair), pair] * len(self._tables)]
+        return [*[("atoms",)] * 4, (), *[pair, pair, (None, *pair), pair] * len(self.tables)]
 
-    def _with_tensors(self, tensors: Sequence[Tensor]) -> "Batch":
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Batch":
         positions, numbers, charges, structure_index, cells, *rest = tensors
-        tables = {cutoff: NeighborTable(*rest[4 * k : 4 * k + 4]) for k, cutoff in enumerate(self._tables)}
+        tables = {cutoff: NeighborTable(*rest[4 * k : 4 * k + 4]) for k, cutoff in enumerate(self.tables)}
         own = positions, numbers, charges, structure_index, cells
-        return Batch(*own, self._structures, tables, _wants_stress=self._wants_stress)
+        return Batch(*own, self.structures, tables, wants_stress=self.wants_stress)
 
-    def _map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
-        return self._with_tensors([function(tensor) for tensor in self._tensors()])
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        return self.with_tensors([function(tensor) for tensor in self.tensors()])
 
 
-def pair_vectors(batch: Batch, table: NeighborTable, centers: Tensor | None = None) -> Components:
+def vectors_of(batch: Batch, table: NeighborTable, centers: Tensor | None = None) -> Components:
     """From each atom, or from `centers` if only those have rows, to each neighbor, in Å and float64."""
     owners = batch.structure_index if centers is None else batch.structure_index[centers]
     cells = batch.cells[owners].permute(2, 1, 0)[..., None]
@@ -130,7 +136,7 @@ def single_batch(structure: Structure, tables: Mapping[float, NeighborTable]) ->
     """One structure, with tables that are already built."""
     if not tables:
         refuse_coincident_atoms(structure)
-    return replace(bare_batch(structure), _tables=tables)
+    return replace(bare_batch(structure), tables=tables)
 
 
 def bare_batch(structure: Structure) -> Batch:
@@ -153,7 +159,7 @@ def join_batches(batches: Sequence[Batch]) -> Batch:
         raise InputError("a batch needs at least one structure")
     if len(batches) == 1:
         return batches[0]
-    structures = tuple(structure for batch in batches for structure in batch._structures)
+    structures = tuple(structure for batch in batches for structure in batch.structures)
     sizes = [len(structure.numbers) for structure in structures]
     return Batch(
         positions=torch.cat([batch.positions for batch in batches]),
@@ -161,6 +167,6 @@ def join_batches(batches: Sequence[Batch]) -> Batch:
         charges=torch.cat([batch.charges for batch in batches]),
         structure_index=torch.from_numpy(np.repeat(np.arange(len(sizes), dtype=np.int64), sizes)),
         cells=torch.cat([batch.cells for batch in batches]),
-        _structures=structures,
-        _tables={cutoff: join_tables([b._tables[cutoff] for b in batches]) for cutoff in batches[0]._tables},
+        structures=structures,
+        tables={cutoff: join_tables([b.tables[cutoff] for b in batches]) for cutoff in batches[0].tables},
     )

@@ -1,51 +1,21 @@
 """The one derivative engine: forces and virial are `torch.func.grad` of a potential's energy."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.core.batch import Batch, Components, pair_vectors
-from mlpot.core.potential import Potential
+from mlpot.core.batch import Batch, Components, vectors_of
+from mlpot.core.results import Results
 from mlpot.errors import InputError
 
 VOIGT_ROWS, VOIGT_COLUMNS = [0, 1, 2, 1, 0, 0], [0, 1, 2, 2, 2, 1]
-# (6, 3, 3), in Voigt's order. A shear is halved, so that the slope along each is a strain gradient.
+# (6, 3, 3), in Voigt's order. A shear is halved, so that the derivative along each is a strain gradient.
 UNIT_STRAINS = np.zeros((6, 3, 3))
 UNIT_STRAINS[range(6), VOIGT_ROWS, VOIGT_COLUMNS] += 0.5
 UNIT_STRAINS[range(6), VOIGT_COLUMNS, VOIGT_ROWS] += 0.5
-
-
-class Derivatives(NamedTuple):
-    """An energy with its first derivatives, all in float64."""
-
-    energies: Tensor  # (atoms,) eV
-    forces: Tensor  # (atoms, 3) eV/Å
-    strain_gradients: Tensor  # (structures, 6) eV: stress times volume, in ASE's sign and order
-
-
-def differentiate(terms: Iterable[Potential], batch: Batch) -> list[Derivatives]:
-    """Evaluate eagerly, term by term. With gradients enabled, the results backpropagate to the weights."""
-    training = torch.is_grad_enabled()
-    # Inference mode would make every derivative zero, and Lightning validates in it.
-    with torch.inference_mode(False), torch.set_grad_enabled(training):
-        batch = batch._map(lambda tensor: tensor.clone() if tensor.is_inference() else tensor)
-        results = []
-        for term in terms:
-            term._is_outdated()
-            term._admit(batch)
-            results.append(
-                term._differentiate(batch._narrowed(term.cutoff), partial(differentiate_term, term))
-            )
-        return results
-
-
-def add_up(terms: Iterable[Derivatives]) -> Derivatives:
-    return Derivatives(*(sum(rest, first) for first, *rest in zip(*terms, strict=True)))
 
 
 def _gradients(
@@ -55,7 +25,7 @@ def _gradients(
 
     def total(variables: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         positions, cells, *pairs = variables
-        energies = energy(replace(batch, positions=positions, cells=cells, _vectors=tuple(pairs) or None))
+        energies = energy(replace(batch, positions=positions, cells=cells, pair_vectors=tuple(pairs) or None))
         if not isinstance(energies, Tensor) or energies.shape != batch.numbers.shape:
             found = tuple(energies.shape) if isinstance(energies, Tensor) else type(energies).__name__
             raise InputError(f"forward must return one energy per atom, of shape (atoms,), not {found}")
@@ -70,14 +40,14 @@ def _pair_virials(vectors: Sequence[Tensor], gradients: Sequence[Tensor]) -> Ite
         yield vectors[row] * gradients[column] + vectors[column] * gradients[row]
 
 
-def differentiate_term(energy: Callable[[Batch], Tensor], batch: Batch) -> Derivatives:
+def differentiate_term(energy: Callable[[Batch], Tensor], batch: Batch) -> Results[Tensor]:
     """One term, on a batch narrowed to its cutoff. This is the function that gets compiled.
 
     The pair vectors are an independent variable beside positions and cells, and the chain rule back to
     the atoms is applied here, by a gather.
     """
-    table = next(iter(batch._tables.values()), None)
-    vectors = () if table is None else pair_vectors(batch, table)
+    table = next(iter(batch.tables.values()), None)
+    vectors = () if table is None else vectors_of(batch, table)
     (by_position, by_cell, *by_vector), energies = _gradients(energy, batch, vectors)
     forces = -by_position
     strain = batch.sum_per_structure(batch.positions[:, :, None] * by_position[:, None, :])
@@ -89,18 +59,18 @@ def differentiate_term(energy: Callable[[Batch], Tensor], batch: Batch) -> Deriv
         )
         per_atom = [values.sum(1) / 2 for values in _pair_virials(vectors, by_vector)]
         strain = strain + torch.stack([batch.sum_per_structure(values) for values in per_atom], dim=1)
-    return Derivatives(energies, forces, strain)
+    return Results(energies, forces, strain)
 
 
-def shared_pair_virials(term: Potential, batch: Batch) -> Tensor | None:
+def shared_pair_virials(term: Callable[[Batch], Tensor], batch: Batch) -> Tensor | None:
     """(atoms, 6) eV, with half of each pair's virial on either atom. `batch` is narrowed to the term.
 
     None for a term that reads positions or the cell themselves, which has no such split.
     """
-    if term.cutoff is None:
+    if not batch.tables:
         return None
-    table = batch._table(term.cutoff)
-    vectors = pair_vectors(batch, table)
+    (table,) = batch.tables.values()
+    vectors = vectors_of(batch, table)
     (by_position, by_cell, *by_vector), _ = _gradients(term, batch, vectors)
     if by_position.any() or by_cell.any():
         return None

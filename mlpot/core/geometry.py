@@ -69,6 +69,10 @@ class Structure:
         """`arrays` and `info`, in a form that can be compared and hashed."""
         return _fingerprint(self.arrays, self.info)
 
+    def require_charges(self, reader: str) -> None:
+        if self.charges is None:
+            raise InputError(f"{reader} takes charges, but the structure has none: call set_initial_charges")
+
     @property
     def elements(self) -> list[int]:
         """The atomic numbers that are present, in order."""
@@ -76,9 +80,13 @@ class Structure:
 
     @property
     def volume(self) -> float:
-        """ASE's volume in Å³, which is zero unless the cell has three independent vectors."""
-        volume = abs(float(np.linalg.det(self.cell)))
-        return volume if volume > 1e-12 * np.linalg.norm(self.cell, axis=1).prod() else 0.0
+        return volume_of(self.cell)
+
+
+def volume_of(cell: np.ndarray) -> float:
+    """ASE's volume in Å³, which is zero unless the cell has three independent vectors."""
+    volume = abs(float(np.linalg.det(cell)))
+    return volume if volume > 1e-12 * np.linalg.norm(cell, axis=1).prod() else 0.0
 
 
 def details_of(atoms: Atoms) -> tuple[Any, ...]:

@@ -1,40 +1,49 @@
 """The base class of every energy, and the sum of several."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import reduce
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial, reduce
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 import torch
 from ase.data import chemical_symbols
 from torch import Tensor, nn
 
+from mlpot.compiler.values import is_symbolic, outside_transforms, unwrapped
 from mlpot.core.batch import Batch
-from mlpot.core.references import CodeReference
+from mlpot.core.derivatives import differentiate_term
+from mlpot.core.results import Results, add_up
+from mlpot.core.verifier import Engine, Verifier, Verifiers
 from mlpot.errors import InputError
-from mlpot.func.module_watch import ModuleWatch
 
-if TYPE_CHECKING:
-    from mlpot.core.derivatives import Derivatives
+Value = TypeVar("Value")
 
 
-class AtomEnvironment(NamedTuple):
-    """One atom and its neighbors within a cutoff."""
+class _Default(Generic[Value]):
+    """A property that an instance may overwrite, as it could a plain attribute of its class."""
 
-    vectors: np.ndarray  # (neighbors, 3) Å
-    number: int
-    numbers: np.ndarray  # (neighbors,)
-    charge: float
-    charges: np.ndarray  # (neighbors,) e
+    def __init__(self, function: Callable[[Any], Value]) -> None:
+        self._function, self.__doc__ = function, function.__doc__
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        return self if instance is None else self._function(instance)
+
+
+def _default(function: Callable[[Any], Value]) -> Value:
+    """To a type checker, the plain attribute that it stands for."""
+    return _Default(function)  # type: ignore[return-value]
 
 
 class Potential(nn.Module):
     """Maps a `Batch` to one energy per atom. Potentials add with `+`.
 
     Subclass it, and write `forward(batch)` to return (atoms,) energies in eV. Write no force code: forces
-    and stress are derivatives of that energy.
+    and stress are derivatives of that energy. `PairPotential` and `SitePotential` are simpler and faster,
+    where the energy has their form. Potentials that it holds as submodules are checked as if they stood
+    alone.
 
     Args:
         cutoff: The largest radius in Å that `forward` passes to `batch.neighborhood`, or None if it
@@ -42,36 +51,32 @@ class Potential(nn.Module):
         elements: The atomic numbers that it is defined for, or None for all.
 
     Attributes:
+        name: What messages call it. By default its class's.
         has_stress: False where the energy ignores the cell, so that asking for stress raises.
-        has_atom_energies: False where only the sum over each structure means anything.
+        has_atom_energies: False where only the sum over each structure means anything. By default, either
+            is True unless a potential within it has it False.
     """
 
-    has_stress = True
-    has_atom_energies = True
-    # Buffers that `.float()` and `.to(dtype)` leave in float64.
-    _float64_buffers: tuple[str, ...] = ()
-    # For `save`: a wrapper's constructor takes the user's function first, and the file holds its name.
-    _wraps_function = False
-    _function_reference: CodeReference | None = None
+    name = _default(lambda self: type(self).__name__)
+    # Asked anew each time, since wrapped code shows what it has only when it is first called.
+    has_stress = _default(lambda self: all(part.has_stress for part in self.inner_potentials()))
+    has_atom_energies = _default(lambda self: all(part.has_atom_energies for part in self.inner_potentials()))
+    # Why no graph should be made of its `forward`, if none should.
+    why_eager: str | None = _default(
+        lambda self: next(filter(None, (part.why_eager for part in self.inner_potentials())), None)
+    )
     # Whether it may read more of an `Atoms` than a `Batch` shows, so that any change needs a new result.
-    _reads_details = False
-    # False where no graph should ever be tried.
-    _can_compile = True
-    # Why its code is a black box, whose derivatives are its own or numerical ones.
-    _opaque_reason: str | None = None
-    # Goes up when the graphs compiled from it so far no longer hold.
-    _graph_version = 0
-    # For a term that has `_local_energy`: what that is the energy of, and which of "numbers" and "charges"
-    # it reads. Such a term gets kernels of its own on the CPU.
-    _local_form: Literal["pairs", "sites"] | None = None
-    _local_facts: tuple[str, ...] = ()
+    reads_details = False
+    # The arguments and keywords from which `load` builds it again.
+    constructor_call: tuple[tuple[Any, ...], dict[str, Any]]
+    # Buffers and parameters that `.float()` and `.to(dtype)` leave as they are.
+    _kept_in_float64: tuple[str, ...] = ()
     _precision: Tensor
-    _constructor_call: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Remembering the call lets `save` store any subclass with no help from its author.
         instance = super().__new__(cls)
-        instance.__dict__["_constructor_call"] = _copied((args, kwargs))
+        instance.__dict__["constructor_call"] = _copied((args, kwargs))
         return instance
 
     def __init__(self, cutoff: float | None = None, elements: Iterable[int] | None = None) -> None:
@@ -80,7 +85,7 @@ class Potential(nn.Module):
             raise InputError(f"cutoff must be a positive number of Å, not {cutoff!r}")
         self.cutoff: float | None = None if cutoff is None else float(cutoff)
         self.elements = None if elements is None else tuple(sorted({int(number) for number in elements}))
-        self._code_watch = ModuleWatch()
+        self.verifier = Verifier(self)
         self.register_buffer("_precision", torch.empty(0), persistent=False)
 
     @property
@@ -103,6 +108,29 @@ class Potential(nn.Module):
         """(atoms,) energies in eV."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(batch)")
 
+    def check_inputs(self, batch: Batch) -> None:
+        """Raise unless the energy is defined for `batch`. This one refuses elements that are not its own.
+
+        It runs before eager and compiled calls alike, outside all tracing, so an override may branch on
+        values. Kernels call it only when the elements, the charges or the cell change.
+        """
+        known = set(self.elements or ())
+        if self.elements is None or all(known.issuperset(each.elements) for each in batch.structures):
+            return
+        # By the tensor, since a model may have put other numbers in it for the potentials that it holds.
+        numbers, owners = batch.numbers.numpy(force=True), batch.structure_index.numpy(force=True)
+        for atom in np.flatnonzero(~np.isin(numbers, self.elements))[:1]:
+            raise InputError(
+                f"atom {atom - np.searchsorted(owners, owners[atom])} is {chemical_symbols[numbers[atom]]}, "
+                f"an element that {self.name} does not know: it has "
+                f"{', '.join(chemical_symbols[number] for number in self.elements)}"
+            )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], Batch):
+            self._check_if_eager(args[0])
+        return super().__call__(*args, **kwargs)
+
     def __add__(self, other: "Potential") -> "Potential":
         return Sum([self, other]) if isinstance(other, Potential) else NotImplemented
 
@@ -110,76 +138,43 @@ class Potential(nn.Module):
         # The builtin `sum` starts from zero.
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
-    @property
-    def _label(self) -> str:
-        """What messages call this term."""
-        return type(self).__name__
+    def potentials(self) -> list["Potential"]:
+        """Itself, and those within it at any depth."""
+        return [module for module in self.modules() if isinstance(module, Potential)]
 
-    def _admit(self, batch: Batch) -> None:
-        """Raise unless this term can be trusted on `batch`. It runs outside all tracing."""
-        if self.elements is None:
+    def inner_potentials(self) -> Iterator["Potential"]:
+        """Those within it that are within no other."""
+        return _outermost_in(self)
+
+    def inner_batch(self, batch: Batch) -> Batch | None:
+        """What it gives its inner potentials for `batch`, or None if it does not call them."""
+        return batch
+
+    def _check_if_eager(self, batch: Batch) -> None:
+        """mlpot's own potentials also call this from `forward`, since some models call that directly."""
+        if is_symbolic(batch.numbers):
             return
-        for structure in batch._structures:
-            unknown = set(structure.elements) - set(self.elements)
-            if unknown:
-                atom = np.flatnonzero(structure.numbers == min(unknown))[0]
-                raise InputError(
-                    f"atom {atom} is {chemical_symbols[min(unknown)]}, an element that {self._label} does "
-                    f"not know: it has {', '.join(chemical_symbols[number] for number in self.elements)}"
-                )
+        with outside_transforms() as was_inside:
+            if was_inside:
+                vectors = batch.pair_vectors and tuple(map(unwrapped, batch.pair_vectors))
+                batch = replace(batch.map(unwrapped), pair_vectors=vectors)
+            self.check_inputs(batch)
 
-    def _differentiate(self, batch: Batch, engine: Callable[[Batch], "Derivatives"]) -> "Derivatives":
-        """The place for a term to check what `engine` gives for it, or to get its derivatives elsewhere."""
-        derivatives = engine(batch)
-        # What its own code has changed, as a counter, outdates nothing.
-        self._code_watch.changed(self)
-        return derivatives
-
-    def _explain_route(self, route: str, reason: str) -> str:
-        """For `check`: the reason for `route`, where the term knows a better one than `reason`."""
-        return reason
-
-    def _is_outdated(self) -> bool:
-        """Whether something that it reads has just been found changed, so that no earlier result holds."""
-        if not self._code_watch.changed(self):
-            return False
-        self._graph_version += 1
-        return True
-
-    def _local_energy(self, first: Tensor, *others: Tensor) -> Tensor:
-        """In eV, less `_energy_offsets`.
-
-        Of pairs, from their distances, their atoms' numbers (two tensors) and their charges (two more).
-        Or of one site, from its (neighbors, 3) vectors, its own number and its neighbors' numbers.
-        """
-        raise NotImplementedError
-
-    def _energy_offsets(self, numbers: np.ndarray) -> np.ndarray | None:
-        """(atoms,) eV, to be added to `_local_energy` in float64."""
-        return None
-
-    def _admit_site(self, atom: AtomEnvironment, again: bool = False) -> None:
-        """`_admit`, for the first atom with some count of neighbors, or `again` for one that raised doubt."""
-
-    def _reference_energy(self, atom: AtomEnvironment) -> float:
-        """One atom's `_local_energy`, without compiling."""
-        vectors = torch.tensor(atom.vectors, dtype=self.dtype)
-        return self._local_energy(vectors, torch.tensor(atom.number), torch.tensor(atom.numbers)).item()
-
-    def _after_comparison(self, agrees: bool) -> bool:
-        """Told whether a kernel gave `_reference_energy`. False if no rebuilt kernel would, either."""
-        return agrees
-
-    def _graph_key(self, batch: Batch) -> Hashable | None:
-        """What a compiled graph of this term has built in, or None if one graph serves every size."""
-        return None
+    def _differentiate(self, batch: Batch, engine: Engine) -> Results[Tensor]:
+        """The hook for a term that has its derivatives from elsewhere than `engine`."""
+        return self.verifier.differentiate(batch, engine)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        exact = {name: getattr(self, name) for name in self._float64_buffers}
+        exact = {name: getattr(self, name).data for name in self._kept_in_float64}
         super()._apply(fn, recurse)
         for name, tensor in exact.items():
-            setattr(self, name, tensor.to(self._precision.device))
+            getattr(self, name).data = tensor.to(self._precision.device)
         return self
+
+
+def _outermost_in(module: nn.Module) -> Iterator[Potential]:
+    for child in module.children():
+        yield from [child] if isinstance(child, Potential) else _outermost_in(child)
 
 
 def _copied(value: Any) -> Any:
@@ -203,23 +198,10 @@ class Sum(Potential):
         )
         self.parts = nn.ModuleList(terms)
 
-    # Asked anew each time, since wrapped code shows what it has only when it is first called.
-    @property
-    def has_stress(self) -> bool:  # type: ignore[override]
-        return all(term.has_stress for term in self.terms)
-
-    @property
-    def has_atom_energies(self) -> bool:  # type: ignore[override]
-        return all(term.has_atom_energies for term in self.terms)
-
     @property
     def dtype(self) -> torch.dtype:
         """The finest arithmetic among its terms."""
         return reduce(torch.promote_types, (term.dtype for term in self.terms))
-
-    @property
-    def _graph_version(self) -> int:  # type: ignore[override]
-        return sum(term._graph_version for term in self.terms)
 
     @property
     def reach(self) -> float:
@@ -229,9 +211,9 @@ class Sum(Potential):
     def terms(self) -> tuple[Potential, ...]:
         return tuple(term for term in self.parts if isinstance(term, Potential))
 
-    def _is_outdated(self) -> bool:
-        # Each must be asked, since that is when it takes note.
-        return sum(term._is_outdated() for term in self.terms) > 0
+    def check_inputs(self, batch: Batch) -> None:
+        for term in self.terms:
+            term.check_inputs(batch)
 
     def forward(self, batch: Batch) -> Tensor:
         return torch.stack([term(batch).double() for term in self.terms]).sum(0)
@@ -245,3 +227,27 @@ def device_of(potential: Potential) -> torch.device:
 def cutoffs_of(potential: Potential) -> list[float]:
     """The distinct cutoffs of its terms, each of which gets a neighbor table."""
     return sorted({term.cutoff for term in potential.terms if term.cutoff is not None})
+
+
+def results_of(term: Potential, batch: Batch, engine: Engine | None = None) -> Results[Tensor]:
+    """One term, which has passed its `Verifiers.check` on `batch`. `engine` is by default the eager one."""
+    return term._differentiate(batch.narrowed(term.cutoff), engine or partial(differentiate_term, term))
+
+
+def differentiate(
+    terms: Iterable[Potential], batch: Batch, known: Mapping[Potential, Results[Tensor]] | None = None
+) -> Results[Tensor]:
+    """The sum, checked and evaluated eagerly but for the terms that are `known`.
+
+    With gradients enabled, the results backpropagate to the weights.
+    """
+
+    def evaluated(term: Potential) -> Results[Tensor]:
+        Verifiers(term).check(batch)
+        return results_of(term, batch)
+
+    training = torch.is_grad_enabled()
+    # Inference mode would make every derivative zero, and Lightning validates in it.
+    with torch.inference_mode(False), torch.set_grad_enabled(training):
+        batch = batch.map(lambda tensor: tensor.clone() if tensor.is_inference() else tensor)
+        return add_up(known[term] if known and term in known else evaluated(term) for term in terms)

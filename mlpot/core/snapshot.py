@@ -50,7 +50,7 @@ class Snapshot:
     """The costlier forms are made only if a term asks for them, which it must before the atoms move."""
 
     def __init__(self, atoms: Atoms, state: State, caches: list[NeighborCache], wants_stress: bool) -> None:
-        self._atoms, self.state, self._caches, self._wants_stress = atoms, state, caches, wants_stress
+        self._atoms, self.state, self._caches, self.wants_stress = atoms, state, caches, wants_stress
 
     @property
     def numbers(self) -> np.ndarray:
@@ -64,14 +64,5 @@ class Snapshot:
         tables = {
             cache.cutoff: cache.table_for(self.structure) for cache in self._caches if cache.cutoff == cutoff
         }
-        batch = replace(single_batch(self.structure, tables), _wants_stress=self._wants_stress)
+        batch = replace(single_batch(self.structure, tables), wants_stress=self.wants_stress)
         return batch if device.type == "cpu" else batch.to(device)
-
-
-# Of one term or of their sum, in float64: the energy, each atom's energy, the (atoms, 3) forces, and the six
-# strain gradients. A plain tuple, since a small step is a few microseconds in all.
-Results = tuple[float, np.ndarray, np.ndarray, np.ndarray]
-
-
-def added(first: Results, second: Results) -> Results:
-    return first[0] + second[0], first[1] + second[1], first[2] + second[2], first[3] + second[3]

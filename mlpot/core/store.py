@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import safetensors
@@ -19,6 +19,8 @@ from mlpot.core.potential import Potential, Sum
 from mlpot.core.references import CodeReference, reference_to, warn_if_unguarded_script
 from mlpot.errors import InputError, MLPotError
 from mlpot.files import write_atomically
+
+Model = Potential | str | os.PathLike[str]
 
 # The highest that is read. Only a file that holds source needs version 2, and all others are written as 1.
 FORMAT_VERSION = 2
@@ -40,6 +42,8 @@ _REGISTERED = {
     "wrapped_site": "mlpot.wrapping.site:WrappedSite",
     "wrapped_structure": "mlpot.wrapping.structure:WrappedStructure",
 }
+# Their constructors take the user's code first, which the file holds by name.
+_TAKE_CODE = ("dgl", "wrapped_pair", "wrapped_pair_sum", "wrapped_site", "wrapped_structure")
 
 
 def save(potential: Potential, path: str | os.PathLike[str]) -> None:
@@ -100,6 +104,18 @@ def load(path: str | os.PathLike[str], *, trust_code: bool = False) -> Potential
     return potential
 
 
+def potential_from(model: Model, trust_code: bool = False) -> Potential:
+    """A potential as it is, or the one that is saved at a path."""
+    if isinstance(model, str | os.PathLike):
+        return load(model, trust_code=trust_code)
+    if not isinstance(model, Potential):
+        raise InputError(
+            f"expected a Potential or a model's path, not a {type(model).__name__}. "
+            "A NumPy function becomes a Potential through mlpot.wrap or mlpot.wrap_pair."
+        )
+    return model
+
+
 def describe(potential: Potential, folder: Path) -> dict[str, Any]:
     """All but the weights, as JSON for a file in `folder`. Raises if the potential cannot be saved."""
     if not isinstance(potential, Potential):
@@ -150,11 +166,13 @@ def _with_nested(entries: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
 def _describe_term(term: Potential, folder: Path) -> dict[str, Any]:
     home = f"{type(term).__module__}:{type(term).__qualname__}"
     kind = next((name for name, registered in _REGISTERED.items() if registered == home), "custom")
-    arguments, keywords = term._constructor_call
-    reference = reference_to(type(term)) if kind == "custom" else term._function_reference
-    if reference is None and (kind == "custom" or term._wraps_function):
+    arguments, keywords = term.constructor_call
+    reference = reference_to(type(term)) if kind == "custom" else None
+    if kind in _TAKE_CODE:
+        reference = cast(CodeReference | None, term.code_reference)
+    if reference is None and kind in ("custom", *_TAKE_CODE):
         raise InputError(
-            f"{term._label} cannot be saved, because no other process could import it. A lambda, a closure "
+            f"{term.name} cannot be saved, because no other process could import it. A lambda, a closure "
             "or an object made on the spot has no importable name: define it at the top of a .py file. "
             "For an ASE calculator, wrap its class, with the constructor's arguments as params."
         )
@@ -165,17 +183,17 @@ def _describe_term(term: Potential, folder: Path) -> dict[str, Any]:
         # Its weights are stored among those of the term that holds it.
         if any(each.state_dict() and each not in set(term.modules()) for each in inner.terms):
             raise InputError(
-                f"{term._label} cannot be saved: it must keep the potential that it was given as a submodule"
+                f"{term.name} cannot be saved: it must keep the potential that it was given as a submodule"
             )
         return [_describe_term(each, folder) for each in inner.terms]
 
-    record = getattr(term, "_training_record", None)
+    record = getattr(term, "training_record", None)
     return ({"training_range": record} if record else {}) | {
         "kind": kind,
         "code": reference and reference.to_json(folder),
-        "arguments": _encode(list(arguments), term._label, nested),
+        "arguments": _encode(list(arguments), term.name, nested),
         "keywords": {
-            name: _encode(value, f"{name} of {term._label}", nested) for name, value in keywords.items()
+            name: _encode(value, f"{name} of {term.name}", nested) for name, value in keywords.items()
         },
         "dtype": dtype_name(term.dtype),
     }
@@ -194,7 +212,7 @@ def _rebuild_term(entry: dict[str, Any], folder: Path) -> Potential:
     elif entry["kind"] in _REGISTERED:
         module, name = _REGISTERED[entry["kind"]].split(":")
         constructor = getattr(import_module(module), name)
-        if constructor._wraps_function:
+        if entry["kind"] in _TAKE_CODE:
             # The reference alone takes this place, so that no text in the file can pose as code.
             first = [reference]
     else:
@@ -202,7 +220,7 @@ def _rebuild_term(entry: dict[str, Any], folder: Path) -> Potential:
     keywords = {name: _decode(value, folder) for name, value in entry["keywords"].items()}
     term: Potential = constructor(*first, *_decode(entry["arguments"], folder), **keywords)
     if "training_range" in entry:
-        term._training_record = entry["training_range"]
+        term.training_record = entry["training_range"]
     return term if term.dtype == DTYPES[entry["dtype"]] else term.to(DTYPES[entry["dtype"]])
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -16,10 +16,10 @@ from torch import Tensor
 
 from mlpot.compiler.lanes.kernel import REFERENCE_COUNTS, Kernel, Recording, record
 from mlpot.core.batch import Batch
-from mlpot.core.potential import AtomEnvironment, Potential
+from mlpot.core.local import AtomEnvironment, LocalPotential, PairPotential, SitePotential
 from mlpot.errors import NotOneGraphError
 from mlpot.hessians.memory import Built
-from mlpot.hessians.smoothness import is_contradicted, is_smooth
+from mlpot.hessians.smoothness import is_contradicted
 
 _ENTRIES_AT_ONCE = 200_000
 
@@ -42,20 +42,20 @@ Multiply = Callable[[Group, np.ndarray], list[np.ndarray]]
 class LocalCurvature:
     """Raises `NotOneGraphError` for a term or a geometry that needs the general route."""
 
-    def __init__(self, term: Potential, batch: Batch, built: Built, may_build: bool) -> None:
+    def __init__(self, term: LocalPotential, batch: Batch, built: Built, may_build: bool) -> None:
         self._term, self._built, self._may_build = term, built, may_build
         self._numbers, self._charges = batch.numbers.numpy(), batch.charges.numpy()
         self._real = np.float64 if term.dtype == torch.float64 else np.float32
-        elements = batch._structures[0].elements
+        elements = batch.structures[0].elements
         # One element's number is built into the kernels, which turns every table into a constant.
-        self._only = elements[0] if len(elements) == 1 or "numbers" not in term._local_facts else None
-        pairs = term._local_form == "pairs"
+        self._only = elements[0] if len(elements) == 1 or not term.reads_numbers else None
+        pairs = isinstance(term, PairPotential)
         self._threads = 1 if pairs else torch.get_num_threads()
         self._groups: list[tuple[Group, Multiply]] = [
             (group, self._multiply_pairs if pairs else partial(self._multiply_sites, self._kernel(group)))
             for group in _groups(batch, term)
         ]
-        if not is_smooth(term):
+        if not term.is_smooth:
             for group, multiply in self._groups:
                 self._verify(group, multiply)
                 for site in () if pairs else self._unlike_sites(group):
@@ -96,7 +96,7 @@ class LocalCurvature:
         vectors, along = self._tensors(group.vectors, directions)
         with torch.enable_grad():
             distances = vectors.requires_grad_()[:, 0].norm(dim=1)
-            energy = self._term._local_energy(distances, *numbers, *charges)
+            energy = cast(PairPotential, self._term).energies_of_pairs(distances, *numbers, *charges)
             slopes = (_gradient(energy, vectors) * along).sum((1, 2))
             return [slopes.detach().numpy(), _gradient(slopes, vectors).detach().numpy()]
 
@@ -107,8 +107,7 @@ class LocalCurvature:
     def _slope(self, vectors: Tensor, direction: Tensor, *numbers: Tensor) -> Tensor:
         """Of one site. A kernel also gives its gradient, which is the Hessian times the direction."""
         whole = [x.long() if self._only is None else torch.full(x.shape, self._only) for x in numbers]
-        energy = self._term._local_energy(vectors, *whole)
-        return _gradient(energy[0] if isinstance(energy, tuple) else energy, vectors) * direction
+        return _gradient(cast(SitePotential, self._term).site_energy(vectors, *whole), vectors) * direction
 
     def _kernel(self, group: Group) -> Kernel:
         key, built = (self._only, group.neighbors.shape[1]), self._built
@@ -163,27 +162,24 @@ class LocalCurvature:
         along = np.random.default_rng(0).uniform(-1, 1, atom.vectors.shape)
 
         def energy_at(step: float) -> np.ndarray:
-            return np.array(
-                [self._term._reference_energy(atom._replace(vectors=atom.vectors + step * along))]
-            )
+            return np.array([self._term.reference_energy(atom._replace(vectors=atom.vectors + step * along))])
 
         # Off the geometry itself, where the slope may be zero whatever the function.
         atom = atom._replace(vectors=0.99 * atom.vectors)
         slope = multiply(group._replace(vectors=atom.vectors[None]), along[None])[0]
         if is_contradicted(slope, np.abs(slope), energy_at, self._term.dtype):
-            self._term._after_comparison(False)
+            self._term.verifier.compared(False)
             raise NotOneGraphError("its kernel does not agree with it")
 
     def _tensors(self, *arrays: np.ndarray) -> list[Tensor]:
         return [torch.from_numpy(np.array(array, self._real)) for array in arrays]
 
 
-def _groups(batch: Batch, term: Potential) -> Iterator[Group]:
-    assert term.cutoff is not None
+def _groups(batch: Batch, term: LocalPotential) -> Iterator[Group]:
     found = batch.neighborhood(term.cutoff)
     mask, indices, vectors = found.mask.numpy(), found.indices.numpy(), found.vectors.numpy()
-    if term._local_form == "pairs":
-        mirrors = indices * mask.shape[1] + batch._table(term.cutoff).mirrors.numpy()
+    if isinstance(term, PairPotential):
+        mirrors = indices * mask.shape[1] + batch.table(term.cutoff).mirrors.numpy()
         once = mask & (np.arange(mask.size).reshape(mask.shape) < mirrors)
         if once.any():
             yield Group(once.nonzero()[0], indices[once][:, None], vectors[once][:, None])

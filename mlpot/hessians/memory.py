@@ -11,7 +11,9 @@ from torch import Tensor
 from mlpot.compiler.inductor import InductorGraph
 from mlpot.compiler.lanes.kernel import Kernel
 from mlpot.compiler.lanes.source import Source
+from mlpot.compiler.policy import GRAPH_SECONDS, KERNEL_SECONDS, Cost
 from mlpot.core.potential import Potential
+from mlpot.core.verifier import Verifiers
 
 
 @dataclass
@@ -26,7 +28,9 @@ class Built:
     has_site_kernels: bool = True
     graphs: dict[Any, InductorGraph] = field(default_factory=dict)
     has_graphs: bool = True
-    eager_seconds: float = 0.0
+    kernel_cost: Cost = field(default_factory=lambda: Cost(KERNEL_SECONDS))
+    # This graph takes about twice as long to build as that of the forces.
+    graph_cost: Cost = field(default_factory=lambda: Cost(2 * GRAPH_SECONDS))
 
 
 # Beside the terms and not in them, since they are copied, pickled and saved.
@@ -36,12 +40,13 @@ _LOCK = threading.Lock()
 
 def built_for(term: Potential) -> Built:
     """Emptied if the term's weights have changed, or anything else that it is known to read."""
-    term._is_outdated()
+    verifiers = Verifiers(term)
+    verifiers.refresh()
     weights = [*term.parameters(), *term.buffers()]
     with _LOCK:
         built = _BUILT.get(term)
-        if built is None or built.version != term._graph_version or not _same(built.weights, weights):
-            built = _BUILT[term] = Built(term._graph_version, [each.detach().clone() for each in weights])
+        if built is None or built.version != verifiers.version() or not _same(built.weights, weights):
+            built = _BUILT[term] = Built(verifiers.version(), [each.detach().clone() for each in weights])
         return built
 
 

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from mlpot.compiler.inductor import InductorGraph, Tolerance, require_compiler
-from mlpot.compiler.policy import GRAPH_SECONDS, CompileMode
+from mlpot.compiler.policy import CompilePolicy
 from mlpot.compiler.weights import call_with, weights_of
 from mlpot.core.batch import Batch, search_batch
-from mlpot.core.derivatives import UNIT_STRAINS, Derivatives, differentiate, differentiate_term
-from mlpot.core.potential import Potential
-from mlpot.errors import CompileError, InputError, MLPotError, NotOneGraphError
+from mlpot.core.derivatives import UNIT_STRAINS, differentiate_term
+from mlpot.core.potential import Potential, differentiate
+from mlpot.core.results import Results
+from mlpot.core.verifier import Verifiers
+from mlpot.errors import CompileError, InputError, MLPotError
 from mlpot.hessians.memory import Built
 from mlpot.hessians.smoothness import is_contradicted, is_smooth
 
@@ -37,21 +39,22 @@ class GeneralCurvature:
     """
 
     def __init__(
-        self, term: Potential, batch: Batch, built: Built, mode: CompileMode, strained: bool
+        self, term: Potential, batch: Batch, built: Built, policy: CompilePolicy, strained: bool
     ) -> None:
-        self._term, self._built, self._mode, self._strained = term, built, mode, strained
-        self._batch, self._structure = replace(batch, _wants_stress=strained), batch._structures[0]
+        self._term, self._built, self._policy, self._strained = term, built, policy, strained
+        self._verifiers = Verifiers(term)
+        self._batch, self._structure = replace(batch, wants_stress=strained), batch.structures[0]
         atoms = len(batch.numbers)
-        pairs = atoms * atoms if term.cutoff is None else batch._table(term.cutoff).indices.numel()
+        pairs = atoms * atoms if term.cutoff is None else batch.table(term.cutoff).indices.numel()
         self.chunk_size = int(np.clip(_PAIRS_AT_ONCE // pairs, 1, 64))
         # This also settles which route wrapped code takes.
-        self.derivatives = differentiate([term], self._batch)[0]
-        if not bool((self.derivatives.energies.sum() + self.derivatives.forces.sum()).isfinite()):
-            raise InputError(f"{term._label} gives a NaN or infinite energy or force")
-        self._exact = not any(part._opaque_reason for part in term.modules() if isinstance(part, Potential))
+        self.derivatives = differentiate([term], self._batch)
+        if not self.derivatives.is_finite:
+            raise InputError(f"{term.name} gives a NaN or infinite energy or force")
+        self._exact = self._verifiers.opaque_route() is None
         if self._exact and not is_smooth(term) and (obstacle := self._obstacle()):
             warnings.warn(
-                f"{term._label} gets its second derivatives from differences of its forces: {obstacle}",
+                f"{term.name} gets its second derivatives from differences of its forces: {obstacle}",
                 stacklevel=2,
             )
             self._exact = False
@@ -65,11 +68,12 @@ class GeneralCurvature:
             kernel, start = self._kernel(), time.perf_counter()
             if kernel is None:
                 products = self._eagerly(chunk)
-                self._built.eager_seconds += min(time.perf_counter() - start, GRAPH_SECONDS / 4)
+                for cost in (self._built.graph_cost, self._built.kernel_cost):
+                    cost.add(time.perf_counter() - start)
             else:
                 products = self._compiled(kernel, chunk)
             if not np.isfinite(products).all():
-                raise InputError(f"{self._term._label} has a NaN or infinite second derivative")
+                raise InputError(f"{self._term.name} has a NaN or infinite second derivative")
             yield products
 
     def _obstacle(self) -> str | None:
@@ -90,7 +94,7 @@ class GeneralCurvature:
                 self._built.graphs.clear()
         return None
 
-    def _row(self, derivatives: Derivatives) -> Tensor:
+    def _row(self, derivatives: Results[Tensor]) -> Tensor:
         strain = derivatives.strain_gradients[0]
         return torch.cat(
             [-derivatives.forces.flatten(), strain if self._strained else torch.zeros_like(strain)]
@@ -115,7 +119,7 @@ class GeneralCurvature:
         positions = structure.positions @ deformation + direction[:-6].reshape(-1, 3)
         moved = replace(structure, positions=positions, cell=structure.cell @ deformation)
         batch = search_batch(moved, [] if cutoff is None else [cutoff]).to(self._batch.positions.device)
-        found = differentiate([self._term], replace(batch, _wants_stress=self._strained))[0]
+        found = differentiate([self._term], replace(batch, wants_stress=self._strained))
         return self._row(found).cpu().numpy()
 
     def _by_differences(self, direction: np.ndarray) -> np.ndarray:
@@ -126,16 +130,16 @@ class GeneralCurvature:
         step = DIFFERENCE_STEP / size
         slopes = (self._gradient_at(step * direction) - self._gradient_at(-step * direction)) / (2 * step)
         if not np.isfinite(slopes).all():
-            raise InputError(f"{self._term._label} gives NaN or infinite forces beside this geometry")
+            raise InputError(f"{self._term.name} gives NaN or infinite forces beside this geometry")
         return slopes
 
     def _key(self) -> Any:
         # Inductor builds the thread count into its loops.
-        return self._term._graph_key(self._batch), torch.get_num_threads()
+        return self._verifiers.graph_key(self._batch), torch.get_num_threads()
 
     def _inputs(self, direction: np.ndarray) -> list[Tensor]:
         moves = self._batch.positions.new_tensor(direction[:-6].reshape(-1, 3))
-        return [*(each.detach() for each in weights_of(self._term).values()), *self._batch._tensors(), moves]
+        return [*(each.detach() for each in weights_of(self._term).values()), *self._batch.tensors(), moves]
 
     def _compiled(self, kernel: InductorGraph, chunk: np.ndarray) -> np.ndarray:
         rows = [kernel(self._inputs(direction))[0].flatten().cpu().numpy() for direction in chunk]
@@ -143,18 +147,17 @@ class GeneralCurvature:
 
     def _kernel(self) -> InductorGraph | None:
         built, term, batch = self._built, self._term, self._batch
-        has_graphs = built.has_graphs and term._can_compile and len(batch.numbers) > 1
-        if self._mode is False or self._strained or not has_graphs:
+        has_graphs = built.has_graphs and term.why_eager is None and len(batch.numbers) > 1
+        if not self._policy.may_compile or self._strained or not has_graphs:
             return None
         example = self._inputs(np.random.default_rng(0).normal(size=batch.positions.numel() + 6))
         kernel = built.graphs.get(self._key())
         if kernel is not None and kernel.accepts(example):
             return kernel
-        # This graph takes about twice as long to build as that of the forces.
-        if self._mode is not True and built.eager_seconds < 2 * GRAPH_SECONDS:
+        if not self._policy.should_build(built.graph_cost):
             return None
-        fixed_size, weights = term._graph_key(batch) is not None, list(weights_of(self._term))
-        axes = [() if fixed_size else names for names in [*batch._axis_names(), ("atoms",)]]
+        fixed_size, weights = self._verifiers.graph_key(batch) is not None, list(weights_of(self._term))
+        axes = [() if fixed_size else names for names in [*batch.axis_names(), ("atoms",)]]
         function = partial(_product, weakref.ref(term), weights, batch)
         try:
             require_compiler(batch.positions.device)
@@ -162,14 +165,10 @@ class GeneralCurvature:
                 function, example, [()] * len(weights) + axes, _tolerance(term), _MOST_OPERATIONS
             )
         except CompileError as error:
-            if self._mode is True and not isinstance(error, NotOneGraphError):
-                raise CompileError(f"cannot compile {term._label}: {error}") from error
-            warnings.warn(
-                f"the second derivatives of {term._label} stay in eager mode: {error}", stacklevel=2
-            )
+            self._policy.failed(error)
             built.has_graphs = False
             return None
-        built.graphs[self._key()], built.eager_seconds = kernel, 0.0
+        built.graphs[self._key()], built.graph_cost.eager_seconds = kernel, 0.0
         return kernel
 
 
@@ -180,7 +179,7 @@ def _tolerance(term: Potential) -> Tolerance:
 def _product(term: Callable[[], Any], names: list[str], like: Batch, *tensors: Tensor) -> list[Tensor]:
     """From the weights, a batch's tensors and the displacements; in reverse mode, by symmetry."""
     energy = partial(call_with, term(), dict(zip(names, tensors, strict=False)))
-    batch = like._with_tensors(tensors[len(names) : -1])
+    batch = like.with_tensors(tensors[len(names) : -1])
 
     def slope(positions: Tensor) -> Tensor:
         return -(differentiate_term(energy, replace(batch, positions=positions)).forces * tensors[-1]).sum()

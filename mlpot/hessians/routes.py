@@ -1,8 +1,8 @@
 """Choosing, for each term, how its second derivatives are found."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,10 +10,12 @@ import torch
 from ase import Atoms
 
 from mlpot.compiler.cache import NotCachedError
-from mlpot.compiler.policy import CompileMode, require_compile_mode
+from mlpot.compiler.policy import KERNEL_SECONDS, CompileMode, CompilePolicy, require_compile_mode
 from mlpot.core.batch import Batch, search_batch
 from mlpot.core.geometry import Structure
+from mlpot.core.local import PairPotential, is_local
 from mlpot.core.potential import Potential, cutoffs_of, device_of
+from mlpot.core.verifier import Verifiers
 from mlpot.errors import CompileError, InputError, NotOneGraphError, TraceError
 from mlpot.hessians.assembly import Assembly
 from mlpot.hessians.blocks import LocalCurvature
@@ -40,7 +42,8 @@ def terms_at(potential: Potential, atoms: Atoms, mode: CompileMode) -> Iterator[
         potential.eval()
         with torch.inference_mode(False), torch.no_grad():
             batch = search_batch(Structure.from_atoms(atoms), cutoffs_of(potential)).to(device_of(potential))
-            yield [TermCurvature(term, batch._narrowed(term.cutoff), mode) for term in potential.terms]
+            batch = replace(batch, wants_stress=False)
+            yield [TermCurvature(term, batch.narrowed(term.cutoff), mode) for term in potential.terms]
     finally:
         for module in training:
             module.training = True
@@ -71,9 +74,11 @@ class TermCurvature:
 
     def under_strain(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The forces, the six strain gradients, and (6, 3 atoms + 6) products for each unit strain."""
-        general = GeneralCurvature(self.term, self._batch, built_for(self.term), self._mode, strained=True)
+        general = GeneralCurvature(
+            self.term, self._batch, built_for(self.term), self._policy(), strained=True
+        )
         if not self.term.has_stress:
-            raise InputError(f"{self.term._label} has no stress, so it has no elastic constants")
+            raise InputError(f"{self.term.name} has no stress, so it has no elastic constants")
         _, forces, strain_gradients = (part.cpu().numpy() for part in general.derivatives)
         size = 3 * self._atoms
         return forces, strain_gradients[0], _in_chunks(general, np.eye(6, size + 6, size))
@@ -81,25 +86,32 @@ class TermCurvature:
     def _by_best_route(
         self, locally: Callable[[LocalCurvature], Result], generally: Callable[[GeneralCurvature], Result]
     ) -> Result:
-        term, batch, mode = self.term, self._batch, self._mode
+        term, batch, policy, verifiers = self.term, self._batch, self._policy(), Verifiers(self.term)
+        verifiers.check(batch)
         built = built_for(term)
-        term._admit(batch)
-        by_sites = term._local_form == "sites" and mode is not False and built.has_site_kernels
-        if (by_sites or term._local_form == "pairs") and batch.positions.device.type == "cpu":
+        # A pair's block needs no kernel.
+        has_blocks = isinstance(term, PairPotential) or (policy.may_compile and built.has_site_kernels)
+        if (
+            is_local(term)
+            and has_blocks
+            and batch.positions.device.type == "cpu"
+            and not verifiers.opaque_route()
+        ):
             try:
-                may_build = mode is True or self._atoms >= _ATOMS_TO_COMPILE or built.eager_seconds > 3
-                return locally(LocalCurvature(term, batch, built, may_build))
+                ahead = KERNEL_SECONDS * self._atoms / _ATOMS_TO_COMPILE
+                return locally(
+                    LocalCurvature(term, batch, built, policy.should_build(built.kernel_cost, ahead))
+                )
             except (NotCachedError, NotOneGraphError, TraceError):
                 # Whatever stood in its way would stand in Inductor's too.
-                mode = False
+                policy = CompilePolicy(False, term.name)
             except CompileError as error:
-                if mode is True:
-                    raise CompileError(f"cannot compile {term._label}: {error}") from error
-                warnings.warn(
-                    f"the second derivatives of {term._label} stay in eager mode: {error}", stacklevel=2
-                )
-                built.has_site_kernels, mode = False, False
-        return generally(GeneralCurvature(term, batch, built, mode, strained=False))
+                policy.failed(error)
+                built.has_site_kernels = False
+        return generally(GeneralCurvature(term, batch, built, policy, strained=False))
+
+    def _policy(self) -> CompilePolicy:
+        return CompilePolicy(self._mode, f"the Hessian of {self.term.name}")
 
 
 def _in_chunks(general: GeneralCurvature, rows: np.ndarray) -> np.ndarray:

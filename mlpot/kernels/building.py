@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable
 from functools import partial
 from itertools import combinations_with_replacement
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,7 +14,8 @@ from mlpot.compiler.lanes.kernel import REFERENCE_COUNTS, Kernel, record
 from mlpot.compiler.lanes.source import Source
 from mlpot.core.batch import bare_batch
 from mlpot.core.geometry import Structure
-from mlpot.core.potential import AtomEnvironment, Potential
+from mlpot.core.local import AtomEnvironment, LocalPotential, PairPotential, SitePotential
+from mlpot.core.verifier import Verifiers
 from mlpot.errors import CompileError, NotOneGraphError
 from mlpot.kernels.loop import Loop, Status
 from mlpot.kernels.recheck import Recheck, wrong_site
@@ -32,11 +33,11 @@ class KernelRunner:
 
     _loop: Loop
 
-    def __init__(self, term: Potential, may_build: bool) -> None:
-        assert term.cutoff is not None and term._local_form is not None
-        self._term, self._cutoff, self._pairs = term, term.cutoff, term._local_form == "pairs"
+    def __init__(self, term: LocalPotential, may_build: bool) -> None:
+        self._term, self._cutoff, self._pairs = term, term.cutoff, isinstance(term, PairPotential)
+        self._verifiers = Verifiers(term)
         self._real = np.float64 if term.dtype == torch.float64 else np.float32
-        self._atoms_per_thread = _ATOMS_PER_THREAD[term._local_form]
+        self._atoms_per_thread = _ATOMS_PER_THREAD["pairs" if self._pairs else "sites"]
         self.may_build = may_build
         self.codes: set[str] = set()
         self._built_for: Any = None
@@ -50,16 +51,17 @@ class KernelRunner:
         """Of an atom of the last step."""
         raise NotImplementedError
 
-    def _admit(self, structure: Structure) -> None:
+    def _prepare_for(self, structure: Structure) -> None:
         """Get ready for the elements and charges of this structure."""
-        self._term._admit(batch := bare_batch(structure))
+        self._verifiers.check(batch := bare_batch(structure))
+        if (route := self._verifiers.opaque_route()) is not None:
+            raise NotOneGraphError(route.reason)
         self._structure, self._elements, self._charges = structure, structure.elements, batch.charges.numpy()
         # One element's number is built into the kernels, which turns every table into a constant.
-        several = len(self._elements) > 1 and "numbers" in self._term._local_facts
+        several = len(self._elements) > 1 and self._term.reads_numbers
         self._only = None if several else self._elements[0]
-        facts = self._term._local_facts
         numbers = structure.numbers if several else np.full_like(structure.numbers, self._only)
-        self._kinds = atoms_by_kind(numbers, self._charges * ("charges" in facts))
+        self._kinds = atoms_by_kind(numbers, self._charges * self._term.reads_charges)
         if self._loop.kernels:
             self._meet_new_pairs()
         if self._built_for != self._purpose() or not self._loop.kernels:
@@ -82,7 +84,7 @@ class KernelRunner:
         self._compared.update(new)
 
     def _purpose(self) -> tuple[Any, ...]:
-        return self._term._graph_version, "numbers" in self._term._local_facts and self._only
+        return self._verifiers.version(), self._term.reads_numbers and self._only
 
     def _drop_kernels(self) -> None:
         self._loop.drop_kernels()
@@ -107,21 +109,23 @@ class KernelRunner:
         self._failures += 1
         if self._failures == _FAILURES_TO_MENTION:
             warnings.warn(
-                f"{self._term._label} often runs eagerly, where its kernel gives no finite result",
+                f"{self._term.name} often runs eagerly, where its kernel gives no finite result",
                 stacklevel=2,
             )
         return False
 
     def _agrees(self, energies: np.ndarray, offsets: np.ndarray | None) -> bool:
         mismatch = self._recheck.mismatch(energies, offsets, self._surroundings)
-        if not self._term._after_comparison(mismatch is None):
+        if not self._term.verifier.compared(mismatch is None):
             raise CompileError(f"its kernel {mismatch}")
         return mismatch is None
 
     def _energy(self, first: Tensor, *others: Tensor) -> Tensor:
         """Kernels take floats alone, and pairs by the square of their distance."""
         numbers = [x.long() if self._only is None else torch.full(x.shape, self._only) for x in others[:2]]
-        return self._term._local_energy(first.sqrt() if self._pairs else first, *numbers, *others[2:])
+        if isinstance(self._term, PairPotential):
+            return self._term.energies_of_pairs(first.sqrt(), *numbers, *others[2:])
+        return cast(SitePotential, self._term).site_energy(first, *numbers)
 
     def _tensors(self, *arrays: Any) -> list[Tensor]:
         return [torch.from_numpy(np.array(array, self._real)) for array in arrays]
@@ -144,7 +148,7 @@ class KernelRunner:
         self._install(0, kernel)
 
     def _build_site_kernel(self, atom: AtomEnvironment) -> None:
-        self._term._admit_site(atom)
+        self._term.check_site(atom)
         record_site = partial(record, self._energy, wants_guards=self._guarded)
         # Shaken, since the forces in a perfect crystal are zero, which a wrong kernel might get right.
         noise = np.random.default_rng(0).normal(0, 0.01, atom.vectors.shape)
@@ -166,19 +170,19 @@ class KernelRunner:
     ) -> None:
         pairs = sorted({(a[0], b[0]) for pair in kinds for a, b in (pair, pair[::-1])})
         count, is_new = _SITE_SAMPLES, kernel.code not in self.codes
-        if not self._term._wraps_function:
+        if self._term.is_smooth:
             count = count if is_new else _FEW_SITE_SAMPLES
             # A network looks its elements up in tables, for which a few of the pairs can stand.
             pairs = [
                 pairs[k]
                 for k in np.random.default_rng(len(atom.vectors)).permutation(len(pairs))[: count // 4]
             ]
-        samples = list(site_samples(atom, pairs, self._cutoff, count, is_new and self._term._wraps_function))
+        samples = list(site_samples(atom, pairs, self._cutoff, count, is_new and not self._term.is_smooth))
         if (fault := wrong_site(self._term, kernel, samples)) is not None:
             # The fault may be the tracer's, and then eager execution is no better.
-            self._term._admit_site(fault[0], again=True)
+            self._term.check_site(fault[0], again=True)
             raise CompileError(f"the compiled kernel differs from eager: {fault[1]}")
-        self._term._after_comparison(True)
+        self._term.verifier.compared(True)
 
     def _made_up_site(self, count: int) -> list[Tensor]:
         random = np.random.default_rng(0)

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from mlpot.core.geometry import Structure
-from mlpot.core.potential import AtomEnvironment, Potential
+from mlpot.core.local import AtomEnvironment, LocalPotential
 from mlpot.kernels.building import KernelRunner
 from mlpot.kernels.loop import Loop, address_of
 
@@ -56,7 +56,7 @@ class ExternalRunner(KernelRunner):
 
     _loop: _ExternalLoop
 
-    def __init__(self, term: Potential) -> None:
+    def __init__(self, term: LocalPotential) -> None:
         super().__init__(term, may_build=True)
         self._loop = _ExternalLoop(self._real, True, self._cutoff, self._pairs)
         self._sample: Structure | None = None
@@ -64,7 +64,7 @@ class ExternalRunner(KernelRunner):
     def __call__(
         self, pairs: ExternalNeighbors, sample: Structure, threads: int, gradients: np.ndarray
     ) -> np.ndarray | None:
-        """(atoms,) eV, less the term's `_energy_offsets`.
+        """(atoms,) eV, less the term's `element_energies`.
 
         Args:
             pairs: Within the term's cutoff at least.
@@ -72,10 +72,10 @@ class ExternalRunner(KernelRunner):
             threads: The most that it may use.
             gradients: (pairs, 3), filled with the energy's gradient by each vector, in eV/Å.
         """
-        start, term, self._given = time.perf_counter(), self._term, pairs
-        term._is_outdated()
-        if sample is not self._sample or term._graph_version != self._built_for[0]:
-            self._admit(sample)
+        start, self._given = time.perf_counter(), pairs
+        self._verifiers.refresh()
+        if sample is not self._sample or self._verifiers.version() != self._built_for[0]:
+            self._prepare_for(sample)
             self._sample = sample
         energies = np.empty(len(pairs.counts))
         threads = max(1, min(threads, len(energies) // self._atoms_per_thread))

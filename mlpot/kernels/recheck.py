@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from mlpot.compiler.lanes.kernel import Kernel
-from mlpot.core.potential import AtomEnvironment, Potential
+from mlpot.core.local import AtomEnvironment, LocalPotential
 from mlpot.errors import NotOneGraphError, WrapError
 from mlpot.func.comparison import random_direction
 
@@ -16,7 +16,7 @@ RECHECK_RATIO = 200.0
 
 
 def wrong_site(
-    term: Potential, kernel: Kernel, sites: list[AtomEnvironment]
+    term: LocalPotential, kernel: Kernel, sites: list[AtomEnvironment]
 ) -> tuple[AtomEnvironment, str] | None:
     """The first at which the kernel's energy is not the term's own, or its gradient not that energy's slope.
 
@@ -28,7 +28,7 @@ def wrong_site(
         along = random_direction(site.vectors.shape)
         moved = [site.vectors + k * step * along for k in (0, -2, -1, 1, 2)]
         try:
-            expected = term._reference_energy(site)
+            expected = term.reference_energy(site)
             energies, gradients, *_ = kernel(
                 [np.array(moved), np.full(5, site.number), np.tile(site.numbers, (5, 1))]
             )
@@ -56,7 +56,7 @@ def wrong_site(
 class Recheck:
     """The caller takes the seconds that it works off `seconds_left`, and compares once none are left."""
 
-    def __init__(self, term: Potential) -> None:
+    def __init__(self, term: LocalPotential) -> None:
         self._term, self._comparisons, self.seconds_left = term, 0, 0.0
 
     def mismatch(
@@ -65,7 +65,7 @@ class Recheck:
         """What is wrong with one atom's energy, another each time. `energies` include any `offsets`."""
         start, self._comparisons = time.perf_counter(), self._comparisons + 1
         atom = self._comparisons * 7919 % len(energies)
-        expected = self._term._reference_energy(surroundings(atom))
+        expected = self._term.reference_energy(surroundings(atom))
         found = energies[atom] - (0 if offsets is None else offsets[atom])
         tolerance = 1e-8 if self._term.dtype == torch.float64 else 1e-3
         if abs(found - expected) <= tolerance * (abs(expected) + 0.1):

@@ -8,8 +8,9 @@ import torch
 
 from mlpot.core.batch import bare_batch
 from mlpot.core.geometry import compact_basis
-from mlpot.core.potential import AtomEnvironment, Potential
-from mlpot.core.snapshot import Results, Snapshot
+from mlpot.core.local import AtomEnvironment, LocalPotential
+from mlpot.core.results import Results
+from mlpot.core.snapshot import Snapshot
 from mlpot.kernels.building import KernelRunner
 from mlpot.kernels.force_loop import ForceLoop
 
@@ -18,11 +19,11 @@ class LocalRunner(KernelRunner):
     """Gives None for a structure that the kernels cannot do, which the caller must then do eagerly.
 
     Attributes:
-        auxiliary: Of the last call, (atoms,) float64, where a site's `_local_energy` returns a tuple of its
+        auxiliary: Of the last call, (atoms,) float64, where a site's `site_energy` returns a tuple of its
             energy and one more number. None for other terms, and after a call that gave None.
     """
 
-    def __init__(self, term: Potential, skin: float | None, may_build: bool) -> None:
+    def __init__(self, term: LocalPotential, skin: float | None, may_build: bool) -> None:
         super().__init__(term, may_build)
         if skin is None:
             # Sorting out a site's list is a small part of its cost, so it can afford a wider one.
@@ -33,16 +34,17 @@ class LocalRunner(KernelRunner):
         self._atoms_told: Any = None
         self._cell_told: bytes | None = None
 
-    def __call__(self, snapshot: Snapshot) -> Results | None:
-        start, state, term = time.perf_counter(), snapshot.state, self._term
+    def __call__(self, snapshot: Snapshot) -> Results[np.ndarray] | None:
+        start, state = time.perf_counter(), snapshot.state
         self.auxiliary = None
-        term._is_outdated()
-        if (state.numbers, state.others, term._graph_version) != self._atoms_told:
+        if (state.numbers, state.others, self._verifiers.version()) != self._atoms_told:
             self._tell_atoms(snapshot)
         elif state.cell != self._cell_told:
             # Wrapped code may have a box of its own, which must still be this cell.
-            term._admit(bare_batch(snapshot.structure))
-            (self._tell_cell if term._graph_version == self._built_for[0] else self._tell_atoms)(snapshot)
+            self._verifiers.check(bare_batch(snapshot.structure))
+            (self._tell_cell if self._verifiers.version() == self._built_for[0] else self._tell_atoms)(
+                snapshot
+            )
         count = len(state.positions) // 24
         threads = min(torch.get_num_threads(), self._most_threads) if self._most_threads > 1 else 1
         status, row = self.force_loop.step(state.positions, threads)
@@ -57,18 +59,18 @@ class LocalRunner(KernelRunner):
             return None
         if self.force_loop.auxiliary is not None:
             self.auxiliary = self.force_loop.auxiliary.copy()
-        return row.item(0), energies, row[7:-count].reshape(count, 3), row[1:7]
+        return Results(energies, row[7:-count].reshape(count, 3), row[None, 1:7])
 
     def _tell_atoms(self, snapshot: Snapshot) -> None:
         structure, term = snapshot.structure, self._term
         self._atoms_told, self._most_threads = None, len(structure.numbers) // self._atoms_per_thread
-        self._admit(structure)
+        self._prepare_for(structure)
         self._tell_cell(snapshot)
         numbers = structure.numbers if self._only is None else None
-        charges = structure.charges if "charges" in term._local_facts else None
-        self._offsets = term._energy_offsets(structure.numbers)
+        charges = structure.charges if term.reads_charges else None
+        self._offsets = term.element_energies(structure.numbers)
         self.force_loop.set_atoms(len(structure.numbers), numbers, charges, self._offsets)
-        self._atoms_told = snapshot.state.numbers, snapshot.state.others, term._graph_version
+        self._atoms_told = snapshot.state.numbers, snapshot.state.others, self._verifiers.version()
 
     def _tell_cell(self, snapshot: Snapshot) -> None:
         structure = snapshot.structure

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mlpot.core.potential import AtomEnvironment
+from mlpot.core.local import AtomEnvironment
 
 _DISTANCES_PER_KIND = 512
 # Of the cutoff.

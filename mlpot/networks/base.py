@@ -96,9 +96,11 @@ class Network(Potential):
         generator: For the initial weights; the global one is left alone.
     """
 
-    _float64_buffers = ("offsets", "isolated_shifts", "zbl_strengths", "zbl_inverse_lengths")
+    has_stress = has_atom_energies = is_smooth = True
+    why_eager: str | None = None
+    _kept_in_float64 = ("offsets", "isolated_shifts", "zbl_strengths", "zbl_inverse_lengths")
     # A `TrainingRange` as plain data, for the model file's header. It is no weight, so no digest covers it.
-    _training_record: dict[str, Any] | None = None
+    training_record: dict[str, Any] | None = None
     offsets: Tensor
     isolated_shifts: Tensor
     core_distances: Tensor
@@ -136,14 +138,15 @@ class Network(Potential):
         raise NotImplementedError
 
     def forward(self, batch: Batch) -> Tensor:
+        self._check_if_eager(batch)
         sites = self.sites(batch)
         return self.offsets[sites.species] + self._above_offsets(sites).double()
 
     def sites(self, batch: Batch) -> Sites:
         neighbors, species = batch.neighborhood(self.radius, self.dtype), self.species_of[batch.numbers]
         others = species[neighbors.indices] if len(self.offsets) > 1 else neighbors.indices
-        mirrors = neighbors.indices * neighbors.indices.shape[1] + batch._table(self.radius).mirrors
-        return Sites(neighbors._components, neighbors.distances, neighbors.mask, species, others, mirrors)
+        mirrors = neighbors.indices * neighbors.indices.shape[1] + batch.table(self.radius).mirrors
+        return Sites(neighbors.components, neighbors.distances, neighbors.mask, species, others, mirrors)
 
     def pairs(self, sites: Sites) -> Pairs:
         # Below the shortest distances of the training data the network's input levels off, so whatever
@@ -193,13 +196,16 @@ class Network(Potential):
         stored = self._calibration
         return stored if stored and torch.equal(stored.weights_digest, self.weights_digest()) else None
 
+    def set_calibration(self, calibration: Calibration) -> None:
+        self._calibration = calibration
+
     def training_range(self) -> TrainingRange | None:
-        return TrainingRange.from_json(self._training_record)
+        return TrainingRange.from_json(self.training_record)
 
     def widen_range(self, seen: TrainingRange | None) -> None:
         if seen is not None:
             known = self.training_range()
-            self._training_record = asdict(seen if known is None else known.joined(seen))
+            self.training_record = asdict(seen if known is None else known.joined(seen))
 
     def weights_digest(self) -> Tensor:
         return digest_of(self.state_dict(prefix="weights."))

@@ -84,7 +84,7 @@ class ChargeNetwork(nn.Module):
 
     def _bonds(self, batch: Batch) -> _Bonds:
         near = batch.neighborhood(self.cutoff, self.readout.dtype)
-        rows = [near.mask, near.indices, near.distances, *near._components]
+        rows = [near.mask, near.indices, near.distances, *near.components]
         if has_values(near.mask):
             # The table is as wide as the Ewald sum needs, which is several times what is needed here.
             slots = (~near.mask).argsort(dim=1, stable=True)[:, : max(1, int(near.mask.sum(1).max()))]

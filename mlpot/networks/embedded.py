@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -45,12 +45,12 @@ class Embedded(Network):
         settings: The plain network's other arguments.
     """
 
-    _local_form: Literal["pairs", "sites"] | None = None
+    is_local = False
 
     def __init__(self, elements: Sequence[int], electrostatic_cutoff: float, **settings: Any) -> None:
         require_electrostatic_cutoff(electrostatic_cutoff)
         super().__init__(elements, **settings)
-        self._electrostatic_cutoff = float(electrostatic_cutoff)
+        self.electrostatic_cutoff = float(electrostatic_cutoff)
         generator = torch.Generator().manual_seed(settings.get("seed", 0) + 1)
         count, width = self.readout.shape
         self.bond_weights = random_weights(generator, _RADIAL, _FILTERS, fan_in=_RADIAL)
@@ -62,7 +62,7 @@ class Embedded(Network):
 
     @property
     def reach(self) -> float:
-        return max(super().reach, self._electrostatic_cutoff)
+        return max(super().reach, self.electrostatic_cutoff)
 
     def sites(self, batch: Batch) -> Sites:
         sites = super().sites(batch)
@@ -112,14 +112,14 @@ def require_electrostatic_cutoff(cutoff: float) -> None:
 def with_electrostatics(network: Network, cutoff: float) -> Network:
     """A copy that takes the charges within `cutoff` Å, and gives the same energies until it is trained."""
     if isinstance(network, Embedded):
-        if network._electrostatic_cutoff != cutoff:
+        if network.electrostatic_cutoff != cutoff:
             raise InputError(
-                f"the network must keep its electrostatic cutoff of {network._electrostatic_cutoff:g} Å"
+                f"the network must keep its electrostatic cutoff of {network.electrostatic_cutoff:g} Å"
             )
         return network
     if type(network) not in _EMBEDDED:
-        raise InputError(f"{network._label} cannot take an electrostatic input")
-    arguments, keywords = network._constructor_call
+        raise InputError(f"{network.name} cannot take an electrostatic input")
+    arguments, keywords = network.constructor_call
     _, *given = (
         inspect.signature(type(network).__init__).bind(network, *arguments, **keywords).arguments.items()
     )

@@ -53,10 +53,10 @@ def _most_alike(number: int, known: list[int]) -> int:
 
 
 def _rebuilt(network: Network, elements: Iterable[int]) -> Network:
-    arguments, keywords = network._constructor_call
+    arguments, keywords = network.constructor_call
     call = inspect.signature(type(network).__init__).bind(network, *arguments, **keywords)
     if "elements" not in call.arguments:
-        raise InputError(f"{network._label} cannot learn new elements: its constructor takes no `elements`")
+        raise InputError(f"{network.name} cannot learn new elements: its constructor takes no `elements`")
     call.arguments["elements"] = list(elements)
     return type(network)(*call.args[1:], **call.kwargs)
 

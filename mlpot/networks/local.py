@@ -1,12 +1,12 @@
 """The local equivariant network of the `fast` preset."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mlpot.core.local import SitePotential
 from mlpot.networks.base import Network, Pairs, Sites, random_weights
 from mlpot.networks.basis import radial_basis
 from mlpot.networks.correlation import Correlation, transform
@@ -15,7 +15,7 @@ from mlpot.networks.correlation import Correlation, transform
 _SPECIES_CHANNELS = 4
 
 
-class LocalNetwork(Network):
+class LocalNetwork(Network, SitePotential):
     """An atom's energy from its own neighbors alone, with correlations of up to five bodies.
 
     Args:
@@ -28,8 +28,7 @@ class LocalNetwork(Network):
         seed: For the initial weights; the global generator is left alone.
     """
 
-    _local_form: Literal["pairs", "sites"] | None = "sites"
-    _local_facts = ("numbers",)
+    cutoff: float
 
     def __init__(
         self,
@@ -60,11 +59,12 @@ class LocalNetwork(Network):
         sums = torch.bmm(self.correlation.lobes(pairs.directions, axis=1), radial.mT).transpose(0, 1)
         return self.correlation(transform(self.correlation.from_lobes, sums), sites.species).scalars
 
-    def _local_energy(self, first: Tensor, *others: Tensor) -> Tensor:
-        components = first[None].unbind(-1)
+    def site_energy(self, vectors: Tensor, number: Tensor, neighbor_numbers: Tensor) -> Tensor:
+        """Less its element's offset, which `element_energies` has."""
+        components = vectors[None].unbind(-1)
         distances = sum((x * x for x in components[1:]), components[0] * components[0]).sqrt()
-        species, neighbor_species = (self.species_of[numbers[None]] for numbers in others)
-        return self._above_offsets(Sites(components, distances, None, species, neighbor_species))
+        species, neighbor_species = (self.species_of[each[None]] for each in (number, neighbor_numbers))
+        return self._above_offsets(Sites(components, distances, None, species, neighbor_species))[0]
 
-    def _energy_offsets(self, numbers: np.ndarray) -> np.ndarray:
+    def element_energies(self, numbers: np.ndarray) -> np.ndarray:
         return self.offsets[self.species_of].numpy()[numbers]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, repeat
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -11,16 +11,18 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from mlpot.compiler.policy import CompileMode
-from mlpot.core.batch import Batch, join_batches, search_batch
-from mlpot.core.derivatives import differentiate
-from mlpot.core.geometry import Structure
+from mlpot.core.batch import Batch
+from mlpot.core.geometry import volume_of
+from mlpot.core.local import is_local
 from mlpot.core.placement import placed_copy
-from mlpot.core.potential import Potential, cutoffs_of, device_of
+from mlpot.core.potential import Potential, device_of, differentiate
+from mlpot.core.results import Results
 from mlpot.errors import CompileError, InputError, MLPotError
 from mlpot.networks.base import Network, featured_term
-from mlpot.serving.calculator import MLPotCalculator
+from mlpot.serving.evaluator import Evaluator
 from mlpot.terms.subset import innermost, with_innermost
 from mlpot.wrapping.own_results import Calculate, OwnResults, calculator_of
+from mlpot.wrapping.structure import WrappedStructure
 
 # In torch, a larger call is no faster for each atom, and takes more memory. Kernels take next to none.
 _ATOMS_PER_TORCH_CALL, _ATOMS_PER_KERNEL_CALL = 500, 4000
@@ -29,20 +31,19 @@ _GAP = 2.0
 # In Å. Laid out beside a wider molecule, the others would be so far away as to lose digits.
 _WIDEST = 1000.0
 
+_NO_STRESS = np.full((1, 6), np.nan)
+
 Item = TypeVar("Item")
+# A frame's results, or the error that it alone causes.
+Found = Results[np.ndarray] | MLPotError
 
 
-class Prediction(NamedTuple):
-    energy: float  # eV
-    forces: np.ndarray  # (atoms, 3) eV/Å, whatever the constraints
-    stress: np.ndarray | None  # (6,) eV/Å³
-    uncertainties: np.ndarray | None = None  # (atoms,) eV/Å
-
-
-def labelled(atoms: Atoms, prediction: Prediction) -> Atoms:
-    """The same `atoms`, now with the prediction as its calculator's results."""
-    energy, forces, stress, _ = prediction
-    atoms.calc = SinglePointCalculator(atoms, energy=energy, free_energy=energy, forces=forces, stress=stress)
+def labelled(atoms: Atoms, results: Results[np.ndarray]) -> Atoms:
+    """The same `atoms`, now with these as its calculator's results."""
+    energy, stress = results.energy, results.stress(atoms.cell.volume)
+    atoms.calc = SinglePointCalculator(
+        atoms, energy=energy, free_energy=energy, forces=results.forces, stress=stress
+    )
     return atoms
 
 
@@ -69,7 +70,7 @@ def as_error(error: Exception) -> MLPotError:
 
 
 class BatchPredictor:
-    """Gives each frame its prediction, or the error that it alone causes.
+    """Gives each frame its results, or the error that it alone causes.
 
     Args:
         wants_stress: Also find the stress, of periodic frames that have one.
@@ -102,56 +103,55 @@ class BatchPredictor:
         # The slow ones last, so that they are spared a frame that another term refuses.
         self._terms, self.is_slow = fast + slow, bool(slow)
 
-    def __call__(self, frames: Sequence[Atoms]) -> Sequence[Prediction | MLPotError]:
+    def __call__(self, frames: Sequence[Atoms]) -> list[Found]:
         found = self._terms[0](frames)
         for term in self._terms[1:]:
-            sound = {index: each for index, each in enumerate(found) if isinstance(each, Prediction)}
+            sound = {index: each for index, each in enumerate(found) if isinstance(each, Results)}
             for (index, first), more in zip(sound.items(), term([frames[k] for k in sound]), strict=True):
-                found[index] = _added(first, more) if isinstance(more, Prediction) else more
+                found[index] = first + more if isinstance(more, Results) else more
         return found
 
 
-def _added(first: Prediction, second: Prediction) -> Prediction:
-    stress = None if first.stress is None or second.stress is None else first.stress + second.stress
-    uncertainties = second.uncertainties if first.uncertainties is None else first.uncertainties
-    return Prediction(first.energy + second.energy, first.forces + second.forces, stress, uncertainties)
-
-
-def _split(values: np.ndarray | None, sizes: list[int]) -> list[Any]:
-    """Each structure's rows. `np.split` takes ten times as long."""
-    if values is None:
-        return [None] * len(sizes)
-    return [values[end - size : end] for end, size in zip(accumulate(sizes), sizes, strict=True)]
+def _split(results: Results[np.ndarray], sizes: list[int], strains: Iterable[np.ndarray]) -> list[Found]:
+    """Into each structure's, with these (1, 6) strain gradients. `np.split` takes ten times as long."""
+    energies, forces, extra = results.energies, results.forces, results.uncertainties
+    rows = (slice(end - size, end) for end, size in zip(accumulate(sizes), sizes, strict=True))
+    return [
+        Results(energies[own], forces[own], strain, uncertainties=None if extra is None else extra[own])
+        for own, strain in zip(rows, strains, strict=False)
+    ]
 
 
 class _TermPredictor:
+    """Puts frames together for one term, in whichever way suits it."""
+
     def __init__(self, term: Potential, compile: CompileMode, wants_stress: bool, estimates: bool) -> None:
         self._estimates = estimates
         self._term, self._compile, self._wants_stress = placed_copy(term), compile, wants_stress
-        has_kernels = term._local_form is not None and compile is not False and device_of(term).type == "cpu"
+        has_kernels = is_local(term) and compile is not False and device_of(term).type == "cpu"
         # A user's torch model may sum over a whole structure without saying so, so its `reach` is no proof.
-        is_local = term._local_form is not None or isinstance(term, Network)
-        self._spreads = is_local and term.reach < np.inf and not term._reads_details
+        is_confined = is_local(term) or isinstance(term, Network)
+        self._spreads = is_confined and not any(part.reads_details for part in term.potentials())
         # A function of a whole structure is called once for each anyway, and only then can it be compiled.
-        is_whole = (term._wraps_function and term.cutoff is None) or isinstance(innermost(term), OwnResults)
+        is_whole = isinstance(term, WrappedStructure) or isinstance(innermost(term), OwnResults)
         self._joins = not has_kernels and not is_whole
         self._most_atoms = _ATOMS_PER_KERNEL_CALL if has_kernels else _ATOMS_PER_TORCH_CALL
-        self._calculators: dict[tuple[int, bool], MLPotCalculator] = {}
+        self._evaluators: dict[tuple[int, bool], Evaluator] = {}
 
-    def __call__(self, frames: Sequence[Atoms]) -> list[Prediction | MLPotError]:
+    def __call__(self, frames: Sequence[Atoms]) -> list[Found]:
         # Frames that can share a call: are they molecules to be spread out, and do they have charges?
         kinds: dict[tuple[bool, bool], list[int]] = {}
         for index, atoms in enumerate(frames):
             kind = self._spreads and True not in atoms.pbc.tolist(), "initial_charges" in atoms.arrays
             kinds.setdefault(kind, []).append(index)
-        found: dict[int, Prediction | MLPotError] = {}
+        found: dict[int, Found] = {}
         for (spread, _), indices in kinds.items():
             groups = in_groups((frames[index] for index in indices), self._most_atoms, len)
             predictions = [each for group in groups for each in self._predict(group, spread)]
             found.update(zip(indices, predictions, strict=True))
         return [found[index] for index in range(len(frames))]
 
-    def _predict(self, group: list[Atoms], spread: bool) -> Sequence[Prediction | MLPotError]:
+    def _predict(self, group: list[Atoms], spread: bool) -> list[Found]:
         if len(group) == 1 or spread or self._joins:
             try:
                 if len(group) == 1:
@@ -166,24 +166,25 @@ class _TermPredictor:
                     return [as_error(error)]
         return [self._predict([atoms], spread)[0] for atoms in group]
 
-    def _results(self, atoms: Atoms, wants_stress: bool) -> dict:
+    def _alone(self, atoms: Atoms) -> Results[np.ndarray]:
         # Kernels have a lone element built in, and would be made again whenever the next frame had another.
         numbers = atoms.numbers
-        only = int(numbers[0]) if self._term._local_form and (numbers == numbers[:1]).all() else 0
+        only = int(numbers[0]) if is_local(self._term) and (numbers == numbers[:1]).all() else 0
         key = only, "initial_charges" in atoms.arrays
-        if key not in self._calculators:
-            self._calculators[key] = MLPotCalculator(self._term, compile=self._compile)
-        calculator = self._calculators[key]
-        calculator.calculate(atoms, ["stress"] * wants_stress + ["uncertainties"] * self._estimates)
-        return calculator.results
+        if key not in self._evaluators:
+            self._evaluators[key] = Evaluator([placed_copy(self._term)], self._compile)
+            if self._estimates:
+                self._evaluators[key].start_estimating()
+        evaluator = self._evaluators[key]
+        results = evaluator(atoms, self._wants_stress and bool(atoms.pbc.any()))
+        return results if self._has_stress(evaluator.members[0], atoms) else results.without_stress()
 
-    def _alone(self, atoms: Atoms) -> Prediction:
-        wants_stress = self._wants_stress and bool(atoms.pbc.any())
-        results = self._results(atoms, wants_stress)
-        stress = results.get("stress") if wants_stress else None
-        return Prediction(results["energy"], results["forces"], stress, results.get("uncertainties"))
+    def _has_stress(self, term: Potential, atoms: Atoms) -> bool:
+        return bool(
+            self._wants_stress and term.has_stress and atoms.pbc.any() and volume_of(atoms.cell.array)
+        )
 
-    def _spread_out(self, molecules: list[Atoms]) -> list[Prediction]:
+    def _spread_out(self, molecules: list[Atoms]) -> list[Found]:
         """As one structure, on a grid so wide that they are not neighbors. That suits compiled code too."""
         parts = [atoms.arrays for atoms in molecules]
         sizes = [len(part["numbers"]) for part in parts]
@@ -203,35 +204,22 @@ class _TermPredictor:
             for name in ("numbers", "initial_charges")
             if name in parts[0]
         } | {"positions": positions + np.repeat(spacing * sites, sizes, axis=0)}
-        results = self._results(whole, False)
-        energies = np.add.reduceat(results["energies"], starts).tolist()
-        forces, uncertainties = (_split(results.get(name), sizes) for name in ("forces", "uncertainties"))
-        return list(map(Prediction, energies, forces, repeat(None), uncertainties))
+        return _split(self._alone(whole), sizes, repeat(_NO_STRESS))
 
-    def _joined(self, frames: list[Atoms]) -> list[Prediction]:
+    def _joined(self, frames: list[Atoms]) -> list[Found]:
         """As one batch, eagerly."""
-        term, structures = self._term, [Structure.from_atoms(atoms) for atoms in frames]
-        batch = join_batches([search_batch(structure, cutoffs_of(term)) for structure in structures])
-        batch = replace(batch, _wants_stress=self._wants_stress).to(device_of(term))
-        with torch.no_grad():
-            (found,) = differentiate([term], batch)
-        energies = batch.sum_per_structure(found.energies).cpu().numpy()
-        forces, strains = found.forces.cpu().numpy(), found.strain_gradients.cpu().numpy()
-        if not np.isfinite(energies.sum() + forces.sum()):
-            raise InputError(f"{term._label} gives a NaN or infinite energy or force")
-        sizes, stresses = list(map(len, frames)), map(self._stress, structures, strains)
-        uncertainties = _split(self._uncertainties(batch), sizes)
-        return list(map(Prediction, energies.tolist(), _split(forces, sizes), stresses, uncertainties))
-
-    def _uncertainties(self, batch: Batch) -> np.ndarray | None:
         term = self._term
-        if not (self._estimates and isinstance(term, Network) and (calibration := term.calibration())):
-            return None
-        return calibration.uncertainties(
-            term.descriptors(batch), term.species_in(batch.numbers.cpu().numpy())
+        batch = Batch.from_atoms(frames, term.cutoff)
+        batch = replace(batch, wants_stress=self._wants_stress).to(device_of(term))
+        with torch.no_grad():
+            results = differentiate([term], batch).map(lambda values: values.cpu().numpy())
+        if not results.is_finite:
+            raise InputError(f"{term.name} gives a NaN or infinite energy or force")
+        if self._estimates and isinstance(term, Network) and (calibration := term.calibration()):
+            species = term.species_in(batch.numbers.cpu().numpy())
+            results.uncertainties = calibration.uncertainties(term.descriptors(batch), species)
+        strains = (
+            strain[None] if self._has_stress(term, atoms) else _NO_STRESS
+            for atoms, strain in zip(frames, results.strain_gradients, strict=True)
         )
-
-    def _stress(self, structure: Structure, strain_gradient: np.ndarray) -> np.ndarray | None:
-        if not (self._wants_stress and self._term.has_stress and structure.pbc.any() and structure.volume):
-            return None
-        return strain_gradient / structure.volume if np.isfinite(strain_gradient).all() else None
+        return _split(results, list(map(len, frames)), strains)

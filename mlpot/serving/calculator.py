@@ -1,8 +1,8 @@
 """Any potential as an ASE calculator."""
 
+import copy
 import math
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from operator import iadd, itruediv
 from typing import Any
@@ -13,26 +13,22 @@ from ase import Atoms
 from ase.calculators.calculator import BaseCalculator, PropertyNotImplementedError, all_changes
 from ase.outputs import Properties, all_outputs
 
-from mlpot.compiler.policy import CompileMode, require_compile_mode
-from mlpot.core.neighbors import NeighborCache
+from mlpot.compiler.policy import CompileMode
+from mlpot.core.geometry import volume_of
 from mlpot.core.placement import placed_copy
-from mlpot.core.potential import Potential, cutoffs_of, device_of
-from mlpot.core.snapshot import Results, Snapshot, State, added, state_of
-from mlpot.core.store import load
+from mlpot.core.potential import Potential
+from mlpot.core.results import Results
+from mlpot.core.snapshot import State, state_of
+from mlpot.core.store import Model, potential_from
 from mlpot.errors import InputError
 from mlpot.hessians.hessians import hessian
-from mlpot.networks.base import featured_term
 from mlpot.serving.atom_stress import atom_stresses
-from mlpot.serving.estimators import Committee, NetworkRunner
-from mlpot.serving.runner import TermRunner
+from mlpot.serving.evaluator import Evaluator
 from mlpot.terms.coulomb import charges_and_dipole, only_coulomb
-
-Model = Potential | str | os.PathLike[str]
 
 _PROPERTIES = frozenset(["energy", "free_energy", "forces", "energies", "stress"])
 # These are computed only for those who ask.
 _ON_REQUEST = frozenset(["stresses", "charges", "dipole", "hessian", "uncertainties", "descriptors"])
-_EAGER_SKIN = 0.5
 
 
 class MLPotCalculator(BaseCalculator):
@@ -67,26 +63,24 @@ class MLPotCalculator(BaseCalculator):
         trust_code: bool = False,
     ) -> None:
         super().__init__()
-        require_compile_mode(compile)
         if skin is not None and not 0 <= skin < math.inf:
             raise InputError(f"skin must be zero or a positive number of Å, not {skin!r}")
-        models = potential if isinstance(potential, list | tuple) else [potential]
+        models: Any = potential if isinstance(potential, list | tuple) else [potential]
         if not models:
             raise InputError("a committee needs at least one model")
-        # One potential, or those of a committee. Every property is their mean, or tells of its spread.
-        self._members = [placed_copy(_loaded(model, trust_code), device, dtype) for model in models]
-        if len({device_of(member) for member in self._members}) > 1:
-            raise InputError("the committee's models are on different devices: choose one with `device`")
-        self._mode, self._skin = compile, skin
-        # Once one has been asked for, it is found at every step, even where it costs extra.
-        self._wants_stress = self._wants_uncertainties = False
-        self._start()
+        members = [placed_copy(potential_from(model, trust_code), device, dtype) for model in models]
+        self.evaluator = Evaluator(members, compile, skin)
+        self._terms = [term for member in members for term in member.terms]
+        # Once it has been asked for, it is found at every step, even where it costs extra.
+        self._wants_stress = False
+        self._volume: tuple[Any, float] = None, 0.0
+        self.reset()
 
     @property
     def implemented_properties(self) -> list[str]:
         has_energies = all(term.has_atom_energies for term in self._terms)
         has_stress = all(term.has_stress for term in self._terms)
-        has_charges = all(only_coulomb(member) is not None for member in self._members)
+        has_charges = all(only_coulomb(member) is not None for member in self.evaluator.members)
         optional = {
             "energies": has_energies,
             "stress": has_stress,
@@ -94,75 +88,42 @@ class MLPotCalculator(BaseCalculator):
             "charges": has_charges,
             "dipole": has_charges,
             "hessian": True,
-            "uncertainties": self._estimator is not None,
-            "descriptors": bool(self._networks),
+            "uncertainties": self.evaluator.can_estimate,
+            "descriptors": bool(self.evaluator.networks),
         }
         return ["energy", "free_energy", "forces", *(name for name, has in optional.items() if has)]
-
-    @property
-    def _potential(self) -> Potential:
-        """For code that knows nothing of committees, and must not take one member for all."""
-        if len(self._members) > 1:
-            raise InputError("this needs one model, not a committee")
-        return self._members[0]
-
-    def _start(self) -> None:
-        self._device = device_of(self._members[0])
-        self._terms = [term for member in self._members for term in member.terms]
-        self._reads_details = any(term._reads_details for term in self._terms)
-        self._watches = [term._is_outdated for term in self._terms]
-        reported: set[str] = set()
-        members = [_runners_for(member, self._mode, self._skin, reported) for member in self._members]
-        self._runners = [runner for member in members for runner in member]
-        self._networks = [runner for runner in self._runners if isinstance(runner, NetworkRunner)]
-        self._estimator: Committee | NetworkRunner | None
-        self._summands: Sequence[Callable[[Snapshot], Results]]
-        if len(members) > 1:
-            self._estimator = Committee(members)
-            self._summands = [self._estimator]
-        else:
-            self._estimator = next((runner for runner in self._networks if runner.calibration), None)
-            self._summands = self._runners
-        if self._estimator and self._wants_uncertainties:
-            self._estimator.start_estimating()
-        self._uncertainties: np.ndarray | None = None
-        skin = _EAGER_SKIN if self._skin is None else self._skin
-        cutoffs = sorted({cutoff for member in self._members for cutoff in cutoffs_of(member)})
-        self._caches = [NeighborCache(cutoff, skin, self._device) for cutoff in cutoffs]
-        self._volume: tuple[Any, float] = None, 0.0
-        self.reset()
 
     def reset(self) -> None:
         """Forget the last results."""
         self._state: State | None = None
         self.atoms: Atoms | None = None
-        self._found: Results | None = None
+        self._found: Results[np.ndarray] | None = None
         self._results: dict[str, Any] | None = None
 
     @property
     def results(self) -> dict[str, Any]:
         """Filled when first read, since an integrator needs only the forces."""
         if self._results is None:
-            self._results = {} if self._found is None else self._named(*self._found)
+            self._results = {} if self._found is None else self._named(self._found)
         return self._results
 
     @results.setter
     def results(self, results: dict[str, Any]) -> None:
         self._state, self._found, self._results = None, None, results
 
-    def _named(
-        self, energy: float, energies: np.ndarray, forces: np.ndarray, strain_gradient: np.ndarray
-    ) -> dict[str, Any]:
-        results = {"energy": energy, "free_energy": energy, "forces": forces}
-        has_energies, has_stress = True, self._volume[1] and not math.isnan(strain_gradient[0])
+    def _named(self, found: Results[np.ndarray]) -> dict[str, Any]:
+        results: dict[str, Any] = dict.fromkeys(("energy", "free_energy"), found.energy) | {
+            "forces": found.forces
+        }
+        has_energies = has_stress = True
         for term in self._terms:
             has_energies, has_stress = has_energies and term.has_atom_energies, has_stress and term.has_stress
         if has_energies:
-            results["energies"] = energies
-        if has_stress:
-            results["stress"] = strain_gradient / self._volume[1]
-        if self._uncertainties is not None:
-            results["uncertainties"] = self._uncertainties
+            results["energies"] = found.energies
+        if has_stress and (stress := found.stress(self._volume[1])) is not None:
+            results["stress"] = stress
+        if found.uncertainties is not None:
+            results["uncertainties"] = found.uncertainties
         return results
 
     def export_properties(self) -> Properties:
@@ -170,27 +131,26 @@ class MLPotCalculator(BaseCalculator):
         return Properties({name: value for name, value in self.results.items() if name in all_outputs})
 
     def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
-        is_same = state_of(atoms, self._reads_details, self._state) is self._state
+        is_same = state_of(atoms, self.evaluator.reads_details, self._state) is self._state
         return [] if is_same and not self._is_outdated() else list(all_changes)
 
     def _is_outdated(self) -> bool:
         """Whether there are no results, or a parameter of the user's code has changed, which drops them."""
-        for is_outdated in self._watches:
-            if is_outdated():
-                self._state = self._found = self._results = None
+        if self.evaluator.refresh():
+            self._state = self._found = self._results = None
         return self._state is None
 
     def get_forces(self, atoms: Atoms | None = None) -> np.ndarray:
         # Spelled out, since an integrator asks three times in each step.
-        state = self._state if atoms is None else state_of(atoms, self._reads_details, self._state)
+        state = self._state if atoms is None else state_of(atoms, self.evaluator.reads_details, self._state)
         if state is not self._state or self._is_outdated():
             self._calculate(atoms, None if atoms is None else state, False)
-        return self._found[2].copy()  # type: ignore[index]
+        return self._found.forces.copy()  # type: ignore[union-attr]
 
     def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
         if name not in _PROPERTIES:
             return self._on_request(name, atoms, allow_calculation)
-        state = self._state if atoms is None else state_of(atoms, self._reads_details, self._state)
+        state = self._state if atoms is None else state_of(atoms, self.evaluator.reads_details, self._state)
         left_out = name == "stress" and not self._wants_stress and name not in self.results
         if state is not self._state or self._is_outdated() or left_out:
             if not allow_calculation:
@@ -237,15 +197,14 @@ class MLPotCalculator(BaseCalculator):
             raise PropertyNotImplementedError(self._why_missing(name))
         assert self._state is not None and atoms is not None
         if name == "descriptors":
-            snapshot = Snapshot(atoms, self._state, self._caches, False)
-            self.results[name] = np.hstack([network.descriptors(snapshot) for network in self._networks])
+            self.results[name] = self.evaluator.descriptors(atoms, self._state)
         elif name != "uncertainties":
-            total = reduce(iadd, (self._of_member(name, member, atoms) for member in self._members))
-            self.results[name] = itruediv(total, len(self._members))
+            total = reduce(iadd, (self._of_member(name, member, atoms) for member in self.evaluator.members))
+            self.results[name] = itruediv(total, len(self.evaluator.members))
 
     def _of_member(self, name: str, member: Potential, atoms: Atoms) -> np.ndarray:
         if name == "hessian":
-            return hessian(member, atoms, compile=self._mode)
+            return hessian(member, atoms, compile=self.evaluator.mode)
         if name == "stresses":
             return atom_stresses(member, atoms)
         term = only_coulomb(member)
@@ -253,11 +212,10 @@ class MLPotCalculator(BaseCalculator):
         return charges_and_dipole(term, atoms)[name]
 
     def _want_uncertainties(self) -> None:
-        if self._estimator is None:
+        if not self.evaluator.can_estimate:
             raise PropertyNotImplementedError(self._why_missing("uncertainties"))
-        if not self._wants_uncertainties:
-            self._estimator.start_estimating()
-            self._wants_uncertainties = True
+        if not self.evaluator.is_estimating:
+            self.evaluator.start_estimating()
             self._state = self._found = self._results = None
 
     def calculate(
@@ -276,21 +234,16 @@ class MLPotCalculator(BaseCalculator):
             raise InputError("the calculator has no structure yet: pass an Atoms")
         self._wants_stress |= wants_stress
         self._state = self._found = self._results = None
-        state = state or state_of(atoms, self._reads_details, None)
-        snapshot = Snapshot(atoms, state, self._caches, self._wants_stress)
-        found = None
-        for runner in self._summands:
-            found = runner(snapshot) if found is None else added(found, runner(snapshot))
-        if self._wants_uncertainties:
-            self._uncertainties = self._estimator.uncertainties(snapshot)  # type: ignore[union-attr]
+        state = state or state_of(atoms, self.evaluator.reads_details, None)
+        found = self.evaluator(atoms, self._wants_stress, state)
         if self._volume[0] != state.cell:
-            self._volume = state.cell, snapshot.structure.volume
+            self._volume = state.cell, volume_of(atoms.cell.array)
         self._found, self._state, self.atoms = found, state, atoms
 
     def _why_missing(self, name: str) -> str:
         if name == "descriptors":
             return "descriptors are a network's features: this potential has none, or its last is on a subset"
-        if name == "uncertainties" and self._networks:
+        if name == "uncertainties" and self.evaluator.networks:
             return (
                 "this network's uncertainty is not calibrated, or its weights have changed since. "
                 "`mlpot fit` calibrates what it trains, and mlpot.uncertainty.calibrate(potential, data) any "
@@ -302,37 +255,12 @@ class MLPotCalculator(BaseCalculator):
             return "charges and the dipole need exactly one mlpot.terms.Coulomb, which must cover all atoms"
         for term in self._terms:
             if name == "stress" and not term.has_stress:
-                return f"{term._label} has no stress, because it does not take the cell, or cannot strain it"
+                return f"{term.name} has no stress, because it does not take the cell, or cannot strain it"
             if name in ("energies", "stresses") and not term.has_atom_energies:
-                return f"{term._label} gives the energy of a whole structure, not of each atom"
+                return f"{term.name} gives the energy of a whole structure, not of each atom"
         return "stress needs a cell with a volume, and a finite derivative by it"
 
     def __getstate__(self) -> dict[str, Any]:
-        # Built kernels cannot be pickled, and a copy must share no results with its original.
-        runners = "_runners", "_networks", "_estimator", "_summands", "_caches", "_watches"
-        rebuilt = (*runners, "_state", "atoms", "_found", "_results", "_uncertainties")
-        return {name: value for name, value in vars(self).items() if name not in rebuilt}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._start()
-
-
-def _loaded(model: object, trust_code: bool) -> Potential:
-    if isinstance(model, str | os.PathLike):
-        return load(model, trust_code=trust_code)
-    if not isinstance(model, Potential):
-        raise InputError(
-            f"expected a Potential or a model's path, not a {type(model).__name__}. "
-            "A NumPy function becomes a Potential through mlpot.wrap or mlpot.wrap_pair."
-        )
-    return model
-
-
-def _runners_for(
-    potential: Potential, mode: CompileMode, skin: float | None, reported: set[str]
-) -> list[TermRunner]:
-    runners = [TermRunner(term, mode, skin, reported) for term in potential.terms]
-    if (network := featured_term(potential)) is not None:
-        runners[potential.terms.index(network)] = NetworkRunner(network, mode, skin, reported)
-    return runners
+        # A copy must share no results with its original, nor the kernels that hold them.
+        forgotten = dict.fromkeys(("_state", "atoms", "_found", "_results"))
+        return vars(self) | forgotten | {"evaluator": copy.copy(self.evaluator)}

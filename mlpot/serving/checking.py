@@ -13,20 +13,20 @@ import numpy as np
 from ase import Atoms
 from scipy.spatial.transform import Rotation
 
-from mlpot.core.derivatives import VOIGT_COLUMNS, VOIGT_ROWS
+from mlpot.core.derivatives import UNIT_STRAINS
 from mlpot.core.geometry import Structure
 from mlpot.core.placement import placed_copy
 from mlpot.core.potential import Potential
+from mlpot.core.results import Results
+from mlpot.core.verifier import BACKENDS
 from mlpot.errors import CompileError, MLPotError, WrapError
 from mlpot.func.comparison import random_direction
 from mlpot.func.differences import noise_and_step, refined_slope
-from mlpot.serving.calculator import MLPotCalculator
-from mlpot.wrapping.routes import RoutedFunction
+from mlpot.serving.evaluator import Evaluator
+from mlpot.wrapping.base import WrappedFunction
 from mlpot.wrapping.structure import WrappedStructure
 from mlpot.wrapping.wrap import wrap
 
-# From the best to the worst.
-_ROUTES = ("compiled", "eager", "own-forces", "finite-difference", "refused")
 # On forces and stress, relative to the largest. Opaque code often has fewer digits than float64.
 _TOLERANCES = {"compiled": 1e-6, "eager": 1e-6, "own-forces": 1e-3, "finite-difference": 1e-3}
 _ATOMS_TO_MOVE = 6
@@ -97,7 +97,7 @@ def check(potential: Potential | Any, atoms: Atoms, *, compile: bool = True) -> 
     terms = tuple(_check_term(term, atoms, compile) for term in potential.terms)
     if len(terms) == 1:
         return replace(terms[0], terms=terms)
-    worst = max(terms, key=lambda term: (not term.ok, _ROUTES.index(term.route)))
+    worst = max(terms, key=lambda term: (not term.ok, BACKENDS.index(term.route)))
 
     def total(name: str) -> float | None:
         values = [getattr(term, name) for term in terms if getattr(term, name) is not None]
@@ -106,7 +106,7 @@ def check(potential: Potential | Any, atoms: Atoms, *, compile: bool = True) -> 
     return Report(
         " + ".join(term.name for term in terms),
         all(term.ok for term in terms),
-        max((term.route for term in terms), key=_ROUTES.index),
+        max((term.route for term in terms), key=BACKENDS.index),
         f"{worst.name}: {worst.reason}",
         notes=tuple(f"{term.name}: {note}" for term in terms for note in term.notes),
         terms=terms,
@@ -120,7 +120,7 @@ def _check_term(term: Potential, atoms: Atoms, compile: bool) -> Report:
         try:
             report = _Examination(term, atoms, compile).report()
         except WrapError as error:
-            return Report(term._label, False, "refused", str(error))
+            return Report(term.name, False, "refused", str(error))
     messages = dict.fromkeys(str(warning.message) for warning in caught if warning.category is UserWarning)
     kept = [text.removesuffix(". mlpot.check says why") for text in messages if "in eager mode" not in text]
     return replace(report, notes=(*report.notes, *kept))
@@ -132,36 +132,38 @@ class _Examination:
         # In a perfect lattice most forces are zero, and many kinks are exactly underfoot.
         noise = np.random.default_rng(2).normal(0, 0.01, self._given.positions.shape)
         self._shaken = replace(self._given, positions=self._given.positions + noise)
-        self._obstacle = None if compile else "compiling was not asked for"
+        self._obstacle: str | None = None
         try:
-            self._calculator = MLPotCalculator(term, dtype="float64", compile=compile)
-            self._results(self._given)
+            self._start(term, compile)
         except CompileError as error:
-            self._calculator, self._obstacle = (
-                MLPotCalculator(term, dtype="float64", compile=False),
-                str(error),
-            )
-            self._results(self._given)
-        self._term = self._calculator._potential
-        eager = MLPotCalculator(placed_copy(self._term), compile=False)
+            self._start(term, False)
+            self._obstacle = str(error)
+        eager = Evaluator([placed_copy(self._term)], False)
         self._energy: Energy = (
-            self._term._real_energy
-            if isinstance(self._term, RoutedFunction)
-            else lambda structure: eager.get_potential_energy(_atoms(structure))
+            self._term.real_energy
+            if isinstance(self._term, WrappedFunction)
+            else lambda structure: eager(_atoms(structure), wants_stress=False).energy
         )
 
-    def _results(self, structure: Structure, *more: str) -> dict[str, Any]:
-        self._calculator.calculate(_atoms(structure), more)
-        return self._calculator.results
+    def _start(self, term: Potential, compile: bool) -> None:
+        self._term = placed_copy(term, dtype="float64")
+        self._evaluator = Evaluator([self._term], compile)
+        self._evaluator(_atoms(self._given), wants_stress=False)
+
+    def _possible(self, strain: np.ndarray) -> np.ndarray:
+        """The part of a (3, 3) strain that all wrapped code can be told of."""
+        for part in self._term.potentials():
+            strain = part.possible_strain(strain) if isinstance(part, WrappedStructure) else strain
+        return strain
 
     def report(self) -> Report:
         seconds = self._seconds_per_call()
-        results = self._results(self._shaken, *["stress"] * (self._shaken.volume > 0))
-        route, reason = self._route()
-        reason = self._term._explain_route(route, reason)
+        results = self._evaluator(_atoms(self._shaken), wants_stress=self._shaken.volume > 0)
+        ((route, reason),) = self._evaluator.routes()
+        reason = self._obstacle if self._obstacle and route == "eager" else reason
         energy, faults = self._energy(self._shaken), []
-        if abs(results["energy"] - energy) > 1e-9 * abs(energy) + 1e-8:
-            faults.append(f"its energy is off by {results['energy'] - energy:.3g} eV")
+        if abs(results.energy - energy) > 1e-9 * abs(energy) + 1e-8:
+            faults.append(f"its energy is off by {results.energy - energy:.3g} eV")
         noise = noise_and_step(partial(self._moved, random_direction(self._shaken.positions.shape) / 3))[0]
         errors: dict[str, float | None] = {"stress": None}
         for name, found, expected, scale in self._derivatives(results, noise):
@@ -174,7 +176,7 @@ class _Examination:
             notes.append(f"the energy jumps at the cutoff of {self._term.cutoff:g} Å, so MD will drift")
         reason = "; ".join([*faults, reason])
         return Report(
-            self._term._label,
+            self._term.name,
             not faults,
             route,
             reason,
@@ -185,19 +187,12 @@ class _Examination:
             tuple(notes),
         )
 
-    def _route(self) -> tuple[str, str]:
-        if isinstance(self._term, RoutedFunction) and self._term._opaque_reason is not None:
-            return self._term._opaque_route, self._term._opaque_reason
-        (runner,) = self._calculator._runners
-        if runner.compilations and runner.obstacle is None:
-            return "compiled", "it traces to one graph"
-        return "eager", self._obstacle or runner.obstacle or "a single atom is never compiled"
-
     def _seconds_per_call(self) -> float:
         times: list[float] = []
+        atoms = _atoms(self._given)
         while len(times) < 20 and sum(times) < 0.3:
             start = time.perf_counter()
-            self._results(self._given)
+            self._evaluator(atoms, wants_stress=False)
             times.append(time.perf_counter() - start)
         return float(np.median(times))
 
@@ -215,7 +210,7 @@ class _Examination:
         )
 
     def _derivatives(
-        self, results: dict[str, Any], noise: float
+        self, results: Results[np.ndarray], noise: float
     ) -> list[tuple[str, np.ndarray, np.ndarray, float]]:
         """Each quantity's name, its values, their differences at two steps, and the divisor to its unit."""
         shape = self._shaken.positions.shape
@@ -234,17 +229,10 @@ class _Examination:
             )
 
         slopes = differences(self._moved, directions)
-        pairs = [
-            ("forces", np.array([np.sum(results["forces"] * each) for each in directions]), -slopes, 1.0)
-        ]
-        if "stress" in results:
-            strains = np.zeros((6, 3, 3))
-            strains[range(6), VOIGT_ROWS, VOIGT_COLUMNS] = 1
-            strains = (strains + strains.mT) / 2
-            if isinstance(self._term, WrappedStructure):
-                strains = np.array([self._term._binding(self._shaken).possible(strain) for strain in strains])
-            slopes = differences(self._strained, strains)
-            pairs.append(("stress", results["stress"] * self._shaken.volume, slopes, self._shaken.volume))
+        pairs = [("forces", np.array([np.sum(results.forces * each) for each in directions]), -slopes, 1.0)]
+        if self._term.has_stress and results.stress(self._shaken.volume) is not None:
+            slopes = differences(self._strained, list(map(self._possible, UNIT_STRAINS)))
+            pairs.append(("stress", results.strain_gradients[0], slopes, self._shaken.volume))
         return pairs
 
     def _broken_symmetries(self, energy: float, noise: float) -> list[str]:
@@ -257,9 +245,7 @@ class _Examination:
             "rotation": replace(start, positions=start.positions @ turn, cell=start.cell @ turn),
             "permutation": Structure.from_atoms(_atoms(start)[order]),
         }
-        if isinstance(self._term, WrappedStructure) and self._term._binding(start).uses(
-            "box_lengths", "box_edge"
-        ):
+        if (self._possible(turn) != turn).any():
             del changed["rotation"]
         notes = []
         for name, structure in changed.items():
@@ -281,7 +267,7 @@ class _Examination:
             try:
                 inside, outside = (self._energy(Structure.from_atoms(dimer)) for dimer in dimers)
             except WrapError:
-                if isinstance(self._term, RoutedFunction):
+                if isinstance(self._term, WrappedFunction):
                     raise
                 # Some graph layers refuse an atom that has no neighbors.
                 return None

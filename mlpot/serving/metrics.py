@@ -77,7 +77,7 @@ def compare_samples(
         (energy, forces, stress), uncertainties = _predicted(potential, join_samples(chunk), calibration)
         end = 0
         for index, sample in enumerate(chunk):
-            structure, (place,) = sample.batch._structures[0], sample.places
+            structure, (place,) = sample.batch.structures[0], sample.places
             atoms = slice(end, end := end + len(structure.numbers))
             predictions = Values(energy[index : index + 1], forces[atoms], stress[index : index + 1])
             # Further on, NaN means "no label", so a NaN prediction would vanish from the errors.

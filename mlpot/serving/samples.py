@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from mlpot.core.batch import Batch, join_batches, search_batch
-from mlpot.core.derivatives import Derivatives, add_up, differentiate
-from mlpot.core.potential import Potential, cutoffs_of, device_of
+from mlpot.core.potential import Potential, cutoffs_of, device_of, differentiate
+from mlpot.core.results import Results, concatenated
+from mlpot.core.verifier import Verifiers
 from mlpot.data.labelled import Frame, Frames
 from mlpot.errors import InputError
 
@@ -26,7 +27,7 @@ class Values(NamedTuple):
     stress: Tensor  # (structures, 6) eV/Å³
 
 
-Known = Mapping[Potential, Derivatives]
+Known = Mapping[Potential, Results[Tensor]]
 
 
 class Sample:
@@ -51,14 +52,12 @@ class Sample:
     @property
     def width(self) -> int:
         """The slots in each row of its widest neighbor table, or 1 if it has none."""
-        return max((table.indices.shape[1] for table in self.batch._tables.values()), default=1)
+        return max((table.indices.shape[1] for table in self.batch.tables.values()), default=1)
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Sample":
         if torch.device(device) == self.weights.device:
             return self
-        known = {
-            term: Derivatives(*(part.to(device) for part in parts)) for term, parts in self.known.items()
-        }
+        known = {term: results.map(lambda part: part.to(device)) for term, results in self.known.items()}
         labels = Values(*(label.to(device) for label in self.labels))
         return Sample(self.batch.to(device), labels, known, self.weights.to(device), self.places)
 
@@ -87,10 +86,9 @@ def admitted(sample: Sample, potential: Potential) -> Sample:
     known = {}
     with naming(sample.places), torch.no_grad():
         for term in potential.terms:
-            term._admit(sample.batch)
+            Verifiers(term).check(sample.batch)
         for term in fixed_terms(potential):
-            (found,) = differentiate([term], sample.batch.to(device_of(term)))
-            known[term] = Derivatives(*(part.cpu() for part in found))
+            known[term] = differentiate([term], sample.batch.to(device_of(term))).map(Tensor.cpu)
     return Sample(sample.batch, sample.labels, known, sample.weights, sample.places)
 
 
@@ -149,10 +147,7 @@ def join_values(values: Sequence[Values]) -> Values:
 def join_samples(samples: Sequence[Sample]) -> Sample:
     if len(samples) == 1:
         return samples[0]
-    known = {
-        term: Derivatives(*map(torch.cat, zip(*(sample.known[term] for sample in samples), strict=True)))
-        for term in samples[0].known
-    }
+    known = {term: concatenated([sample.known[term] for sample in samples]) for term in samples[0].known}
     joined = Sample(
         join_batches([sample.batch for sample in samples]),
         join_values([sample.labels for sample in samples]),
@@ -179,21 +174,15 @@ def split_sample(sample: Sample, count: int) -> list[Sample]:
     )
 
 
-def sum_derivatives(terms: Sequence[Potential], batch: Batch, known: Known) -> Derivatives:
-    """The terms in `known` are not evaluated again."""
-    fresh = differentiate([term for term in terms if term not in known], batch)
-    return add_up([*fresh, *(known[term] for term in terms if term in known)])
-
-
 def predict(potential: Potential, batch: Batch, known: Known | None = None) -> Values:
     """What `potential` gives, in the form of the labels."""
-    return as_values(sum_derivatives(potential.terms, batch, known or {}), batch, potential.has_stress)
+    return as_values(differentiate(potential.terms, batch, known), batch, potential.has_stress)
 
 
-def as_values(found: Derivatives, batch: Batch, has_stress: bool) -> Values:
+def as_values(found: Results[Tensor], batch: Batch, has_stress: bool) -> Values:
     energies, forces, strain_gradients = found
-    sizes = energies.new_tensor([len(structure.numbers) for structure in batch._structures])
-    volumes = energies.new_tensor([structure.volume * has_stress for structure in batch._structures])[:, None]
+    sizes = energies.new_tensor([len(structure.numbers) for structure in batch.structures])
+    volumes = energies.new_tensor([structure.volume * has_stress for structure in batch.structures])[:, None]
     stress = strain_gradients / torch.where(volumes > 0, volumes, 1)
     return Values(
         batch.sum_per_structure(energies) / sizes, forces, torch.where(volumes > 0, stress, torch.nan)

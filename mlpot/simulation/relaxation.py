@@ -11,8 +11,9 @@ from ase.filters import Filter, FrechetCellFilter
 from ase.optimize import LBFGS
 from ase.stress import full_3x3_to_voigt_6_stress, voigt_6_to_full_3x3_stress
 
+from mlpot.core.results import Results
 from mlpot.errors import InputError, MLPotError
-from mlpot.serving.batching import BatchPredictor, Prediction, as_error, labelled
+from mlpot.serving.batching import BatchPredictor, Found, as_error, labelled
 from mlpot.simulation.bfgs import InverseBFGS, longest_row
 from mlpot.simulation.model_hessian import model_hessian
 
@@ -56,14 +57,14 @@ class Relaxation:
         self._optimizer: Any = None
         self.status, self.error = "interrupted", ""
         # The last geometry whose forces are known: steps, largest force, positions, cell and prediction.
-        self._reached: tuple[int, float, np.ndarray, np.ndarray, Prediction] | None = None
+        self._reached: tuple[int, float, np.ndarray, np.ndarray, Results[np.ndarray]] | None = None
 
     @property
     def largest_force(self) -> float:
         """In eV/Å, within the constraints, and with the cell's forces as ASE's filter scales them."""
         return math.nan if self._reached is None else self._reached[1]
 
-    def advance(self, found: Prediction | MLPotError) -> bool:
+    def advance(self, found: Found) -> bool:
         """Take a step, given what was found for `atoms`. False once there is no step left to take."""
         try:
             if isinstance(found, MLPotError):
@@ -74,10 +75,10 @@ class Relaxation:
             self.status, self.error = "failed", str(as_error(error))
             return False
 
-    def _advance(self, found: Prediction) -> bool:
+    def _advance(self, found: Results[np.ndarray]) -> bool:
         self._found.forces = found.forces
         if self._moves_cell:
-            self._found.stress = self._excess_stress(found.stress)
+            self._found.stress = self._excess_stress(found.stress(self.atoms.cell.volume))
         if self._reached is None:
             self._prepare()
         steps = 0 if self._reached is None else self._reached[0] + 1

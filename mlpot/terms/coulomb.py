@@ -47,7 +47,7 @@ class Coulomb(LongRangeTerm):
         accuracy: Of forces in a periodic cell, as a share of that between two unit charges 1 Å apart.
     """
 
-    _float64_buffers = ("element_charges",)
+    _kept_in_float64 = ("element_charges",)
     element_charges: Tensor
 
     def __init__(
@@ -80,7 +80,7 @@ class Coulomb(LongRangeTerm):
             elements=network.elements if network else table or None,
         )
         self._source, self._split, self.network = source, split, network
-        self._reads_details = network is not None
+        self.reads_details = network is not None
         values = [table.get(number, np.nan) for number in range(len(chemical_symbols))]
         self.register_buffer("element_charges", torch.tensor(values, dtype=torch.float64), persistent=False)
         # Spelled out, since a model file must outlive a change of defaults.
@@ -89,20 +89,20 @@ class Coulomb(LongRangeTerm):
         if network is not None:
             symbols = [chemical_symbols[number] for number in network.elements]
             settings |= {"elements": symbols, "charge_cutoff": network.cutoff}
-        self._constructor_call = (), settings
+        self.constructor_call = (), settings
         self.to(torch.float64 if network is None else torch.float32)
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self._constructor_call[1].items())
+        return ", ".join(f"{name}={value!r}" for name, value in self.constructor_call[1].items())
 
-    def _charges(self, batch: Batch) -> Tensor:
+    def charges_in(self, batch: Batch) -> Tensor:
         """(atoms,) e, in float64."""
         if self.network is not None:
-            totals = [total_charge(structure) for structure in batch._structures]
+            totals = [total_charge(structure) for structure in batch.structures]
             return self.network(batch, batch.positions.new_tensor(totals))
         if self._source == "elements":
             return self.element_charges[batch.numbers]
-        for structure in batch._structures:
+        for structure in batch.structures:
             initial_charges(structure)
         return batch.charges
 
@@ -111,9 +111,9 @@ class Coulomb(LongRangeTerm):
             return float(self.element_charges.cpu().numpy()[structure.numbers].sum())
         return float(initial_charges(structure).sum()) if self.network is None else total_charge(structure)
 
-    def _admit(self, batch: Batch) -> None:
-        super()._admit(batch)
-        for structure in batch._structures:
+    def check_inputs(self, batch: Batch) -> None:
+        super().check_inputs(batch)
+        for structure in batch.structures:
             self._require_defined(structure, self._net_charge(structure))
 
     def _require_defined(self, structure: Structure, net_charge: float) -> None:
@@ -137,14 +137,14 @@ class Coulomb(LongRangeTerm):
             _reciprocal_sums()
 
     def _energies(self, batch: Batch) -> Tensor:
-        charges, parts = self._charges(batch), []
+        charges, parts = self.charges_in(batch), []
         for structure, rows, cell in each_structure(batch):
             if structure.pbc.any():
                 geometry = charges[rows], batch.positions[rows], cell
                 parts.append(_reciprocal_sums().smooth_potentials(self._split, structure, *geometry))
             else:
                 parts.append(charges.new_zeros(len(structure.numbers)))
-        potentials, periodic = torch.cat(parts), [bool(s.pbc.any()) for s in batch._structures]
+        potentials, periodic = torch.cat(parts), [bool(s.pbc.any()) for s in batch.structures]
         if any(periodic):
             chosen = torch.tensor(periodic, device=charges.device)[batch.structure_index]
             potentials = potentials + chosen * self._from_neighbors(batch, charges)
@@ -206,6 +206,6 @@ def charges_and_dipole(term: Coulomb, atoms: Atoms) -> dict[str, np.ndarray]:
     """ASE's "charges", (atoms,) e, and "dipole", (3,) e·Å: about the origin, and without wrapping."""
     with torch.no_grad():
         batch = Batch.from_atoms(atoms, term.cutoff).to(device_of(term))
-        term._admit(batch)
-        charges = term._charges(batch).cpu().numpy().copy()
+        term.check_inputs(batch)
+        charges = term.charges_in(batch).cpu().numpy().copy()
     return {"charges": charges, "dipole": charges @ atoms.positions}

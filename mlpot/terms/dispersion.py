@@ -53,7 +53,7 @@ class Dispersion(LongRangeTerm):
         self._settings = functional, damping.lower(), three_body
         _damping_parameters(*self._settings)
         # Spelled out, since a model file must outlive a change of defaults.
-        self._constructor_call = (), {"functional": functional, "damping": damping, "three_body": three_body}
+        self.constructor_call = (), {"functional": functional, "damping": damping, "three_body": three_body}
         self.double()
 
     def extra_repr(self) -> str:

@@ -1,7 +1,7 @@
 """What the terms share that sum over a whole structure and its periodic images."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib import import_module
 from types import ModuleType
 
@@ -11,16 +11,13 @@ from torch import Tensor
 
 from mlpot.compiler.values import is_symbolic
 from mlpot.core.batch import Batch
-from mlpot.core.derivatives import Derivatives, differentiate_term
 from mlpot.core.geometry import Folded, Structure
 from mlpot.core.potential import Potential
 from mlpot.errors import InputError, NotOneGraphError
 
 
 class LongRangeTerm(Potential):
-    """It always runs eagerly, since it plans its sums from each structure's size and cell."""
-
-    _can_compile = False
+    why_eager = "it plans its sums for each structure, so it is never compiled"
 
     @property
     def reach(self) -> float:
@@ -29,18 +26,13 @@ class LongRangeTerm(Potential):
     def forward(self, batch: Batch) -> Tensor:
         if is_symbolic(batch.positions):
             # A graph would keep the first structure's plan for all others.
-            raise NotOneGraphError(f"{self._label} plans its sums for each structure")
+            raise NotOneGraphError(f"{self.name} plans its sums for each structure")
+        self._check_if_eager(batch)
         return self._energies(batch)
 
     def _energies(self, batch: Batch) -> Tensor:
         """(atoms,) eV."""
         raise NotImplementedError
-
-    def _differentiate(self, batch: Batch, engine: Callable[[Batch], Derivatives]) -> Derivatives:
-        return differentiate_term(self, batch)
-
-    def _explain_route(self, route: str, reason: str) -> str:
-        return "it plans its sums for each structure, so it is never compiled"
 
 
 def import_extra(module: str, purpose: str, extra: str) -> ModuleType:
@@ -55,7 +47,7 @@ def import_extra(module: str, purpose: str, extra: str) -> ModuleType:
 def each_structure(batch: Batch) -> Iterator[tuple[Structure, slice, Tensor]]:
     """With the rows of its atoms, and its (3, 3) cell."""
     start = 0
-    for structure, cell in zip(batch._structures, batch.cells, strict=True):
+    for structure, cell in zip(batch.structures, batch.cells, strict=True):
         yield structure, slice(start, start + len(structure.numbers)), cell
         start += len(structure.numbers)
 

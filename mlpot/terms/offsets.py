@@ -1,15 +1,15 @@
 """A constant energy for each element."""
 
-from collections.abc import Callable, Sequence
-from typing import Self
+from collections.abc import Sequence
 
 import torch
 from ase.data import chemical_symbols
 from torch import Tensor, nn
 
 from mlpot.core.batch import Batch
-from mlpot.core.derivatives import Derivatives
 from mlpot.core.potential import Potential
+from mlpot.core.results import Results
+from mlpot.core.verifier import Engine
 
 
 class Offsets(Potential):
@@ -19,7 +19,8 @@ class Offsets(Potential):
         elements: Atomic numbers.
     """
 
-    _can_compile = False
+    why_eager = "it is a constant for each element"
+    _kept_in_float64 = ("offsets",)
     species_of: Tensor
 
     def __init__(self, elements: Sequence[int]) -> None:
@@ -35,15 +36,10 @@ class Offsets(Potential):
         return 0.0
 
     def forward(self, batch: Batch) -> Tensor:
+        self._check_if_eager(batch)
         return self.offsets[self.species_of[batch.numbers]]
 
-    def _differentiate(self, batch: Batch, engine: Callable[[Batch], Derivatives]) -> Derivatives:
+    def _differentiate(self, batch: Batch, engine: Engine) -> Results[Tensor]:
         """There is nothing to differentiate, or to compile."""
         strain = batch.cells.new_zeros((len(batch.cells), 6))
-        return Derivatives(self(batch), torch.zeros_like(batch.positions), strain)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        exact = self.offsets.data
-        super()._apply(fn, recurse)
-        self.offsets.data = exact.to(self._precision.device)
-        return self
+        return Results(self(batch), torch.zeros_like(batch.positions), strain)

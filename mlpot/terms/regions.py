@@ -50,25 +50,25 @@ class RegionBatch(Batch):
         """Its positions and cells are functions of this batch's."""
         cells, owner = self.cells, self.structure_index[self.members]
         # Compiled training appends a structure with no atoms.
-        parts = self.parts + self.parts[:1] * (len(self._structures) - len(self.parts))
+        parts = self.parts + self.parts[:1] * (len(self.structures) - len(self.parts))
         if self.owners is not None:
             owners = owner.new_tensor(self.owners)
             cells, owner, parts = cells[owners], torch.searchsorted(owners, owner), self.parts
         tables = {} if self.cutoff is None or self.neighbors is None else {self.cutoff: self.neighbors}
         positions, numbers, charges = (x[self.members] for x in (self.positions, self.numbers, self.charges))
-        return Batch(positions, numbers, charges, owner, cells, parts, tables, None, self._wants_stress)
+        return Batch(positions, numbers, charges, owner, cells, parts, tables, None, self.wants_stress)
 
-    def _tensors(self) -> list[Tensor]:
-        return [*super()._tensors(), self.members, *(self.neighbors or ()), *(self.surroundings or ())]
+    def tensors(self) -> list[Tensor]:
+        return [*super().tensors(), self.members, *(self.neighbors or ()), *(self.surroundings or ())]
 
-    def _axis_names(self) -> list[tuple[str | None, ...]]:
-        names = [*super()._axis_names(), ("region",)]
+    def axis_names(self) -> list[tuple[str | None, ...]]:
+        names = [*super().axis_names(), ("region",)]
         for table, slots in ((self.neighbors, "region_slots"), (self.surroundings, "charge_slots")):
             pair = ("region", slots)
             names += [pair, pair, (None, *pair), pair] if table else []
         return names
 
-    def _with_tensors(self, tensors: Sequence[Tensor]) -> "RegionBatch":
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "RegionBatch":
         # The whole structures need no table, so five tensors are theirs.
         positions, numbers, charges, structure_index, cells, members, *rest = tensors
         return replace(
@@ -108,14 +108,14 @@ class RegionFinder:
 
     def batch_of(self, batch: Batch, *, is_trajectory: bool) -> RegionBatch | None:
         """None if no atom is selected. Along a trajectory, one wider search serves for many steps."""
-        for structure in batch._structures:
+        for structure in batch.structures:
             if structure not in self._found:
                 self._found[structure] = self._region_of(structure, is_trajectory)
-        found = [self._found[structure] for structure in batch._structures]
+        found = [self._found[structure] for structure in batch.structures]
         owners = [index for index, region in enumerate(found) if len(region.members)]
         if not owners:
             return None
-        regions, sizes = [found[index] for index in owners], [len(s.numbers) for s in batch._structures]
+        regions, sizes = [found[index] for index in owners], [len(s.numbers) for s in batch.structures]
         starts, device = np.cumsum([0, *sizes]), batch.positions.device
         members = np.concatenate([found[index].members + starts[index] for index in owners])
 
@@ -131,7 +131,7 @@ class RegionFinder:
         if surroundings is not None and owners[0]:
             surroundings = surroundings._replace(indices=surroundings.indices + int(starts[owners[0]]))
         return RegionBatch(
-            **fields_of(replace(batch, _tables={}, _vectors=None)),
+            **fields_of(replace(batch, tables={}, pair_vectors=None)),
             members=torch.from_numpy(members).to(device),
             parts=tuple(region.structure for region in regions),
             owners=None if len(owners) == len(found) else owners,

@@ -1,7 +1,6 @@
 """A potential applied to some of the atoms."""
 
 import math
-from collections.abc import Callable, Hashable
 from numbers import Real
 from typing import Any
 
@@ -11,13 +10,17 @@ from torch import Tensor
 
 from mlpot.compiler.values import is_symbolic
 from mlpot.core.batch import Batch
-from mlpot.core.derivatives import Derivatives, differentiate_term
+from mlpot.core.derivatives import differentiate_term
 from mlpot.core.geometry import Structure
-from mlpot.core.potential import Potential, Sum
+from mlpot.core.potential import Potential, Sum, device_of, results_of
+from mlpot.core.results import Results
+from mlpot.core.verifier import Engine
 from mlpot.errors import InputError, NotOneGraphError
 from mlpot.terms.regions import RegionBatch, RegionFinder
 from mlpot.terms.selection import Indices, Selection, Tags
 from mlpot.terms.surroundings import surrounded
+
+_DECIDED_OUTSIDE = "which atoms a Subset takes is decided outside the graph"
 
 
 class Subset(Potential):
@@ -37,7 +40,7 @@ class Subset(Potential):
     """
 
     potential: Potential
-    _selection: Selection
+    selection: Selection
     _finder: RegionFinder
     _weight: float
     _charge_cutoff: float | None
@@ -47,7 +50,7 @@ class Subset(Potential):
         if isinstance(potential, Sum):
             # An iterator would be used up by the first.
             first = cls(potential.terms[0], *arguments, **keywords)
-            return Sum([first, *map(first._around, potential.terms[1:])])
+            return Sum([first, *map(first.around, potential.terms[1:])])
         return super().__new__(cls)
 
     def __init__(
@@ -66,20 +69,14 @@ class Subset(Potential):
         if not (isinstance(weight, Real) and math.isfinite(weight) and weight):
             raise InputError(f"weight must be a number other than zero, not {weight!r}")
         self.potential, self._weight = potential, float(weight)
-        self._selection = selection = Selection.of(atoms, tags, invert)
-        self._charge_cutoff = getattr(potential, "_electrostatic_cutoff", None)
+        self.selection = selection = Selection.of(atoms, tags, invert)
+        self._charge_cutoff = getattr(potential, "electrostatic_cutoff", None)
         self._finder = RegionFinder(selection, potential.cutoff, self._charge_cutoff)
-        self._precision = potential._precision.clone()
-        self._constructor_call = (potential,), selection.arguments() | {"weight": self._weight}
-
-    # Asked anew each time, since wrapped code shows what it has only when it is first called.
-    @property
-    def has_stress(self) -> bool:  # type: ignore[override]
-        return self.potential.has_stress
-
-    @property
-    def has_atom_energies(self) -> bool:  # type: ignore[override]
-        return self.potential.has_atom_energies
+        self._precision = torch.empty(0, dtype=potential.dtype, device=device_of(potential))
+        self.name, self.reads_details = f"{potential.name} on {selection}", selection.tags is not None
+        if isinstance(potential, Subset):
+            self.why_eager = _DECIDED_OUTSIDE
+        self.constructor_call = (potential,), selection.arguments() | {"weight": self._weight}
 
     @property
     def dtype(self) -> torch.dtype:
@@ -89,85 +86,63 @@ class Subset(Potential):
     def reach(self) -> float:
         return self.potential.reach
 
-    @property
-    def _reads_details(self) -> bool:  # type: ignore[override]
-        return self._selection.tags is not None or self.potential._reads_details
-
-    @property
-    def _can_compile(self) -> bool:  # type: ignore[override]
-        return not isinstance(self.potential, Subset) and self.potential._can_compile
-
-    @property
-    def _graph_version(self) -> int:  # type: ignore[override]
-        return self.potential._graph_version
-
-    @property
-    def _label(self) -> str:
-        return f"{self.potential._label} on {self._selection}"
-
     def extra_repr(self) -> str:
-        return str(self._selection) + f", weight={self._weight:g}" * (self._weight != 1)
+        return str(self.selection) + f", weight={self._weight:g}" * (self._weight != 1)
 
     def forward(self, batch: Batch) -> Tensor:
-        if not isinstance(batch, RegionBatch):
-            if is_symbolic(batch.positions):
-                raise NotOneGraphError("which atoms a Subset takes is decided outside the graph")
-            if (prepared := self._prepared(batch)) is None:
-                return 0 * batch.positions[:, 0]
-            batch = prepared
-        region = batch.region() if self._charge_cutoff is None else surrounded(batch, self._charge_cutoff)
-        return self._placed(self.potential(region).double(), batch.members, batch.numbers.shape[0])
+        if is_symbolic(batch.positions) and not isinstance(batch, RegionBatch):
+            raise NotOneGraphError(_DECIDED_OUTSIDE)
+        if (prepared := self.with_regions(batch)) is None:
+            return 0 * batch.positions[:, 0]
+        cutoff = self._charge_cutoff
+        region = prepared.region() if cutoff is None else surrounded(prepared, cutoff)
+        try:
+            energies = self.potential(region)
+        except InputError as error:
+            raise type(error)(f"among {self.selection}, numbered anew from 0: {error}") from error
+        return self._placed(energies.double(), prepared.members, batch.numbers.shape[0])
+
+    def inner_batch(self, batch: Batch) -> Batch | None:
+        prepared = self.with_regions(batch)
+        return prepared and prepared.region()
 
     def _placed(self, values: Tensor, rows: Tensor, count: int) -> Tensor:
         return values.new_zeros((count, *values.shape[1:])).index_add(0, rows, self._weight * values)
 
-    def _around(self, potential: Potential) -> "Subset":
+    def around(self, potential: Potential) -> "Subset":
         """Another potential on the same atoms."""
-        return Subset(potential, **self._constructor_call[1])
+        return Subset(potential, **self.constructor_call[1])
 
-    def _prepared(self, batch: Batch) -> RegionBatch | None:
+    def with_regions(self, batch: Batch) -> RegionBatch | None:
+        """None if no atom is selected."""
+        if isinstance(batch, RegionBatch):
+            return batch
         return self._finder.batch_of(batch, is_trajectory=not self.training)
 
-    def _admit(self, batch: Batch) -> None:
-        if (prepared := self._prepared(batch)) is None:
-            return
-        try:
-            self.potential._admit(prepared.region())
-        except InputError as error:
-            raise type(error)(f"among {self._selection}, numbered anew from 0: {error}") from error
-
-    def _differentiate(self, batch: Batch, engine: Callable[[Batch], Derivatives]) -> Derivatives:
+    def _differentiate(self, batch: Batch, engine: Engine) -> Results[Tensor]:
         """The inner term keeps its own checks and routes, and `engine` serves it wherever it asks for one."""
-        count, structures = len(batch.numbers), len(batch._structures)
-        if (prepared := self._prepared(batch)) is None:
-            return Derivatives(*map(batch.positions.new_zeros, [(count,), (count, 3), (structures, 6)]))
+        count, structures = len(batch.numbers), len(batch.structures)
+        if (prepared := self.with_regions(batch)) is None:
+            return Results(*map(batch.positions.new_zeros, [(count,), (count, 3), (structures, 6)]))
         # Graphs treat a size of one as special.
         is_compilable = len(prepared.members) > 1 and prepared.owners is None
         if self._charge_cutoff is not None:
             return engine(prepared) if is_compilable else differentiate_term(self, prepared)
         region, members = prepared.region(), prepared.members
 
-        def inner_engine(given: Batch) -> Derivatives:
-            if given is not region or not is_compilable:
+        def inner_engine(given: Batch) -> Results[Tensor]:
+            if isinstance(given, RegionBatch) or not is_compilable:
                 return differentiate_term(self.potential, given)
             energies, forces, strain = engine(prepared)
-            return Derivatives(*(x / self._weight for x in (energies[members], forces[members], strain)))
+            return Results(*(x / self._weight for x in (energies[members], forces[members], strain)))
 
-        energies, forces, strain = self.potential._differentiate(region, inner_engine)
+        energies, forces, strain = results_of(self.potential, region, inner_engine)
         owners = members.new_tensor(prepared.owners or range(structures))
-        return Derivatives(
+        return Results(
             self._placed(energies, members, count),
             self._placed(forces, members, count),
             self._placed(strain, owners, structures),
         )
-
-    def _is_outdated(self) -> bool:
-        return self.potential._is_outdated()
-
-    def _graph_key(self, batch: Batch) -> Hashable | None:
-        prepared = batch if isinstance(batch, RegionBatch) else self._prepared(batch)
-        key = None if prepared is None else self.potential._graph_key(prepared.region())
-        return None if key is None else (key, len(batch.numbers))
 
 
 def innermost(term: Potential) -> Potential:
@@ -179,7 +154,7 @@ def members_of(term: Potential, structure: Structure) -> np.ndarray:
     """The indices of the atoms that `innermost(term)` sees."""
     if not isinstance(term, Subset):
         return np.arange(len(structure.numbers))
-    members = term._selection.members(structure)
+    members = term.selection.members(structure)
     return members[members_of(term.potential, structure.part(members))] if len(members) else members
 
 
@@ -187,8 +162,8 @@ def batch_within(term: Potential, batch: Batch) -> Batch | None:
     """Those atoms with their neighbors, or None if there are none."""
     if not isinstance(term, Subset):
         return batch
-    prepared = term._prepared(batch)
-    return None if prepared is None else batch_within(term.potential, prepared.region())
+    region = term.inner_batch(batch)
+    return region and batch_within(term.potential, region)
 
 
 def with_innermost(term: Potential, replacement: Potential) -> Potential:
@@ -196,5 +171,5 @@ def with_innermost(term: Potential, replacement: Potential) -> Potential:
     if replacement is innermost(term):
         return term
     return (
-        term._around(with_innermost(term.potential, replacement)) if isinstance(term, Subset) else replacement
+        term.around(with_innermost(term.potential, replacement)) if isinstance(term, Subset) else replacement
     )

@@ -3,7 +3,7 @@
 import torch
 from ase.units import Bohr, Hartree
 
-from mlpot.core.batch import pair_vectors
+from mlpot.core.batch import vectors_of
 from mlpot.networks.embedded import SOFT_CORE, SurroundedBatch
 from mlpot.terms.regions import RegionBatch, fields_of
 
@@ -16,7 +16,7 @@ def surrounded(batch: RegionBatch, cutoff: float) -> SurroundedBatch:
     """
     table = batch.surroundings
     assert table is not None
-    components = pair_vectors(batch, table, batch.members)
+    components = vectors_of(batch, table, batch.members)
     squares = components[0].square() + components[1].square() + components[2].square()
     softened = (squares.square() + SOFT_CORE**4).sqrt().sqrt()
     x = (softened / cutoff).clamp(max=1)

@@ -94,7 +94,7 @@ class Assembly:
         network = last_network(potential)
         models = [term for term in potential.terms if term is not offsets_in(potential)] or [potential]
         term = models[-1] if network is None else holder_of(network, potential)
-        subject = f"preset {self.preset}" if self.preset else term._label
+        subject = f"preset {self.preset}" if self.preset else term.name
         subject += f" on {self._region}" if self.preset and self._region else ""
         cutoff = (network or potential).cutoff
         count = sum(parameter.numel() for parameter in potential.parameters() if parameter.requires_grad)

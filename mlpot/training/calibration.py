@@ -31,13 +31,13 @@ def _batches(holder: Potential, samples: Sequence[Sample]) -> Iterator[Batch]:
 
 
 def _members(holder: Potential, sample: Sample) -> np.ndarray:
-    return members_of(holder, sample.batch._structures[0])
+    return members_of(holder, sample.batch.structures[0])
 
 
 def element_counts(holder: Potential, samples: Sequence[Sample]) -> Tensor:
     """(frames, the network's elements) in float64, among the atoms that it sees."""
     elements = innermost(holder).elements
-    numbers = (sample.batch._structures[0].numbers[_members(holder, sample)] for sample in samples)
+    numbers = (sample.batch.structures[0].numbers[_members(holder, sample)] for sample in samples)
     return torch.from_numpy(np.array([(each[:, None] == elements).sum(0) for each in numbers], np.float64))
 
 

@@ -49,7 +49,7 @@ def warn_of_short_cutoffs(potential: Potential, data: StructureDataModule) -> No
         else:
             continue
         warnings.warn(
-            f"the cutoff of {inner.cutoff:g} Å is too short for {inner._label} to learn from these data: "
+            f"the cutoff of {inner.cutoff:g} Å is too short for {inner.name} to learn from these data: "
             f"{finding}. Raise it, or check the data's unit of length",
             stacklevel=2,
         )

@@ -12,10 +12,12 @@ from torch import Tensor
 from mlpot.compiler.inductor import ConcurrentGraph, InductorGraph, Tolerance, require_compiler
 from mlpot.compiler.weights import call_with, weights_of
 from mlpot.core.batch import Batch
-from mlpot.core.derivatives import Derivatives, add_up, differentiate_term
-from mlpot.core.potential import Potential
+from mlpot.core.derivatives import differentiate_term
+from mlpot.core.potential import Potential, device_of
+from mlpot.core.results import Results
+from mlpot.core.verifier import Verifiers
 from mlpot.terms.regions import RegionBatch
-from mlpot.terms.subset import Subset, innermost
+from mlpot.terms.subset import Subset
 from mlpot.training.loss import Targets, loss_of
 
 # Force training makes about six operations of each one in the energy.
@@ -28,10 +30,10 @@ _TOLERANCES = {torch.float32: Tolerance(1e-2, floor=1e-3), torch.float64: Tolera
 
 def can_compile(term: Potential) -> bool:
     """Wrapped functions have few parameters, and their own ways to be checked."""
-    if innermost(term)._wraps_function or not term._can_compile:
+    if any(part.verifier.wraps_code for part in term.potentials()) or term.why_eager is not None:
         return False
     # A graph takes every structure to have a region.
-    may_be_empty = isinstance(term, Subset) and term._selection.invert
+    may_be_empty = isinstance(term, Subset) and term.selection.invert
     return not may_be_empty and any(parameter.requires_grad for parameter in term.parameters())
 
 
@@ -39,7 +41,7 @@ class Part(NamedTuple):
     """Some of a step's structures. The loss is a sum over parts."""
 
     batch: Batch
-    others: Derivatives | None  # the sum of the other terms
+    others: Results[Tensor] | None  # the sum of the other terms
     targets: Targets
 
 
@@ -47,7 +49,7 @@ class CompiledLoss:
     """Stands in for `loss_of`. It builds its graph at the first call, or raises CompileError."""
 
     def __init__(self, term: Potential) -> None:
-        require_compiler(term._precision.device)
+        require_compiler(device_of(term))
         self.term = term
         tensors = weights_of(term)
         self._trained = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
@@ -78,34 +80,35 @@ class CompiledLoss:
     def _inputs(self, part: Part) -> tuple[Batch, list[Tensor], list[Tensor]]:
         """The batch as the graph sees it, what the other terms add, and all of the graph's inputs."""
         batch, others, (frames, *targets) = part
-        self.term._admit(batch)
+        Verifiers(self.term).check(batch)
         # Graphs treat a size of one as special, so there is always one more structure, with no atoms.
-        batch = replace(batch._narrowed(self.term.cutoff), cells=_padded(batch.cells))
+        batch = replace(batch.narrowed(self.term.cutoff), cells=_padded(batch.cells))
         if isinstance(self.term, Subset):
-            batch = self.term._prepared(batch) or batch
+            batch = self.term.with_regions(batch) or batch
         added = [] if others is None else [others.energies, others.forces, _padded(others.strain_gradients)]
         varied = [tensor.detach() for tensor in (*self._trained.values(), *added)]
-        return batch, added, [*varied, *self._fixed.values(), *batch._tensors(), _padded(frames), *targets]
+        return batch, added, [*varied, *self._fixed.values(), *batch.tensors(), _padded(frames), *targets]
 
     def _compile(self, batch: Batch, inputs: Sequence[Tensor], varied: int) -> InductorGraph:
         names, trained, fixed = [*self._trained, *self._fixed], len(self._trained), len(self._fixed)
-        batch = replace(batch, _structures=(*batch._structures, batch._structures[0]))
+        batch = replace(batch, structures=(*batch.structures, batch.structures[0]))
 
         def evaluate(*tensors: Tensor) -> list[Tensor]:
             constants, structures = tensors[varied : varied + fixed], tensors[varied + fixed : -3]
-            inner = batch._with_tensors(structures)
+            inner = batch.with_tensors(structures)
 
             def loss(variables: Sequence[Tensor]) -> Tensor:
                 weights = dict(zip(names, (*variables[:trained], *constants), strict=True))
                 own = differentiate_term(partial(call_with, self.term, weights), inner)
-                total = add_up([own, Derivatives(*variables[trained:])]) if varied > trained else own
-                return loss_of(total, inner, Targets(*tensors[-3:]))
+                if varied > trained:
+                    own += Results(*variables[trained:])
+                return loss_of(own, inner, Targets(*tensors[-3:]))
 
             gradients, value = torch.func.grad_and_value(loss)(tensors[:varied])
             return [value, *gradients]
 
         atoms, structures = ("atoms",), ("structures",)
-        batch_axes = [axes or structures for axes in batch._axis_names()]
+        batch_axes = [axes or structures for axes in batch.axis_names()]
         added = [atoms, atoms, structures][: varied - trained]
         axes = [*[()] * trained, *added, *[()] * fixed, *batch_axes, structures, atoms, ()]
         kind = ConcurrentGraph if batch.positions.device.type == "cpu" else InductorGraph

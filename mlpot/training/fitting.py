@@ -182,7 +182,7 @@ def _parameters_of(potential: Potential) -> dict[str, Tensor]:
         for index, term in enumerate(potential.terms)
         for function in term.modules()
         if isinstance(function, WrappedFunction)
-        for name, tensor in function._fitted().items()
+        for name, tensor in function.fitted().items()
         if tensor.requires_grad
     }
     counts = Counter(name for _, name, _ in found.values())

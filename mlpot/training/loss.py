@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mlpot.core.batch import Batch
-from mlpot.core.derivatives import Derivatives
+from mlpot.core.results import Results
 from mlpot.serving.samples import Sample, Values
 
 
@@ -22,7 +22,7 @@ class Objective(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """Labels in the form of `Derivatives`, with no NaN, so that the loss has no branch."""
+    """Labels in the form of `Results`, with no NaN, so that the loss has no branch."""
 
     frames: Tensor  # (structures, 11): energy, 6 strain gradients, 1 / atoms, 1 / volume, and two weights
     atoms: Tensor  # (atoms, 4): force and weight
@@ -30,7 +30,7 @@ class Targets(NamedTuple):
 
 
 def targets_of(sample: Sample, objective: Objective, has_stress: bool) -> Targets:
-    structures, (energy, forces, stress) = sample.batch._structures, sample.labels
+    structures, (energy, forces, stress) = sample.batch.structures, sample.labels
     sizes, volumes = energy.new_tensor([(len(s.numbers), s.volume * has_stress) for s in structures]).T
     weights = sample.weights * energy.new_tensor(objective.weights)
     # A missing label has no weight, nor has the stress of a molecule or of a model without one.
@@ -45,7 +45,7 @@ def targets_of(sample: Sample, objective: Objective, has_stress: bool) -> Target
     return Targets(frames.nan_to_num(), atoms.nan_to_num(), energy.new_tensor(objective.softenings))
 
 
-def loss_of(found: Derivatives, batch: Batch, targets: Targets) -> Tensor:
+def loss_of(found: Results[Tensor], batch: Batch, targets: Targets) -> Tensor:
     frames, atoms, softenings = targets
     energy = (batch.sum_per_structure(found.energies) - frames[:, 0]) * frames[:, 7]
     # Where stress means nothing, an opaque term may give NaN for it.

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from mlpot.core.potential import Potential
-from mlpot.serving.samples import Sample, Values, as_values, sum_derivatives
+from mlpot.core.potential import Potential, differentiate
+from mlpot.serving.samples import Sample, Values, as_values
 from mlpot.training.loss import Objective, loss_of, masked_errors, targets_of
 
 
@@ -14,7 +14,7 @@ def no_errors() -> Tensor:
 
 def error_sums(potential: Potential, sample: Sample, objective: Objective) -> Tensor:
     """(10,) Of energy, forces and stress: the count, absolute errors and squares. Then the loss."""
-    found, has_stress = sum_derivatives(potential.terms, sample.batch, sample.known), potential.has_stress
+    found, has_stress = differentiate(potential.terms, sample.batch, sample.known), potential.has_stress
     errors = masked_errors(as_values(found, sample.batch, has_stress), sample.labels)
     sums = [x for e in errors for x in (e.numel(), e.abs().sum().item(), e.square().sum().item())]
     loss = loss_of(found, sample.batch, targets_of(sample, objective, has_stress))

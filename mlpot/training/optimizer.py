@@ -184,5 +184,5 @@ def _treatment(term: Potential, name: str) -> tuple[str, float]:
     if isinstance(term, WrappedFunction):
         few = sum(parameter.numel() for parameter in term.parameters()) <= _MOST_TOGETHER
         # Physical constants differ by orders of magnitude, so each moves in proportion to its first value.
-        return "together" if few else "plain", term._initial_size(name)
+        return "together" if few else "plain", term.initial_size(name)
     return "matrix" if isinstance(term, Network) and term.get_parameter(name).ndim > 1 else "plain", 1.0

@@ -59,7 +59,7 @@ def _neighbor_range(samples: Iterable[Sample], cutoff: float) -> tuple[int, int]
 
 def neighbor_counts(sample: Sample, cutoff: float) -> np.ndarray:
     """(atoms,) within `cutoff` Å."""
-    tables = sample.batch._tables
+    tables = sample.batch.tables
     # A table that was searched for this cutoff holds no other pairs, which spares finding the distances.
     mask = tables[cutoff].filled if cutoff in tables else sample.batch.neighborhood(cutoff).mask
     return mask.numpy().sum(1)

@@ -52,7 +52,7 @@ def with_needed_offsets(
     network = last_network(potential)
     if offsets_in(potential) is None:
         learners = [term for term in potential.terms if any(p.requires_grad for p in term.parameters())]
-        are_wrapped = all(innermost(term)._wraps_function for term in learners)
+        are_wrapped = all(innermost(term).verifier.wraps_code for term in learners)
         if network in potential.terms or (network is None and are_wrapped):
             return potential
         _, size, scatter = _lacking(potential, data._representative_samples(potential), data._elements())
@@ -89,7 +89,7 @@ def _lacking(
 ) -> tuple[Tensor, float, float]:
     """What no network's offsets can take: eV per element; the RMS of that and of the rest, in eV/atom."""
     missing = residuals(potential, samples).energy
-    structures = [sample.batch._structures[0] for sample in samples]
+    structures = [sample.batch.structures[0] for sample in samples]
     sizes = torch.tensor([len(structure.numbers) for structure in structures])[:, None]
     known = missing.isfinite()
     missing = missing[known]

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.core.derivatives import differentiate
-from mlpot.core.potential import Potential, device_of
+from mlpot.core.potential import Potential, device_of, differentiate
 from mlpot.data.labelled import Frames
 from mlpot.errors import InputError
 from mlpot.serving.samples import LazySamples, Sample, join_samples, predict
@@ -40,7 +39,7 @@ class Residuals:
         compositions = []
         for chunk in self._chunks:
             frame, kind = _origins(chunk)
-            has_stress = [potential.has_stress and s.volume > 0 for s in chunk.batch._structures]
+            has_stress = [potential.has_stress and s.volume > 0 for s in chunk.batch.structures]
             roots = np.sqrt(chunk.weights.numpy(force=True) * weights)[frame, kind]
             labelled = ~_flat(chunk.labels).isnan().numpy(force=True)
             (rows,) = np.nonzero(labelled & (roots > 0) & ((kind != 2) | np.array(has_stress)[frame]))
@@ -48,7 +47,7 @@ class Residuals:
             self._roots.append(roots[rows])
             self._kinds.append(kind[rows])
             self.places += [chunk.places[index] for index in frame[rows]]
-            shares = [[np.mean(s.numbers == z) for z in frames.elements] for s in chunk.batch._structures]
+            shares = [[np.mean(s.numbers == z) for z in frames.elements] for s in chunk.batch.structures]
             compositions.append(np.array(shares)[frame[rows][kind[rows] == 0]])
         self.roots, self.kinds = np.concatenate(self._roots), np.concatenate(self._kinds)
         if not len(self.roots):
@@ -67,7 +66,7 @@ class Residuals:
             if term not in chunk.known and not any(x.requires_grad for x in term.parameters())
         ]
         with torch.no_grad():
-            known = {**chunk.known, **dict(zip(fixed, differentiate(fixed, chunk.batch), strict=True))}
+            known = {**chunk.known, **{term: differentiate([term], chunk.batch) for term in fixed}}
         return Sample(chunk.batch, chunk.labels, known, chunk.weights, chunk.places)
 
     def __call__(self, values: np.ndarray) -> np.ndarray:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from mlpot.compiler.policy import CompileMode
-from mlpot.core.potential import Potential
+from mlpot.core.potential import Potential, differentiate
 from mlpot.errors import CompileError
 from mlpot.networks.base import Network
-from mlpot.serving.samples import Sample, split_sample, sum_derivatives
+from mlpot.serving.samples import Sample, split_sample
 from mlpot.terms.subset import innermost
 from mlpot.training.compiled import CompiledLoss, Part, can_compile
 from mlpot.training.loss import Objective, loss_of, targets_of
@@ -79,12 +79,12 @@ class LossRunner:
             except CompileError as error:
                 if self._is_required:
                     raise CompileError(
-                        f"cannot compile the training of {self._term._label}: {error}"
+                        f"cannot compile the training of {self._term.name}: {error}"
                     ) from error
                 warnings.warn(f"training stays in eager mode: {error}", stacklevel=2)
                 self._term = self.compiled = None
         start = time.perf_counter()
-        found = sum_derivatives(self._potential.terms, sample.batch, sample.known)
+        found = differentiate(self._potential.terms, sample.batch, sample.known)
         loss = loss_of(found, sample.batch, targets_of(sample, objective, self._potential.has_stress))
         if len(self._times) < _STEPS_TO_TIME:
             self._times.append(_STEP_OVER_FORWARD * (time.perf_counter() - start))
@@ -103,7 +103,7 @@ class LossRunner:
         parts = [
             Part(
                 part.batch,
-                sum_derivatives(rest, part.batch, part.known) if rest else None,
+                differentiate(rest, part.batch, part.known) if rest else None,
                 targets_of(part, objective, self._potential.has_stress),
             )
             for part in split_sample(

@@ -67,7 +67,7 @@ def calibrate(potential: Potential, data: StructureDataModule) -> Potential:
     power = _power(groups)
     calibration = distances._replace(scales=_scales(groups, power), power=ones.new_tensor(power))
     calibrated = copy.deepcopy(potential)
-    cast(Network, featured_term(calibrated))._calibration = calibration
+    cast(Network, featured_term(calibrated)).set_calibration(calibration)
     return calibrated
 
 

@@ -82,11 +82,6 @@ def possible_sources(
     return options | found
 
 
-def require_charges(name: str, structure: Structure) -> None:
-    if structure.charges is None:
-        raise InputError(f"{name} takes charges, but the structure has none: call set_initial_charges")
-
-
 @dataclass(frozen=True)
 class _WholeAtoms(Deferred):
     structure: Structure
@@ -149,7 +144,7 @@ class Binding:
     def require_fit(self, structure: Structure) -> None:
         """Raise if the structure lacks what is bound, or has a cell that the function cannot be told of."""
         if self.uses("charges"):
-            require_charges(self._name, structure)
+            structure.require_charges(self._name)
         if self.uses("box_lengths", "box_edge"):
             lengths = structure.cell.diagonal()
             wanted = np.diag(lengths) if self.uses("box_lengths") else np.eye(3) * lengths.mean()

@@ -7,22 +7,22 @@ import numpy as np
 
 from mlpot.core.geometry import Structure
 from mlpot.errors import WrapError
+from mlpot.wrapping.base import WrappedFunction
 from mlpot.wrapping.binding import Binding, possible_sources
 from mlpot.wrapping.forms import Sources
 from mlpot.wrapping.results import Outcome
-from mlpot.wrapping.routes import RoutedFunction
 
 
-class BoundFunction(RoutedFunction):
+class BoundFunction(WrappedFunction):
     """Its arguments are filled from a structure."""
 
     def __init__(self, *args: Any, bind: Mapping[str, str], **settings: Any) -> None:
         super().__init__(*args, bind=bind, **settings)
-        self._options = possible_sources(self._function, {*self._initial, *self._function.preset}, bind)
-        self._reads_details = any({"atoms", "masses"} & set(sources) for sources in self._options.values())
+        self._options = possible_sources(self.function, {*self._initial, *self.function.preset}, bind)
+        self.reads_details = any({"atoms", "masses"} & set(sources) for sources in self._options.values())
 
     def _bound(self, sources: Sources) -> Binding:
-        return Binding(self._function, sources, self._units.length)
+        return Binding(self.function, sources, self._units.length)
 
     def _outcome(
         self,
@@ -36,7 +36,7 @@ class BoundFunction(RoutedFunction):
         positions = variables.get("positions", structure.positions)
         cell = variables.get("cell", structure.cell)
         arguments = self._initial | self._numbers(variables) | binding.arguments(structure, positions, cell)
-        result = self._function.run(arguments | options, invalid)
+        result = self.function.run(arguments | options, invalid)
         if isinstance(result, Outcome):
             return result
         return self._returns.of_structure(
@@ -46,5 +46,5 @@ class BoundFunction(RoutedFunction):
     def _attempt(self, sources: Sources, structure: Structure, invalid: str) -> np.ndarray:
         energies = self._outcome(self._bound(sources), structure, self._fitted_values(), invalid).energies
         if not np.isfinite(energies).all():
-            raise WrapError(f"{self._label} itself returns NaN or infinity")
+            raise WrapError(f"{self.name} itself returns NaN or infinity")
         return energies

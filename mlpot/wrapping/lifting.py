@@ -14,11 +14,11 @@ from torch import Tensor
 
 from mlpot.compiler.values import is_symbolic
 from mlpot.core.batch import Batch
-from mlpot.core.derivatives import Derivatives
 from mlpot.core.geometry import Structure
-from mlpot.core.potential import AtomEnvironment
+from mlpot.core.local import AtomEnvironment
+from mlpot.core.results import Results
 from mlpot.errors import WrapError
-from mlpot.wrapping.binding import BOXES, require_charges
+from mlpot.wrapping.binding import BOXES
 from mlpot.wrapping.bound import BoundFunction
 from mlpot.wrapping.forms import choose_sources
 from mlpot.wrapping.pair import Facts, PairSum
@@ -34,27 +34,39 @@ class WrappedPairSum(PairSum, BoundFunction):
         self._bound_with_charges: bool | None = None
         self._elements: list[int] = []
         self._changes_proved = 0
-        self._proof = PairProof(self._label, self._radius, self._real_cluster, self._real_dimer, self._warn)
+        self._proof = PairProof(
+            self.name, self.cutoff, self._real_cluster, self._real_dimer, self.verifier.warn
+        )
         # What a box argument gets: large enough for any pair, and small enough to cost float32 few digits.
-        self._cell = np.eye(3) * 2.0 ** np.ceil(np.log2(4 * self._radius))
+        self._cell = np.eye(3) * 2.0 ** np.ceil(np.log2(4 * self.cutoff))
+
+    @property
+    def may_read_charges(self) -> bool:
+        """If a structure has them."""
+        return ("charges",) in self._options.values()
+
+    @property
+    def has_own_box(self) -> bool:
+        """Whether it was last found to fold distances by itself, or to depend on direction."""
+        return self._proof.wraps_at < np.inf
 
     def _examine(self, batch: Batch) -> None:
-        for structure in batch._structures:
+        for structure in batch.structures:
             self._bind_for(structure)
             present = structure.elements
             if not set(present) <= set(self._elements):
                 self._elements = sorted({*self._elements, *present})
-                self._graph_version += 1
+                self.verifier.version += 1
             charged = structure.charges is not None and bool(structure.charges.any())
-            key = "proof", charged, *present, *(structure.details() if self._reads_details else ())
-            if key not in self._verified:
+            key = "proof", charged, *present, *(structure.details() if self.reads_details else ())
+            if key not in self.verifier.verified:
                 self._proof.require_sum_over_pairs(structure)
                 self._require_box_not_to_matter(structure)
-                self._verified.add(key)
-            if self._changes != self._changes_proved:
+                self.verifier.verified.add(key)
+            if self.verifier.changes != self._changes_proved:
                 # A three-body term, say, may have been switched on.
                 self._proof.require_around(structure, 0)
-                self._changes_proved = self._changes
+                self._changes_proved = self.verifier.changes
             self._proof.require_same_box(structure)
         super()._examine(batch)
 
@@ -64,22 +76,22 @@ class WrappedPairSum(PairSum, BoundFunction):
             if structure.pbc.all():
                 self._proof.require_same_pairs_in(np.eye(3) * structure.volume ** (1 / 3))
 
-    def _agrees(self, batch: Batch, derivatives: Derivatives) -> bool:
-        structure = batch._structures[0]
-        self._proof.require_around(structure, self._function.calls % len(structure.numbers))
-        return super()._agrees(batch, derivatives)
+    def agrees(self, batch: Batch, results: Results[Tensor]) -> bool:
+        structure = batch.structures[0]
+        self._proof.require_around(structure, self.function.calls % len(structure.numbers))
+        return super().agrees(batch, results)
 
-    def _reference_energy(self, atom: AtomEnvironment) -> float:
+    def reference_energy(self, atom: AtomEnvironment) -> float:
         charges = np.append(atom.charge, atom.charges) if self._bound_with_charges else None
         cluster = self._few(np.append(atom.number, atom.numbers), charges)
         self._proof.require_around(replace(cluster, positions=np.vstack([np.zeros(3), atom.vectors])), 0)
-        return super()._reference_energy(atom)
+        return super().reference_energy(atom)
 
     def _bind_for(self, structure: Structure) -> None:
         charged = structure.charges is not None
         if charged == self._bound_with_charges:
             return
-        parameters = self._function.signature.parameters
+        parameters = self.function.signature.parameters
         options = {
             name: sources
             for name, sources in self._options.items()
@@ -89,10 +101,10 @@ class WrappedPairSum(PairSum, BoundFunction):
             or parameters[name].default is parameters[name].empty
         }
         if ("charges",) in options.values():
-            require_charges(self._label, structure)
-        cluster = small_cluster(structure, 7, self._radius, self._proof.cell, seed=0)
+            structure.require_charges(self.name)
+        cluster = small_cluster(structure, 7, self.cutoff, self._proof.cell, seed=0)
         try:
-            sources, _ = choose_sources(self._function, options, cluster, self._attempt)
+            sources, _ = choose_sources(self.function, options, cluster, self._attempt)
         except WrapError as error:
             if error.__cause__ is None:
                 raise
@@ -100,15 +112,14 @@ class WrappedPairSum(PairSum, BoundFunction):
                 f"with a cutoff, a function must take any number of atoms, but {error}"
             ) from error
         self._binding = self._bound(sources)
-        reads = {
-            "numbers": ("numbers", "symbols", "masses", "atoms"),
-            "charges": ("charges", "atoms") * charged,
-        }
-        facts = tuple(name for name, sources in reads.items() if self._binding.uses(*sources))
-        if facts != self._local_facts or self._bound_with_charges is None:
-            self._verified.clear()
-            self._graph_version += 1
-        self._local_facts, self._bound_with_charges = facts, charged
+        reads = (
+            self._binding.uses("numbers", "symbols", "masses", "atoms"),
+            charged and self._binding.uses("charges", "atoms"),
+        )
+        if reads != (self.reads_numbers, self.reads_charges) or self._bound_with_charges is None:
+            self.verifier.verified.clear()
+            self.verifier.version += 1
+        (self.reads_numbers, self.reads_charges), self._bound_with_charges = reads, charged
 
     def _real_cluster(self, structure: Structure) -> float:
         return float(self._outcome(self._binding, structure, self._fitted_values()).energies.sum())
@@ -152,13 +163,18 @@ class WrappedPairSum(PairSum, BoundFunction):
         for pair in combinations_with_replacement(self._elements, 2):
             chosen = (low == pair[0]) & (high == pair[1])
             # A pair of elements that have never met is not needed, and the function may not know it.
-            if is_symbolic(chosen) and pair in self._verified or not is_symbolic(chosen) and chosen.any():
+            if (
+                is_symbolic(chosen)
+                and pair in self.verifier.verified
+                or not is_symbolic(chosen)
+                and chosen.any()
+            ):
                 energies = torch.where(chosen, self._trace_dimers(pair, charges, variables), energies)
         return energies
 
-    def _verify_pair(self, pair: tuple[int, int], structure: Structure | None) -> None:
-        super()._verify_pair(pair, structure)
-        self._graph_version += 1
+    def _check_pair(self, pair: tuple[int, int], charges: np.ndarray | None, numbers: np.ndarray) -> None:
+        super()._check_pair(pair, charges, numbers)
+        self.verifier.version += 1
 
     def _trace_dimers(
         self, pair: tuple[int, ...], charges: list[Tensor], variables: Mapping[str, Tensor]

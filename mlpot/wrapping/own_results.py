@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 from ase.stress import full_3x3_to_voigt_6_stress
+from torch import Tensor
 
 from mlpot.core.batch import Batch
-from mlpot.core.derivatives import Derivatives
 from mlpot.core.geometry import Structure
 from mlpot.core.potential import Potential
+from mlpot.core.results import Results
+from mlpot.core.verifier import Engine
 from mlpot.errors import InputError
 from mlpot.wrapping.results import Outcome
 from mlpot.wrapping.structure import WrappedStructure
@@ -21,44 +23,44 @@ Calculate = Callable[[Structure, bool], Outcome]
 
 def calculator_of(term: Potential) -> tuple[Calculate, dict[str, Any]] | None:
     """If the term is an ASE calculator that has forces: one call of it, and its settings as JSON."""
-    if not isinstance(term, WrappedStructure) or not term._function.calculator or not term._has_own_forces:
+    if (
+        not isinstance(term, WrappedStructure)
+        or not term.function.calculator
+        or not term.verifier.has_own_forces
+    ):
         return None
-    settings, code = term._function.calculator.settings(term.params), term._function.reference
+    settings, code = term.function.calculator.settings(term.params), term.function.reference
     return partial(_calculate, term), settings | {"code": code and [code.name, code.file]}
 
 
 def _calculate(term: WrappedStructure, structure: Structure, with_stress: bool) -> Outcome:
     atoms = structure.to_atoms(structure.positions, structure.cell)
-    outcome = term._function.run(term.params | {"atoms": atoms, "with_stress": with_stress})
+    outcome = term.function.run(term.params | {"atoms": atoms, "with_stress": with_stress})
     if np.shape(outcome.gradient) != structure.positions.shape:
-        raise InputError(f"{term._label} gives forces of shape {np.shape(outcome.gradient)}")
+        raise InputError(f"{term.name} gives forces of shape {np.shape(outcome.gradient)}")
     if not all(part is None or np.isfinite(part).all() for part in outcome):
-        raise InputError(f"{term._label} gives a NaN or infinite energy, force or stress")
+        raise InputError(f"{term.name} gives a NaN or infinite energy, force or stress")
     return outcome
 
 
 class OwnResults(Potential):
     """Stands in for `term`, on one structure at a time. Nothing is verified, since that takes more calls."""
 
-    has_atom_energies, _reads_details, _can_compile = False, True, False
+    has_atom_energies, reads_details, why_eager = False, True, "it is an ASE calculator"
 
     def __init__(self, term: Potential, calculate: Calculate) -> None:
         super().__init__()
-        self.has_stress, self._name = term.has_stress, term._label
+        self.has_stress, self.name = term.has_stress, term.name
         # A function, so that copies of this term share what `calculate` remembers.
         self._calculate = lambda *arguments: calculate(*arguments)
 
-    @property
-    def _label(self) -> str:
-        return self._name
-
-    def _differentiate(self, batch: Batch, engine: Callable[[Batch], Derivatives]) -> Derivatives:
-        (structure,) = batch._structures
+    def _differentiate(self, batch: Batch, engine: Engine) -> Results[Tensor]:
+        (structure,) = batch.structures
         has_stress = self.has_stress and bool(structure.pbc.any() and structure.volume)
-        total, gradient, stress = self._calculate(structure, batch._wants_stress and has_stress)
+        total, gradient, stress = self._calculate(structure, batch.wants_stress and has_stress)
         assert gradient is not None
         energies = np.zeros(len(structure.numbers))
         energies[0] = total.sum()
         strain = np.full(6, np.nan) if stress is None else full_3x3_to_voigt_6_stress(stress)
         parts = energies, -gradient, strain[None] * structure.volume
-        return Derivatives(*map(batch.positions.new_tensor, parts))
+        return Results(*map(batch.positions.new_tensor, parts))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import combinations_with_replacement
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,10 @@ from torch import Tensor
 
 from mlpot.compiler.values import is_symbolic, values_of
 from mlpot.core.batch import Batch
-from mlpot.core.geometry import Structure
-from mlpot.core.potential import AtomEnvironment
+from mlpot.core.local import AtomEnvironment, PairPotential
 from mlpot.errors import WrapError
 from mlpot.func.comparison import close
 from mlpot.tracer.branches import Paths
-from mlpot.wrapping.binding import require_charges
 from mlpot.wrapping.local import LocalFunction
 from mlpot.wrapping.opaque import OpaquePairs
 from mlpot.wrapping.results import Outcome
@@ -58,10 +56,10 @@ def wrap_pair(
     )
 
 
-class PairSum(LocalFunction):
+class PairSum(LocalFunction, PairPotential):
     """All that does not depend on how the function gives one pair's energy."""
 
-    _local_form = "pairs"
+    reads_numbers = False
 
     def __init__(self, source: FunctionSource, /, *, shift: bool, **settings: Any) -> None:
         super().__init__(source, shift=shift, **settings)
@@ -84,7 +82,7 @@ class PairSum(LocalFunction):
         paths = self._paths.setdefault(kind, set())
         known = len(paths)
         energies = self._traced(Rows(columns, arguments, paths), columns[0], pick)
-        self._graph_version += len(paths) > known
+        self.verifier.version += len(paths) > known
         return energies
 
     def _run(self, facts: Facts, variables: Mapping[str, Any]) -> Outcome:
@@ -104,97 +102,59 @@ class PairSum(LocalFunction):
         return Outcome(energies, gradients if self._returns.sign else None)
 
     def _opaque(self, facts: Facts, variables: Mapping[str, Tensor]) -> Tensor:
-        if not self._has_own_forces:
-            self._warn(
+        if not self.verifier.has_own_forces:
+            self.verifier.warn(
                 "gets its forces from finite differences: six calls for each pair. mlpot.check says why"
             )
         run = partial(self._run, {name: values_of(column) for name, column in facts.items()})
-        return OpaquePairs(run, self._trainable)(*variables.values())
+        return OpaquePairs(run, self.trainable)(*variables.values())
 
     def _real(self, facts: Facts, variables: Mapping[str, Tensor]) -> Tensor:
         given = ({name: values_of(x) for name, x in each.items()} for each in (facts, variables))
         return variables["distances"].new_tensor(self._run(*given).energies)
 
-    def _shifted(self, energy: Callable[..., Tensor], distances: Tensor, facts: Facts) -> Tensor:
-        facts = {name: facts[name] for name in FACTS if name[:-2] in self._local_facts}
-        fitted = {name: tensor.to(distances.dtype) for name, tensor in self._fitted().items()}
+    def _shifted(self, energy: Callable[..., Tensor], distances: Tensor, *columns: Tensor) -> Tensor:
+        """`columns` are in the order of `FACTS`."""
+        reads = (self.reads_numbers,) * 2 + (self.reads_charges,) * 2
+        facts = dict(compress(zip(FACTS, columns, strict=False), reads))
+        fitted = {name: tensor.to(distances.dtype) for name, tensor in self.fitted().items()}
         energies = energy(facts, {"distances": distances} | fitted)
         if not self._shift:
             return energies
         # Just inside, for a function that has the same cutoff itself.
-        edge = self._radius * (1 - 8 * torch.finfo(distances.dtype).eps)
+        edge = self.cutoff * (1 - 8 * torch.finfo(distances.dtype).eps)
         return energies - energy(
             facts, {"distances": torch.full_like(distances if facts else distances[:1], edge)} | fitted
         )
 
-    def _local_energy(self, first: Tensor, *others: Tensor) -> Tensor:
-        self._require_compilable()
-        return self._shifted(self._trace, first, dict(zip(FACTS, others, strict=True)))
+    def pair_energy(self, r: Tensor, numbers_i: Tensor, numbers_j: Tensor, *charges: Tensor) -> Tensor:
+        if is_symbolic(r):
+            self.verifier.require_compilable()
+        energy = self._trace if self.verifier.opaque_reason is None else self._opaque
+        return self._shifted(energy, r, numbers_i, numbers_j, *charges)
 
-    def _reference_energy(self, atom: AtomEnvironment) -> float:
-        count = len(atom.vectors)
-        columns = np.full(count, atom.number), atom.numbers, np.full(count, atom.charge), atom.charges
-        distances = torch.from_numpy(np.linalg.norm(atom.vectors, axis=1))
-        return (
-            self._shifted(
-                self._real, distances, dict(zip(FACTS, map(torch.from_numpy, columns), strict=True))
-            )
-            .sum()
-            .item()
-            / 2
-        )
+    def reference_energy(self, atom: AtomEnvironment) -> float:
+        return self._energy_of_atom(partial(self._shifted, self._real), atom, torch.float64)
 
-    def _facts_of(self, batch: Batch, indices: Tensor) -> dict[str, Tensor]:
-        facts: dict[str, Tensor] = {}
-        for name in self._local_facts:
-            values = batch.numbers if name == "numbers" else batch.charges.to(self.dtype)
-            facts |= {f"{name}_i": values[:, None].expand(indices.shape), f"{name}_j": values[indices]}
-        return facts
+    def traced_energies(self, batch: Batch) -> Tensor:
+        return self._sum_over_pairs(partial(self._shifted, self._trace), batch, self.dtype)
 
-    def _traced_energies(self, batch: Batch) -> Tensor:
-        if not is_symbolic(batch.positions):
-            return self._over_true_pairs(self._trace, batch, self.dtype)
-        neighbors = batch.neighborhood(self._radius, self.dtype)
-        facts = {name: column.flatten() for name, column in self._facts_of(batch, neighbors.indices).items()}
-        energies = self._shifted(self._trace, neighbors.distances.flatten(), facts)
-        return torch.where(neighbors.mask, energies.reshape(neighbors.mask.shape), 0).sum(1).double() / 2
-
-    def _over_true_pairs(
-        self, energy: Callable[..., Tensor], batch: Batch, dtype: torch.dtype = torch.float64
-    ) -> Tensor:
-        neighbors = batch.neighborhood(self._radius, dtype)
-        pairs = neighbors.mask.nonzero(as_tuple=True)
-        facts = {name: column[pairs] for name, column in self._facts_of(batch, neighbors.indices).items()}
-        energies = distances = neighbors.distances[pairs]
-        if len(distances):
-            energies = self._shifted(energy, distances, facts)
-        return batch.positions.new_zeros(len(batch.numbers)).index_add(0, pairs[0], energies.double()) / 2
-
-    def _opaque_energies(self, batch: Batch) -> Tensor:
-        return self._over_true_pairs(self._opaque, batch)
+    def opaque_energies(self, batch: Batch) -> Tensor:
+        return self._sum_over_pairs(partial(self._shifted, self._opaque), batch, torch.float64)
 
     def _real_energies(self, batch: Batch) -> Tensor:
-        return self._over_true_pairs(self._real, batch)
+        return self._sum_over_pairs(partial(self._shifted, self._real), batch, torch.float64)
 
-    def _examine(self, batch: Batch) -> None:
-        for structure in batch._structures:
-            if "charges" in self._local_facts:
-                require_charges(self._label, structure)
-            present = structure.elements if "numbers" in self._local_facts else [0]
-            for pair in combinations_with_replacement(present, 2):
-                if pair not in self._verified:
-                    self._verify_pair(pair, structure)
-
-    def _verify_pair(self, pair: tuple[int, int], structure: Structure | None) -> None:
+    def _check_pair(self, pair: tuple[int, int], charges: np.ndarray | None, numbers: np.ndarray) -> None:
         def facts(count: int, order: int = 1) -> dict[str, np.ndarray]:
             random = np.random.default_rng(0)
             columns: dict[str, np.ndarray] = {}
-            if "numbers" in self._local_facts:
+            if self.reads_numbers:
                 columns |= dict(
                     zip(FACTS[:2], (np.full(count, number) for number in pair[::order]), strict=True)
                 )
-            if structure is not None and structure.charges is not None and "charges" in self._local_facts:
-                pools = [structure.charges[(structure.numbers == number) | (number == 0)] for number in pair]
+            if charges is not None and self.reads_charges:
+                pools = [charges[(numbers == number) | (number == 0)] for number in pair]
                 columns |= dict(
                     zip(FACTS[2:], [random.choice(pool, count) for pool in pools][::order], strict=True)
                 )
@@ -213,23 +173,23 @@ class PairSum(LocalFunction):
         distances = self._usable_distances(real)
         columns = facts(len(distances))
         start = {"distances": distances} | self._fitted_values()
-        self._verify(Probe(self._label, start, partial(self._run, columns), trace, each=True))
+        self.verifier.verify(Probe(self.name, start, partial(self._run, columns), trace, each=True))
         expected = real(distances)
         if not close(real(distances[::-3], {k: v[::-3] for k, v in columns.items()}), expected[::-3], 1e-10):
             raise WrapError(
-                f"{self._label} is not a pair energy: its result for one distance depends on the others"
+                f"{self.name} is not a pair energy: its result for one distance depends on the others"
             )
         if columns and not close(real(distances, facts(len(distances), -1)), expected, 1e-10):
-            raise WrapError(f"{self._label} changes when the two atoms swap places, but a pair has no order")
-        if self._shift and not np.isfinite(real(np.full(2, self._radius * (1 - 1e-15)))).all():
-            raise WrapError(f"{self._label} is NaN or infinite at the cutoff, so it cannot be shifted")
-        self._verified.add(pair)
+            raise WrapError(f"{self.name} changes when the two atoms swap places, but a pair has no order")
+        if self._shift and not np.isfinite(real(np.full(2, self.cutoff * (1 - 1e-15)))).all():
+            raise WrapError(f"{self.name} is NaN or infinite at the cutoff, so it cannot be shifted")
+        self.verifier.verified.add(pair)
 
     def _usable_distances(self, real: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Samples up to the cutoff at which it is defined. This also settles whether it takes arrays."""
         # Jittered, since round distances are where functions switch from one form to another.
         fractions = (np.arange(_SAMPLES) + np.random.default_rng(0).uniform(0.1, 0.9, _SAMPLES)) / _SAMPLES
-        distances, errors = self._radius * (0.05 + 0.95 * fractions), []
+        distances, errors = self.cutoff * (0.05 + 0.95 * fractions), []
         for scalar in (True,) if self._scalar else (False, True):
             self._scalar = scalar
             # Tables and guards often refuse the shortest distances.
@@ -240,7 +200,7 @@ class PairSum(LocalFunction):
                     errors.append(error)
                     continue
                 if not finite.any():
-                    raise WrapError(f"{self._label} itself returns NaN or infinity")
+                    raise WrapError(f"{self.name} itself returns NaN or infinity")
                 return distances[start:][finite]
         raise errors[0]
 
@@ -249,9 +209,10 @@ class WrappedPair(PairSum):
     def __init__(self, source: FunctionSource, /, **settings: Any) -> None:
         super().__init__(source, **settings)
         self._first, self._taken = self._arguments_to_fill(FACTS, "the distance")
-        self._local_facts = tuple(dict.fromkeys(name[:-2] for name in self._taken))
+        self.reads_numbers = not set(FACTS[:2]).isdisjoint(self._taken)
+        self.reads_charges = not set(FACTS[2:]).isdisjoint(self._taken)
         if not self._taken:
-            self._verify_pair((0, 0), None)
+            self._check_pair((0, 0), None, np.zeros(0, int))
 
     def _arguments(self, facts: Facts, variables: Mapping[str, Any]) -> dict[str, Any]:
         distances = variables["distances"]
@@ -267,11 +228,11 @@ class WrappedPair(PairSum):
     def _run_once(self, facts: Facts, variables: Mapping[str, Any]) -> Outcome:
         shape = np.shape(variables["distances"])
         outcome = self._returns.outcome(
-            self._function.run(self._arguments(facts, variables)), shape, *self._units
+            self.function.run(self._arguments(facts, variables)), shape, *self._units
         )
         if outcome.energies.shape != shape:
             raise WrapError(
-                f"{self._label} must return one energy for each distance that it is given, "
+                f"{self.name} must return one energy for each distance that it is given, "
                 f"but returned an array of shape {outcome.energies.shape} for one of shape {shape}"
             )
         return outcome

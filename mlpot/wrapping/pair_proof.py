@@ -87,18 +87,18 @@ class PairProof:
         self._name, self._cutoff, self._cluster, self._dimer, self._warn = name, cutoff, cluster, dimer, warn
         # Too large for any image to come within the distances that are tried.
         self.cell = np.eye(3) * 2.0 ** np.ceil(np.log2(2.1 * _FARTHEST_BOX * cutoff))
-        self._wraps_at = np.inf
+        self.wraps_at = np.inf
         self._checked_cell: tuple[bytes, bytes] | None = None
 
     def require_sum_over_pairs(self, structure: Structure) -> None:
         self._checked_cell, self._probed = None, self._strongest_pair(structure)
-        self._wraps_at = self._scan()
-        diameter = min(self._cutoff, 0.85 * self._wraps_at)
+        self.wraps_at = self._scan()
+        diameter = min(self._cutoff, 0.85 * self.wraps_at)
         if diameter < 0.3 * self._cutoff:
             raise self._refusal("the energy of two atoms depends on the direction between them")
         # Wide ones, where close pairs do not drown a weak term; and in cells of two sizes.
         for seed, (count, scale) in enumerate(product(_SIZES, (1, 1.7))):
-            width = min(scale * diameter, 0.85 * self._wraps_at)
+            width = min(scale * diameter, 0.85 * self.wraps_at)
             self._require_additive(small_cluster(structure, count, width, scale * self.cell, seed))
         with suppress(_NotDefinedError):
             self._require_additive(
@@ -112,7 +112,7 @@ class PairProof:
         """On one atom and those nearest to it, where they are and in their order, with their true bonds."""
         distances = np.linalg.norm(structure.positions - structure.positions[atom], axis=1)
         nearest = np.argsort(distances)[:_FRAGMENT_SIZE]
-        chosen = np.sort(nearest[distances[nearest] < min(0.42 * self._wraps_at, 50 * self._cutoff)])
+        chosen = np.sort(nearest[distances[nearest] < min(0.42 * self.wraps_at, 50 * self._cutoff)])
         if len(chosen) > 1:
             with suppress(_NotDefinedError):
                 self._require_additive(_part(structure, chosen, self.cell), _NotDefinedError)
@@ -184,12 +184,12 @@ class PairProof:
         key = structure.cell.tobytes(), structure.pbc.tobytes()
         if key == self._checked_cell:
             return
-        if self._wraps_at < np.inf:
+        if self.wraps_at < np.inf:
             self._compare_boxes(structure)
         self._checked_cell = key
 
     def _compare_boxes(self, structure: Structure) -> None:
-        near = min(self._cutoff, self._wraps_at) * np.outer([0.3, 0.45, 0.6, 0.8], [0.48, 0.6, 0.64])
+        near = min(self._cutoff, self.wraps_at) * np.outer([0.3, 0.45, 0.6, 0.8], [0.48, 0.6, 0.64])
         expected = [self._pair_energy(vector) for vector in near]
 
         def repeats(shift: np.ndarray) -> bool:
@@ -227,7 +227,7 @@ class PairProof:
         return False
 
     def _report_tail(self, structure: Structure) -> None:
-        end = min(4 * self._cutoff, 3**0.5 * self._wraps_at)
+        end = min(4 * self._cutoff, 3**0.5 * self.wraps_at)
         distances = np.geomspace(self._cutoff * (1 + 1e-9), max(end, self._cutoff * 1.001), 40)
         atoms = np.random.default_rng(0).integers(len(structure.numbers), size=(8, 2))
         try:

@@ -1,6 +1,6 @@
 """One atom's energy, as a function of the vectors to its neighbors."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.compiler.values import has_values, values_of
+from mlpot.compiler.values import has_values, is_symbolic, values_of
 from mlpot.core.batch import Batch
-from mlpot.core.potential import AtomEnvironment
+from mlpot.core.local import AtomEnvironment, SitePotential
 from mlpot.errors import WrapError
 from mlpot.func.comparison import close, random_direction
 from mlpot.wrapping.local import LocalFunction
@@ -44,15 +44,11 @@ def wrap_site(
     return WrappedSite(function, cutoff=cutoff, params=params, trainable=trainable, units=units)
 
 
-class WrappedSite(LocalFunction):
-    """Atoms are grouped by their count of neighbors, so the function never sees padding."""
-
-    _local_form = "sites"
-
+class WrappedSite(LocalFunction, SitePotential):
     def __init__(self, source: FunctionSource, /, **settings: Any) -> None:
         super().__init__(source, **settings)
         self._first, self._taken = self._arguments_to_fill(_FACTS, "the vectors to the neighbors")
-        self._local_facts = ("numbers",) if self._taken else ()
+        self.reads_numbers = bool(self._taken)
 
     def _arguments(self, number: Any, neighbor_numbers: Any, variables: Mapping[str, Any]) -> dict[str, Any]:
         vectors = (
@@ -66,11 +62,11 @@ class WrappedSite(LocalFunction):
         return self._initial | self._numbers(variables) | facts | {self._first: vectors}
 
     def _run(self, number: int, neighbor_numbers: np.ndarray, variables: Mapping[str, Any]) -> Outcome:
-        result = self._function.run(self._arguments(number, neighbor_numbers, variables))
+        result = self.function.run(self._arguments(number, neighbor_numbers, variables))
         energy = self._returns.outcome(result, (), *self._units).energies
         if energy.size != 1:
             raise WrapError(
-                f"{self._label} must return one atom's energy, but returned an array of shape {energy.shape}"
+                f"{self.name} must return one atom's energy, but returned an array of shape {energy.shape}"
             )
         return Outcome(energy.reshape(()))
 
@@ -88,107 +84,67 @@ class WrappedSite(LocalFunction):
         rows = Rows([variables["vectors"], numbers, neighbor_numbers], arguments, None)
         return self._traced(rows, variables["vectors"], self._returns.energy).reshape(-1)
 
-    def _with_fitted(self, vectors: Tensor) -> dict[str, Tensor]:
-        return {"vectors": vectors} | {
-            name: tensor.to(vectors.dtype) for name, tensor in self._fitted().items()
-        }
+    def _with_fitted(self, energy: Callable[..., Tensor], vectors: Tensor, *numbers: Tensor) -> Tensor:
+        """`_trace` or `_one_by_one`, from rows of the arguments of `site_energy`."""
+        fitted = {name: tensor.to(vectors.dtype) for name, tensor in self.fitted().items()}
+        return energy(*numbers, {"vectors": vectors} | fitted)
 
-    def _local_energy(self, first: Tensor, *others: Tensor) -> Tensor:
-        self._require_compilable()
-        return self._trace(others[0][None], others[1][None], self._with_fitted(first[None]))
+    def site_energy(self, vectors: Tensor, number: Tensor, neighbor_numbers: Tensor) -> Tensor:
+        if is_symbolic(vectors):
+            self.verifier.require_compilable()
+        energy = self._trace if self.verifier.opaque_reason is None else self._one_by_one
+        return self._with_fitted(energy, vectors[None], number[None], neighbor_numbers[None])[0]
 
-    def _reference_energy(self, atom: AtomEnvironment) -> float:
+    def reference_energy(self, atom: AtomEnvironment) -> float:
         return float(
             self._run(atom.number, atom.numbers, {"vectors": atom.vectors} | self._fitted_values()).energies
         )
-
-    def _groups(self, batch: Batch, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """For each count: which atoms, their (atoms, count) neighbors' numbers, and the vectors to those."""
-        neighbors = batch.neighborhood(self._radius, dtype)
-        mask, vectors = values_of(neighbors.mask), neighbors.vectors
-        counts = mask.sum(axis=1)
-        for count in np.unique(counts):
-            (atoms,) = np.nonzero(counts == count)
-            slots = mask[atoms].nonzero()[1].reshape(len(atoms), count)
-            rows, columns = (torch.tensor(index, device=vectors.device) for index in (atoms, slots))
-            yield (
-                rows,
-                batch.numbers[neighbors.indices[rows[:, None], columns]],
-                vectors[rows[:, None], columns],
-            )
-
-    def _by_groups(
-        self, energy: Callable[..., Tensor], batch: Batch, dtype: torch.dtype = torch.float64
-    ) -> Tensor:
-        energies = batch.positions.new_zeros(len(batch.numbers))
-        for atoms, neighbor_numbers, vectors in self._groups(batch, dtype):
-            found = energy(batch.numbers[atoms], neighbor_numbers, self._with_fitted(vectors))
-            energies = energies.index_add(0, atoms, found.double())
-        return energies
 
     def _one_by_one(self, numbers: Tensor, neighbor_numbers: Tensor, variables: dict[str, Tensor]) -> Tensor:
         vectors, *fitted = variables.values()
         rows = zip(values_of(numbers).tolist(), values_of(neighbor_numbers), vectors, strict=True)
         return torch.stack(
             [
-                OpaqueSite(partial(self._run, number, others), self._trainable)(row, *fitted)
+                OpaqueSite(partial(self._run, number, others), self.trainable)(row, *fitted)
                 for number, others, row in rows
             ]
         )
 
-    def _traced_energies(self, batch: Batch) -> Tensor:
-        return self._by_groups(self._trace, batch, self.dtype)
+    def traced_energies(self, batch: Batch) -> Tensor:
+        return self._sum_over_sites(partial(self._with_fitted, self._trace), batch, self.dtype)
 
-    def _opaque_energies(self, batch: Batch) -> Tensor:
-        self._warn(
+    def opaque_energies(self, batch: Batch) -> Tensor:
+        self.verifier.warn(
             "gets its forces from finite differences: twelve calls for each neighbor. mlpot.check says why"
         )
         return self._real_energies(batch)
 
     def _real_energies(self, batch: Batch) -> Tensor:
-        return self._by_groups(self._one_by_one, batch)
+        return self._sum_over_sites(partial(self._with_fitted, self._one_by_one), batch, torch.float64)
 
-    def _examine(self, batch: Batch) -> None:
-        # Inside the derivative engine it has been admitted already, and without a table there are no counts.
-        if batch._vectors is not None or not batch._tables:
-            return
-        with torch.no_grad():
-            for atoms, neighbor_numbers, vectors in self._groups(batch, torch.float64):
-                numbers = values_of(batch.numbers[atoms])
-                for row in np.unique(numbers, return_index=True)[1]:
-                    others, none = values_of(neighbor_numbers[row]), np.zeros(vectors.shape[1])
-                    self._admit_site(
-                        AtomEnvironment(values_of(vectors[row]), int(numbers[row]), others, 0.0, none)
-                    )
-
-    def _admit_site(self, atom: AtomEnvironment, again: bool = False) -> None:
-        key = (len(atom.vectors), atom.number, *np.unique(atom.numbers)) if self._taken else len(atom.vectors)
-        if key in self._verified and not again:
-            return
-
+    def _check_new_site(self, atom: AtomEnvironment, again: bool) -> None:
         def probe(seed: int) -> Probe:
             # Shaken, since a perfect lattice sits on kinks; and drawn in, so as to stay within the cutoff.
             vectors = atom.vectors + (1e-7 if again else 0.005) * random_direction(atom.vectors.shape, seed)
             lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
-            vectors *= np.minimum(1, (self._radius - 2e-3) / lengths)
+            vectors *= np.minimum(1, (self.cutoff - 2e-3) / lengths)
             numbers = torch.tensor([atom.number]), torch.tensor(atom.numbers[None])
 
             def trace(variables: Mapping[str, Tensor]) -> Tensor:
                 return self._trace(*numbers, {**variables, "vectors": variables["vectors"][None]})
 
             run = partial(self._run, atom.number, atom.numbers)
-            return Probe(self._label, {"vectors": vectors} | self._fitted_values(), run, trace)
+            return Probe(self.name, {"vectors": vectors} | self._fitted_values(), run, trace)
 
-        self._verify(first := probe(0), partial(probe, 1))
+        self.verifier.verify(first := probe(0), partial(probe, 1))
         order = np.random.default_rng(0).permutation(len(atom.vectors))[::-1]
         reordered = self._run(
             atom.number, atom.numbers[order], first.start | {"vectors": first.start["vectors"][order]}
         )
         if not close(reordered.energies, first.real(first.start).energies):
-            raise WrapError(f"{self._label} depends on the order of the neighbors, and they have none")
-        self._verified.add(key)
+            raise WrapError(f"{self.name} depends on the order of the neighbors, and they have none")
         if again:
-            self._require_compilable()
+            self.verifier.require_compilable()
 
 
 def _if_shared(column: Tensor) -> Any:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from mlpot.core.batch import Batch
-from mlpot.core.derivatives import Derivatives
 from mlpot.core.geometry import Structure
+from mlpot.core.results import Results
 from mlpot.errors import TooManyOperationsError, TraceError, WrapError
 from mlpot.func.comparison import random_direction, slopes_agree
-from mlpot.wrapping.binding import BOXES, Binding, require_charges
+from mlpot.wrapping.binding import BOXES, Binding
 from mlpot.wrapping.bound import BoundFunction
 from mlpot.wrapping.forms import choose_sources
 from mlpot.wrapping.opaque import OpaqueStructure, Precision
@@ -52,24 +52,27 @@ class WrappedStructure(BoundFunction):
         self._precision_of_code, self._stress_verified = Precision(), False
         # One that may yet turn out to take an `Atoms` is settled by its first call.
         self.has_stress = any(sources[0] in (*BOXES, "atoms") for sources in self._options.values())
-        if self._function.calculator is not None:
+        if self.function.calculator is not None:
             self._adopt_calculator()
 
     def _adopt_calculator(self) -> None:
-        calculator = self._function.calculator
+        calculator = self.function.calculator
         assert calculator is not None
         if self._units != (1, 1) or self._returns.sign:
-            raise WrapError(f"{self._label} is an ASE calculator, so `units` and `returns` do not apply")
+            raise WrapError(f"{self.name} is an ASE calculator, so `units` and `returns` do not apply")
         if self._initial and not calculator.is_class:
             raise WrapError(
-                f"params are arguments for a calculator's class: wrap {self._label}, not {self._label}()"
+                f"params are arguments for a calculator's class: wrap {self.name}, not {self.name}()"
             )
         properties = calculator.properties(self.params)
         self._options = {"atoms": ("atoms",)}
-        self._opaque_reason, self._has_own_forces = "it is an ASE calculator", "forces" in properties
-        self.has_stress = "stress" in properties or not self._has_own_forces
-        if not calculator.is_class and self._function_reference is None:
-            self._function_reference, self._constructor_call[1]["params"] = calculator.recipe()
+        self.verifier.opaque_reason, self.verifier.has_own_forces = (
+            "it is an ASE calculator",
+            "forces" in properties,
+        )
+        self.has_stress = "stress" in properties or not self.verifier.has_own_forces
+        if not calculator.is_class and self.code_reference is None:
+            self.code_reference, self.constructor_call[1]["params"] = calculator.recipe()
 
     def _binding(self, structure: Structure) -> Binding:
         """An argument with a default keeps it where the structure has nothing to give it."""
@@ -79,25 +82,25 @@ class WrappedStructure(BoundFunction):
             name
             for name, sources in self._options.items()
             if sources[0] not in lacking
-            or getattr(self._function.signature.parameters.get(name), "default", None) is Parameter.empty
+            or getattr(self.function.signature.parameters.get(name), "default", None) is Parameter.empty
         )
         if names not in self._bindings:
             options = {name: self._options[name] for name in names}
             likeliest = self._bound({name: sources[0] for name, sources in options.items()})
             if likeliest.uses("charges"):
-                require_charges(self._label, structure)
+                structure.require_charges(self.name)
             self._refuse_endless(likeliest, structure)
-            sources, settled = choose_sources(self._function, options, structure, self._attempt)
+            sources, settled = choose_sources(self.function, options, structure, self._attempt)
             binding = self._bound(sources)
             self._unsettled += [names] * (not settled)
-            if not self._bindings and self._function.calculator is None:
+            if not self._bindings and self.function.calculator is None:
                 self.has_stress = binding.uses("atoms") or any(s[0] in BOXES for s in self._options.values())
             self._bindings[names] = binding
         return self._bindings[names]
 
     def _refuse_endless(self, binding: Binding, structure: Structure) -> None:
         """Before the first real call, since a loop that is too long to trace is slow to run as well."""
-        if len(structure.numbers) > _LARGEST_SLOW_STRUCTURE and self._opaque_reason is None:
+        if len(structure.numbers) > _LARGEST_SLOW_STRUCTURE and self.verifier.opaque_reason is None:
             variables = {"positions": structure.positions, "cell": structure.cell} | self._fitted_values()
             try:
                 with torch.no_grad():
@@ -105,22 +108,16 @@ class WrappedStructure(BoundFunction):
                         binding, structure, {name: torch.tensor(value) for name, value in variables.items()}
                     )
             except TooManyOperationsError as error:
-                self._give_up_on_length(error, len(structure.numbers))
+                self.verifier.stop_tracing(error, len(structure.numbers))
             except TraceError:
                 pass
 
-    def _give_up_on_length(self, error: TraceError, count: int) -> None:
-        if count > _LARGEST_SLOW_STRUCTURE and not self._has_own_forces:
+    def refuse_if_too_slow(self, error: TraceError, atoms: int) -> None:
+        if atoms > _LARGEST_SLOW_STRUCTURE and not self.verifier.has_own_forces:
             raise WrapError(
-                f"cannot wrap {self._label} for {count:,} atoms: {error}. If it is a sum over pairs, give "
+                f"cannot wrap {self.name} for {atoms:,} atoms: {error}. If it is a sum over pairs, give "
                 "wrap a `cutoff`. Otherwise write its loops as array expressions"
             ) from error
-        self._opaque_reason = str(error)
-
-    def _stop_tracing(self, error: TraceError, batch: Batch) -> None:
-        if isinstance(error, TooManyOperationsError):
-            self._give_up_on_length(error, max(len(structure.numbers) for structure in batch._structures))
-        super()._stop_tracing(error, batch)
 
     def _trace(self, binding: Binding, structure: Structure, variables: Mapping[str, Tensor]) -> Tensor:
         positions = variables["positions"]
@@ -131,11 +128,11 @@ class WrappedStructure(BoundFunction):
     def _each_structure(
         self, batch: Batch, energies_of: Callable[[Structure, dict[str, Tensor]], Tensor]
     ) -> Tensor:
-        fitted = {name: tensor.double() for name, tensor in self._fitted().items()}
-        sizes = [len(structure.numbers) for structure in batch._structures]
+        fitted = {name: tensor.double() for name, tensor in self.fitted().items()}
+        sizes = [len(structure.numbers) for structure in batch.structures]
         parts = []
         for structure, positions, cell in zip(
-            batch._structures, batch.positions.split(sizes), batch.cells, strict=True
+            batch.structures, batch.positions.split(sizes), batch.cells, strict=True
         ):
             energies = energies_of(structure, {"positions": positions, "cell": cell} | fitted)
             parts.append(
@@ -145,18 +142,18 @@ class WrappedStructure(BoundFunction):
             )
         return torch.cat(parts)
 
-    def _traced_energies(self, batch: Batch) -> Tensor:
+    def traced_energies(self, batch: Batch) -> Tensor:
         return self._each_structure(
             batch, lambda structure, variables: self._trace(self._binding(structure), structure, variables)
         )
 
-    def _opaque_energies(self, batch: Batch) -> Tensor:
-        return self._each_structure(batch, partial(self._opaque, batch._wants_stress))
+    def opaque_energies(self, batch: Batch) -> Tensor:
+        return self._each_structure(batch, partial(self._opaque, batch.wants_stress))
 
     def _opaque(self, wants_stress: bool, structure: Structure, variables: dict[str, Tensor]) -> Tensor:
         binding, (positions, cell, *fitted) = self._binding(structure), variables.values()
         with_stress = wants_stress and self.has_stress and structure.volume > 0
-        options: dict[str, Any] = {"with_stress": with_stress} if self._function.calculator else {}
+        options: dict[str, Any] = {"with_stress": with_stress} if self.function.calculator else {}
 
         def run(values: Mapping[str, np.ndarray]) -> Outcome:
             deformation = binding.possible(values["deformation"])
@@ -169,65 +166,67 @@ class WrappedStructure(BoundFunction):
             change = cell.new_tensor(np.linalg.inv(structure.cell)) @ (cell - cell.new_tensor(structure.cell))
             deformation = deformation + change
             positions = positions @ torch.linalg.inv(deformation)
-        box = OpaqueStructure(run, self._trainable, structure.volume, self._precision_of_code, self._warn)
+        box = OpaqueStructure(
+            run, self.trainable, structure.volume, self._precision_of_code, self.verifier.warn
+        )
         total = box(positions, deformation, *fitted)
         assert box.first is not None
         shares = total.new_tensor(box.first[1].energies).flatten()
         return shares + (total - total.detach()) / len(shares)
 
-    def _opaque_derivatives(self, batch: Batch) -> Derivatives:
-        structure = batch._structures[0]
-        own_stress = self._function.calculator and self._has_own_forces and self.has_stress
-        if own_stress and batch._wants_stress and structure.volume and not self._stress_verified:
-            run = partial(self._outcome, self._binding(structure), structure)
-            verify_own_stress(self._label, structure, run, self._fitted_values())
-            self._stress_verified = True
-        derivatives = super()._opaque_derivatives(batch)
-        return derivatives if batch._wants_stress or not self.has_stress else _without_stress(derivatives)
+    def possible_strain(self, strain: np.ndarray) -> np.ndarray:
+        """The part of a (3, 3) strain that the function can be told of."""
+        for binding in self._bindings.values():
+            strain = binding.possible(strain)
+        return strain
 
-    def _differentiate(self, batch: Batch, engine: Callable[[Batch], Derivatives]) -> Derivatives:
-        derivatives = super()._differentiate(batch, engine)
+    def limit_stress(self, batch: Batch, results: Results[Tensor], is_opaque: bool) -> Results[Tensor]:
         lengths, edge = (any(each.uses(form) for each in self._bindings.values()) for form in BOXES[1:])
+        if not batch.wants_stress and (lengths or edge or is_opaque and self.has_stress):
+            return results.without_stress()
         if not (lengths or edge):
-            return derivatives
-        if not batch._wants_stress:
-            return _without_stress(derivatives)
+            return results
         defined = "its diagonal: the shear components are given as zero" if lengths else "the pressure"
-        self._warn(f"cannot be told of a sheared cell, so of the stress it defines only {defined}")
-        normal = derivatives.strain_gradients[:, :3]
+        self.verifier.warn(f"cannot be told of a sheared cell, so of the stress it defines only {defined}")
+        normal = results.strain_gradients[:, :3]
         normal = normal if lengths else normal.mean(1, keepdim=True).expand_as(normal)
-        return derivatives._replace(strain_gradients=torch.cat([normal, normal * 0], dim=1))
+        return replace(results, strain_gradients=torch.cat([normal, normal * 0], dim=1))
 
     def _examine(self, batch: Batch) -> None:
-        if batch._structures[0] is not self._last_admitted:
+        if batch.structures[0] is not self._last_admitted:
             self._bindings = {
                 names: each for names, each in self._bindings.items() if names not in self._unsettled
             }
-            self._unsettled, self._last_admitted = [], batch._structures[0]
-        for structure in batch._structures:
+            self._unsettled, self._last_admitted = [], batch.structures[0]
+        for structure in batch.structures:
             binding = self._binding(structure)
             binding.require_fit(structure)
             key = np.bincount(structure.numbers).tobytes(), structure.pbc.tobytes(), *binding.sources.items()
-            if key not in self._verified:
-                if self._verified:
+            if key not in self.verifier.verified:
+                if self.verifier.verified:
                     self._refuse_endless(binding, structure)
                 self._verify_on(binding, structure)
-                self._verified.add(key)
+                self.verifier.verified.add(key)
+            own_stress = self.function.calculator and self.verifier.has_own_forces and self.has_stress
+            if own_stress and batch.wants_stress and structure.volume and not self._stress_verified:
+                run = partial(self._outcome, binding, structure)
+                verify_own_stress(self.name, structure, run, self._fitted_values())
+                self._stress_verified = True
 
     def _verify_on(self, binding: Binding, structure: Structure) -> None:
         # The true geometry goes first, for code that takes the first one it sees as its reference.
         energies = self._outcome(binding, structure, self._fitted_values()).energies
         if len(structure.numbers) > 1:
             self.has_atom_energies = energies.ndim == 1
-        if self.has_stress and self._function.calculator is None:
+        if self.has_stress and self.function.calculator is None:
             self.has_stress = self._takes_strain(binding, structure)
-        if self._function.calculator is not None:
-            self._eager_watch = self._function.watch_on_settings()
+        if self.function.calculator is not None:
+            self.verifier.eager_watch = self.function.watch_on_settings()
         probe = partial(self._probe, binding, structure)
         try:
-            self._verify(probe(0), partial(probe, 1))
+            self.verifier.verify(probe(0), partial(probe, 1))
         except TooManyOperationsError as error:
-            self._give_up_on_length(error, len(structure.numbers))
+            self.verifier.stop_tracing(error, len(structure.numbers))
 
     def _takes_strain(self, binding: Binding, structure: Structure) -> bool:
         """Some code insists on a cubic or a triangular cell."""
@@ -245,27 +244,24 @@ class WrappedStructure(BoundFunction):
         if self.has_stress and structure.volume > 0:
             start["cell"] = structure.cell
         run, trace = partial(self._outcome, binding, structure), partial(self._trace, binding, structure)
-        return Probe(self._label, start | self._fitted_values(), run, trace)
+        return Probe(self.name, start | self._fitted_values(), run, trace)
 
-    def _real_energy(self, structure: Structure) -> float:
+    def real_energy(self, structure: Structure) -> float:
         return float(self._outcome(self._binding(structure), structure, self._fitted_values()).energies.sum())
 
-    def _agrees(self, batch: Batch, derivatives: Derivatives) -> bool:
-        structure = batch._structures[0]
-        energies, forces = (part[: len(structure.numbers)].numpy(force=True) for part in derivatives[:2])
+    def agrees(self, batch: Batch, results: Results[Tensor]) -> bool:
+        structure = batch.structures[0]
+        energies, forces = (
+            part[: len(structure.numbers)].numpy(force=True) for part in (results.energies, results.forces)
+        )
 
         def at(positions: np.ndarray) -> np.ndarray:
-            return np.array([self._real_energy(replace(structure, positions=positions))])
+            return np.array([self.real_energy(replace(structure, positions=positions))])
 
-        if self._opaque_reason is not None:
+        if self.verifier.opaque_reason is not None:
             return roughly_slopes(at, structure.positions, -forces)
-        same = abs(self._real_energy(structure) - energies.sum()) <= self._tolerance(derivatives)
+        same = abs(self.real_energy(structure) - energies.sum()) <= self.verifier.tolerance(results)
         return same and slopes_agree(at, structure.positions, -forces[None])
 
-    def _graph_key(self, batch: Batch) -> Hashable:
-        (structure,) = batch._structures
-        return len(structure.numbers), self._binding(structure).constants(structure)
-
-
-def _without_stress(derivatives: Derivatives) -> Derivatives:
-    return derivatives._replace(strain_gradients=torch.full_like(derivatives.strain_gradients, torch.nan))
+    def graph_key(self, batch: Batch) -> Hashable:
+        return tuple((len(each.numbers), self._binding(each).constants(each)) for each in batch.structures)

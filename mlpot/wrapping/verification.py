@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mlpot.core.geometry import Structure
 from mlpot.core.units import energy_ratio_hint
-from mlpot.errors import SlopeError, TraceError, WrapError
+from mlpot.errors import GradientError, TraceError, WrapError
 from mlpot.func.comparison import close, random_direction, slopes_agree
 from mlpot.func.differences import ROUNDING, Line, central
 from mlpot.wrapping.results import Outcome
@@ -68,7 +68,7 @@ def verify_trace(probe: Probe, expected: Outcome) -> None:
     for position, (name, start) in enumerate(probe.start.items()):
         scale = 1.0 if position == 0 or name == "cell" else float(np.abs(start).mean()) or 1.0
         if not slopes_agree(partial(probe.energies, name), start, gradients[position], scale):
-            raise SlopeError(f"its traced gradient by {name} disagrees with finite differences")
+            raise GradientError(f"its traced gradient by {name} disagrees with finite differences")
 
 
 def _gradients(values: Tensor, leaves: list[Tensor]) -> list[np.ndarray]:

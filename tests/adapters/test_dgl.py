@@ -53,17 +53,17 @@ def test_graph_has_the_edges_that_ase_finds():
 def test_structures_come_back_from_a_rebatched_graph():
     graph = dgl.batch(dgl.unbatch(to_dgl(Batch.from_atoms(structures(), CUTOFF), CUTOFF))[::-1])
     found, expected = from_dgl(graph, CUTOFF), Batch.from_atoms(structures()[::-1], CUTOFF)
-    torch.testing.assert_close(found._tensors(), expected._tensors(), rtol=0, atol=0)
-    assert [s.pbc.tolist() for s in found._structures] == [a.pbc.tolist() for a in structures()[::-1]]
+    torch.testing.assert_close(found.tensors(), expected.tensors(), rtol=0, atol=0)
+    assert [s.pbc.tolist() for s in found.structures] == [a.pbc.tolist() for a in structures()[::-1]]
 
 
 def test_graph_under_the_users_names():
     atoms, graph = silicon_carbide(), dgl.graph(([], []), num_nodes=8)
     graph.ndata.update(kind=torch.tensor(atoms.numbers == 6).int()[:, None], x=torch.tensor(atoms.positions))
     options = {"ndata": {"kind": "types", "x": "positions"}, "elements": ["Si", "C"]}
-    (structure,) = from_dgl(graph, cells=atoms.cell.array, **options)._structures
+    (structure,) = from_dgl(graph, cells=atoms.cell.array, **options).structures
     assert structure.to_atoms(structure.positions, structure.cell) == atoms
-    assert not from_dgl(graph, **options)._structures[0].pbc.any()
+    assert not from_dgl(graph, **options).structures[0].pbc.any()
     with pytest.raises(InputError, match="no ndata.'numbers'., only 'kind', 'x'"):
         from_dgl(graph)
     with pytest.raises(InputError, match="no known element"):
@@ -80,7 +80,10 @@ def test_compiled_schnet_gives_the_energies_forces_and_stress_of_real_dgl(scalar
     # All under 29 atoms, where Inductor changes how it multiplies such small matrices.
     for atoms in (silicon_carbide((2, 1, 1)), *structures()):
         assert_same(served(calculator, atoms), expected_results(potential.module, atoms))
-    assert calculator._runners[0].compilations == 1 and calculator._runners[0].obstacle is None
+    assert (
+        calculator.evaluator.runners[0].compilations == 1
+        and calculator.evaluator.runners[0].policy.obstacle is None
+    )
 
 
 def test_compiled_schnet_gives_the_parameter_gradients_of_real_dgl(scalar_inductor):

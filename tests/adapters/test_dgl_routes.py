@@ -13,7 +13,8 @@ import mlpot
 from mlpot.adapters.dgl import DGLPotential
 from mlpot.adapters.dgl.stand_in import Rows
 from mlpot.core.batch import Batch
-from mlpot.core.derivatives import differentiate, differentiate_term
+from mlpot.core.derivatives import differentiate_term
+from mlpot.core.potential import differentiate
 from mlpot.errors import WrapError
 from tests.adapters.dgl_reference import CUTOFF, FIELDS, dgl, expected_results, on_real_dgl, shaken_molecule
 from tests.helpers import assert_same, evaluate, numerical_gradient, served, silicon_carbide
@@ -49,7 +50,7 @@ def with_loose_atom():
 
 def on_stand_in(potential, frames):
     """Without tracing, and under a skin, so that a third of the slots are padding."""
-    batch = Batch.from_atoms(frames, CUTOFF + 1)._narrowed(CUTOFF)
+    batch = Batch.from_atoms(frames, CUTOFF + 1).narrowed(CUTOFF)
     return differentiate_term(lambda batch: potential._call({}).on_stand_in(Rows(batch, CUTOFF)), batch)
 
 
@@ -59,7 +60,7 @@ def test_stand_in_and_real_graph_equal_plain_dgl(name):
     assert potential._findings[1:] == (None, None, None)
     expected = [expected_results(potential.module, frame) for frame in frames]
     batch = Batch.from_atoms(frames, CUTOFF)
-    for found in (on_stand_in(potential, frames), *differentiate([potential], batch)):
+    for found in (on_stand_in(potential, frames), differentiate([potential], batch)):
         energies, forces, strain = (tensor.detach() for tensor in found)
         np.testing.assert_allclose(batch.sum_per_structure(energies), [each["energy"] for each in expected])
         np.testing.assert_allclose(forces, np.vstack([each["forces"] for each in expected]), atol=1e-10)
@@ -74,7 +75,10 @@ def test_traced_graph_serves_other_sizes(name, without_inductor):
         assert_same(served(calculator, atoms), expected_results(potential.module, atoms))
     apart = Atoms("CO", [[0, 0, 0], [9, 0, 0]])
     assert_same(served(calculator, apart), evaluate(potential, apart))
-    assert calculator._runners[0].compilations == 1 and calculator._runners[0].obstacle is None
+    assert (
+        calculator.evaluator.runners[0].compilations == 1
+        and calculator.evaluator.runners[0].policy.obstacle is None
+    )
 
 
 @pytest.mark.parametrize("name", EAGER)
@@ -100,7 +104,7 @@ def test_check_reports_real_dgl(name, reason):
 def test_gradient_of_a_force_loss_through_softmax_and_maximum(name):
     """DGL's own kernels for these have no second derivative, so the reference is numerical."""
     potential, atoms = wrapped(name), shaken_molecule()
-    differentiate([potential], Batch.from_atoms(atoms, CUTOFF))[0].forces.square().sum().backward()
+    differentiate([potential], Batch.from_atoms(atoms, CUTOFF)).forces.square().sum().backward()
     module = copy.deepcopy(potential.module)
 
     def loss(values):
@@ -118,7 +122,7 @@ def test_hessian_on_real_dgl_by_either_mode():
     batch = Batch.from_atoms(atoms, CUTOFF)
 
     def energy(positions):
-        return potential(batch._with_tensors([positions, *batch._tensors()[1:]])).sum()
+        return potential(batch.with_tensors([positions, *batch.tensors()[1:]])).sum()
 
     def force(positions):
         return expected_results(potential.module, Atoms(atoms.numbers, positions))["forces"][0, 1]
@@ -138,8 +142,11 @@ def test_forward_that_differentiates_or_casts_compiles(name, without_inductor):
     with torch.inference_mode():
         assert_same(served(calculator, atoms), expected)
         assert_same(evaluate(potential, atoms), expected)
-    assert calculator._runners[0].compilations == 1 and calculator._runners[0].obstacle is None
-    differentiate([potential], Batch.from_atoms(atoms, CUTOFF))[0].forces.square().sum().backward()
+    assert (
+        calculator.evaluator.runners[0].compilations == 1
+        and calculator.evaluator.runners[0].policy.obstacle is None
+    )
+    differentiate([potential], Batch.from_atoms(atoms, CUTOFF)).forces.square().sum().backward()
     on_real_dgl(plain, atoms)[1].square().sum().backward()
     torch.testing.assert_close(potential.module.radial.weight.grad, plain.radial.weight.grad)
 
@@ -149,7 +156,7 @@ def test_forward_that_differentiates_or_casts_compiles(name, without_inductor):
 )
 def test_structures_of_a_batch_never_affect_each_other(arguments):
     potential, frames = wrapped(*arguments), [shaken_molecule(), silicon_carbide()]
-    (found,) = differentiate([potential], Batch.from_atoms(frames, CUTOFF))
+    found = differentiate([potential], Batch.from_atoms(frames, CUTOFF))
     expected = np.vstack([expected_results(potential.module, frame)["forces"] for frame in frames])
     np.testing.assert_allclose(found.forces.detach(), expected, atol=1e-10)
 
@@ -186,7 +193,7 @@ def test_wrong_second_derivatives_serve_but_do_not_train():
     potential, atoms = wrapped("OnceDifferentiable"), shaken_molecule()
     assert_same(evaluate(potential, atoms), expected_results(potential.module, atoms))
     with pytest.raises(WrapError, match="second derivatives disagree"):
-        differentiate([potential], Batch.from_atoms(atoms, CUTOFF))[0].forces.square().sum().backward()
+        differentiate([potential], Batch.from_atoms(atoms, CUTOFF)).forces.square().sum().backward()
 
 
 def test_dgl_is_as_it_was_in_other_threads_and_afterwards():

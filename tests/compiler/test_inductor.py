@@ -12,23 +12,22 @@ import torch
 from ase import Atoms
 
 import mlpot
-from mlpot import MLPotCalculator, serving
+from mlpot import MLPotCalculator
 from mlpot.compiler import inductor
 from mlpot.compiler.tracing import Trace
+from mlpot.core.local import LocalPotential
 from mlpot.errors import CompileError, NotOneGraphError
-from mlpot.networks.local import LocalNetwork
-from mlpot.wrapping.pair import PairSum
+from mlpot.serving import runner as serving
 from tests.helpers import ROOT, Gaussians, assert_same, evaluate, morse_pair, network, served, silicon_carbide
 
 
 @pytest.fixture(autouse=True)
 def no_local_kernels(monkeypatch):
-    for kind in (PairSum, LocalNetwork):
-        monkeypatch.setattr(kind, "_local_form", None)
+    monkeypatch.setattr(LocalPotential, "is_local", False)
 
 
 def compilations(calculator):
-    return [runner.compilations for runner in calculator._runners]
+    return [runner.compilations for runner in calculator.evaluator.runners]
 
 
 @pytest.mark.parametrize(("build", "tolerance"), [(morse_pair, 1e-9), (network, 2e-4)])
@@ -70,7 +69,7 @@ def test_many_steps_with_varying_neighbors_neither_recompile_nor_grow():
             atoms.positions += 0.05
             atoms.wrap()
             atoms.get_forces()
-            widths.add(atoms.calc._caches[0]._built[1].indices.shape[1])
+            widths.add(atoms.calc.evaluator._caches[0]._built[1].indices.shape[1])
         gc.collect()  # also empties the interpreter's free lists, which would look like growth
         return tracemalloc.get_traced_memory()[0]
 
@@ -122,11 +121,12 @@ def test_whole_structure_graph_is_not_reused_for_another_composition(without_ind
     assert compilations(calculator) == [3]
 
 
-def test_auto_starts_eagerly_and_compiles_once_the_work_adds_up(without_inductor, monkeypatch):
+def test_auto_starts_eagerly_and_compiles_once_the_work_adds_up(without_inductor):
     calculator = MLPotCalculator(morse_pair())
     calculator.get_forces(silicon_carbide())
     assert compilations(calculator) == [0]
-    monkeypatch.setattr(serving, "GRAPH_SECONDS", 1e-9)
+    (graph,) = calculator.evaluator.runners[0]._graphs.values()
+    graph.cost.build_seconds = 1e-9
     for seed in range(1, 4):
         atoms = silicon_carbide(seed=seed)
         assert_same(served(calculator, atoms), evaluate(morse_pair(), atoms))
@@ -208,4 +208,4 @@ def test_a_layer_with_two_names_keeps_its_own_weights(without_inductor):
     expected = evaluate(potential, silicon_carbide())
     calculator = mlpot.MLPotCalculator(potential, compile=True)
     assert_same(served(calculator, silicon_carbide()), expected)
-    assert type(calculator._potential.layer.weight) is torch.nn.Parameter
+    assert type(calculator.evaluator.members[0].layer.weight) is torch.nn.Parameter

@@ -252,7 +252,7 @@ model.energy_scale.fill_(30.0)
 atoms = bulk("SiC", "zincblende", a=4.6, cubic=True).repeat(2)
 atoms.calc = mlpot.MLPotCalculator(mlpot.wrap_pair(morse.smooth_pair_energy, 5.0) + model)
 atoms.get_forces()
-assert all(runner.local for runner in atoms.calc._runners) and "torch._dynamo" not in sys.modules
+assert all(runner.local for runner in atoms.calc.evaluator.runners) and "torch._dynamo" not in sys.modules
 """
     assert in_new_process(code, CXX="none").wait() == 0
 

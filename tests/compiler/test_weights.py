@@ -141,7 +141,7 @@ def test_a_network_takes_the_weights_of_another(elements):
     def recording(model, count):
         def energy(vectors, *numbers):
             whole = (x.long() if len(elements) > 1 else torch.full(x.shape, 14) for x in numbers)
-            return model._local_energy(vectors, *whole)
+            return model.site_energy(vectors, *whole)
 
         vectors = 1.2 * torch.randn(count, 3, generator=torch.Generator().manual_seed(0)).double()
         inputs = vectors, vector(14)[0], vector(*np.resize(elements, count))

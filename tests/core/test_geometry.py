@@ -108,9 +108,9 @@ def test_atoms_in_a_line_have_finite_forces_and_hessian(potential, axis):
     forces = evaluate(potential, atoms)["forces"]
     assert np.isfinite(forces).all() and abs(np.delete(forces, axis, 1)).max() < 1e-9
     batch = Batch.from_atoms(atoms, potential.cutoff)
-    rest = batch._tensors()[1:]
+    rest = batch.tensors()[1:]
     hessian = torch.autograd.functional.hessian(
-        lambda x: potential(batch._with_tensors([x, *rest])).sum(), batch.positions
+        lambda x: potential(batch.with_tensors([x, *rest])).sum(), batch.positions
     )
     for direction in range(3):
         sides = []

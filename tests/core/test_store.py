@@ -34,7 +34,7 @@ def project(tmp_path):
     next(potential.parameters()).data += 0.5
     mlpot.save(potential, folder / "model.mlpot")
     (folder / "imported").unlink()
-    del sys.modules[potential._function.function.__module__]
+    del sys.modules[potential.function.function.__module__]
     return folder, evaluate(potential, silicon_carbide())
 
 

@@ -264,7 +264,7 @@ def test_bad_input_is_named():
     potential, atoms = morse_pair(), small_carbide()
     for call, message in [
         (lambda: mlpot.hessian(chain, atoms), "mlpot.wrap"),
-        (lambda: mlpot.hessian(network(), molecule("H2O")), "is H, an element"),
+        (lambda: mlpot.hessian(network(), molecule("H2O")), "atom 0 is O, an element"),
         (lambda: mlpot.hessian(potential, bulk("Ar").repeat(19)), "sparse=True"),
         (lambda: mlpot.hessian_vector_product(potential, atoms, np.ones(5)), r"\(\.\.\., 12\)"),
         (lambda: mlpot.estimate_laplacian(potential, atoms, 1), "at least 2"),

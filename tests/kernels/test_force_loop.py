@@ -17,7 +17,6 @@ from hypothesis import strategies as st
 import mlpot
 from mlpot.calculators import lennard_jones
 from mlpot.kernels import recheck
-from mlpot.serving import runner as serving
 from tests.adapters.lammps_functions import in_own_box
 from tests.helpers import assert_same, evaluate, network, served, silicon_carbide, used_kernels
 
@@ -92,7 +91,7 @@ def test_no_pair_is_missed_in_a_hot_liquid_whose_cell_breathes(potential, thread
                 atoms.wrap()
     finally:
         torch.set_num_threads(before)
-    assert 3 < atoms.calc._runners[0].local.force_loop.builds < 40
+    assert 3 < atoms.calc.evaluator.runners[0].local.force_loop.builds < 40
 
 
 def test_a_shrinking_cell_alone_brings_in_new_pairs(calculator):
@@ -136,7 +135,7 @@ def test_the_network_at_other_sizes_and_compositions(dtype, tolerance):
         calculator.get_forces(Atoms("H"))
 
 
-def test_auto_starts_eagerly_and_compiles_once_the_work_adds_up_or_at_once_for_many_atoms(monkeypatch):
+def test_auto_starts_eagerly_and_compiles_once_the_work_adds_up_or_at_once_for_many_atoms():
     potential = mlpot.wrap_pair(lambda r: 0.123 / r**3, 3.0)
     small, large = (
         mlpot.MLPotCalculator(potential),
@@ -145,7 +144,7 @@ def test_auto_starts_eagerly_and_compiles_once_the_work_adds_up_or_at_once_for_m
     small.get_forces(silicon_carbide())
     large.get_forces(silicon_carbide(7))
     assert not used_kernels(small) and used_kernels(large)
-    monkeypatch.setattr(serving, "KERNEL_SECONDS", 1e-9)
+    small.evaluator.runners[0]._kernel_cost.build_seconds = 1e-9
     assert_same(served(small, silicon_carbide(seed=1)), evaluate(potential, silicon_carbide(seed=1)))
     assert used_kernels(small)
 
@@ -166,16 +165,16 @@ def test_a_changed_value_never_outlives_its_kernel(monkeypatch):
         assert calculator.get_potential_energy(atoms) == pytest.approx(6 * first)
 
 
-class Counted(mlpot.Potential):
+class Counted(mlpot.SitePotential):
     """Half of 1/r for each neighbor, beside the sum of the squared distances."""
 
-    _local_form = "sites"
+    is_smooth = True
 
-    def _local_energy(self, first, *others):
-        squares = (first * first).sum(1)
+    def site_energy(self, vectors, number, neighbor_numbers):
+        squares = (vectors * vectors).sum(1)
         return (0.5 / squares.sqrt()).sum(), squares.sum()
 
-    def _reference_energy(self, atom):
+    def reference_energy(self, atom):
         return (0.5 / np.linalg.norm(atom.vectors, axis=1)).sum()
 
 
@@ -186,9 +185,9 @@ def test_a_site_may_give_a_second_number_that_is_not_differentiated():
         assert_same(served(calculator, atoms), evaluate(mlpot.wrap_pair(lambda r: 1 / r, 3.0), atoms))
         first, distances = neighbor_list("id", atoms, 3.0)
         expected = np.bincount(first, distances**2, len(atoms))
-        assert calculator._runners[0].local.auxiliary == pytest.approx(expected, abs=1e-10)
+        assert calculator.evaluator.runners[0].local.auxiliary == pytest.approx(expected, abs=1e-10)
     plain.get_forces(atoms)
-    assert plain._runners[0].local.auxiliary is None
+    assert plain.evaluator.runners[0].local.auxiliary is None
 
 
 def test_a_new_cell_alone_is_checked_but_sends_no_atoms_again(monkeypatch):
@@ -196,7 +195,7 @@ def test_a_new_cell_alone_is_checked_but_sends_no_atoms_again(monkeypatch):
     atoms.set_cell([12, 12, 12])
     calculator = mlpot.MLPotCalculator(mlpot.wrap(in_own_box, cutoff=3.0), compile=True)
     calculator.get_forces(atoms)
-    monkeypatch.setattr(calculator._runners[0].local.force_loop, "set_atoms", None)
+    monkeypatch.setattr(calculator.evaluator.runners[0].local.force_loop, "set_atoms", None)
     atoms.set_cell([[12, 0, 0], [12, 12, 0], [0, 0, 12]])
     assert calculator.get_potential_energy(atoms) == pytest.approx(in_own_box(atoms.positions))
     atoms.set_cell([13, 13, 13])

@@ -118,7 +118,10 @@ def test_the_next_call_has_the_new_value(name, compile, monkeypatch):
     for _ in range(3):
         atoms.positions += 0.1
         assert atoms.get_potential_energy() == pytest.approx(expected)
-    assert not atoms.calc.calculation_required(atoms, ["energy"]) and not atoms.calc._potential._changes
+    assert (
+        not atoms.calc.calculation_required(atoms, ["energy"])
+        and not atoms.calc.evaluator.members[0].verifier.changes
+    )
     exec(change, scope)
     # The atoms have not moved, so a kept result is at stake too.
     assert atoms.get_potential_energy() == pytest.approx(2 * expected)
@@ -231,7 +234,7 @@ def test_a_torch_model(change, without_inductor, monkeypatch):
     for _ in range(3):
         atoms.rattle()
         assert atoms.get_forces() == pytest.approx(-4 * atoms.positions**3)
-    assert atoms.calc._runners[0].compilations == 1
+    assert atoms.calc.evaluator.runners[0].compilations == 1
     exec(change, scope)
     assert atoms.get_forces() == pytest.approx(-8 * atoms.positions**3)
 

@@ -184,7 +184,7 @@ def test_builds_and_the_eager_steps_before_them_are_kept_apart(monkeypatch):
     clock, kernels = SimpleNamespace(now=100.0), {}
     monkeypatch.setattr(speed, "time", SimpleNamespace(monotonic=lambda: clock.now))
     runner = SimpleNamespace(compilations=0, local=None)
-    stopwatch = speed.Stopwatch(SimpleNamespace(_runners=[runner]), began=96.0)
+    stopwatch = speed.Stopwatch(SimpleNamespace(evaluator=SimpleNamespace(runners=[runner])), began=96.0)
 
     def steps(count, seconds):
         for _ in range(count):

@@ -157,7 +157,7 @@ def test_of_a_launchers_tasks_one_writes_each_output(name, launcher, no_locks, m
             as_task("0", [*arguments[:-1], f"own{output.suffix}"])
         return placed_copy(*given, **options)
 
-    home = "simulation.batching" if name in ("predict", "relax") else "placement"
+    home = "serving.batching" if name in ("predict", "relax") else "core.placement"
     monkeypatch.setattr(f"mlpot.{home}.placed_copy", while_the_first_works)
     as_task("1", arguments)
     assert statuses == [0, 0, 0] and output.exists() and Path(f"own{output.suffix}").exists()

@@ -72,14 +72,16 @@ def test_a_batch_gives_each_frame_what_it_gets_alone(name, monkeypatch):
     predictions = BatchPredictor(potential, compile=name == "kernel", wants_stress=True)(frames)
     for atoms, found in zip(frames, predictions, strict=True):
         names = ("energy", "forces", "stress") if atoms.pbc.any() else ("energy", "forces")
-        assert_same(found._asdict(), evaluate(potential, atoms), 1e-8, names)
-        assert (found.stress is None) == (not atoms.pbc.any())
+        results = batching.labelled(atoms.copy(), found).calc.results
+        assert_same(results, evaluate(potential, atoms), 1e-8, names)
+        assert ("stress" in results) == atoms.pbc.any()
 
 
 def test_a_stray_atom_costs_the_other_molecules_no_digits():
     frames = [mixed_frames()[0], Atoms("Si2", [[0, 0, 0], [1e9, 0, 0]]), mixed_frames()[3]]
     found = BatchPredictor(network().double(), compile=False)(frames)[2]
-    assert_same(found._asdict(), evaluate(network().double(), frames[2]), 1e-11, ("energy", "forces"))
+    results = {"energy": found.energy, "forces": found.forces}
+    assert_same(results, evaluate(network().double(), frames[2]), 1e-11, ("energy", "forces"))
 
 
 @pytest.mark.parametrize("output", ["out.xyz", "out.xyz.gz", "out.traj"])

@@ -19,6 +19,7 @@ from mlpot.calculators import lennard_jones
 from mlpot.cli import frames as frame_options
 from mlpot.cli import main
 from mlpot.serving.batching import BatchPredictor
+from mlpot.serving.evaluator import Evaluator
 from mlpot.simulation import relaxation, relaxing_files
 from mlpot.simulation.bfgs import InverseBFGS
 from mlpot.simulation.model_hessian import model_hessian
@@ -116,8 +117,8 @@ def test_molecules_reach_ases_minima_in_fewer_steps_and_calls(ethanol_model, mon
     mlpot.save(ethanol_model, "model.mlpot")
     starts = ase.io.read(ETHANOL_TEST, ":30:5")
     ase.io.write("start.xyz", starts)
-    calls, calculate = [], mlpot.MLPotCalculator.calculate
-    monkeypatch.setattr(mlpot.MLPotCalculator, "calculate", lambda *args: calls.append(calculate(*args)))
+    calls, calculate = [], Evaluator.__call__
+    monkeypatch.setattr(Evaluator, "__call__", lambda *args: calls.append(0) or calculate(*args))
     assert main(["relax", "model.mlpot", "start.xyz", "--compile", "--fmax", "0.003"]) == 0
     relaxed = ase.io.read("relaxed.xyz", ":")
     steps = [atoms.info["relax_steps"] for atoms in relaxed]

@@ -289,7 +289,7 @@ def test_it_stays_eager_quietly_while_another_term_compiles():
     potential, atoms = morse_pair() + Coulomb(SALT), shaken_salt()
     calculator = mlpot.MLPotCalculator(potential, compile=True)
     calculator.get_forces(atoms)
-    assert [runner.compilations > 0 for runner in calculator._runners] == [True, False]
+    assert [runner.compilations > 0 for runner in calculator.evaluator.runners] == [True, False]
     assert_same(calculator.results, evaluate(potential, atoms))
     assert potential.reach == np.inf
 

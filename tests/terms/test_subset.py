@@ -121,7 +121,7 @@ def test_the_input_is_the_documented_potential_and_its_gradient(pbc):
         return Hartree * Bohr * np.sum(others.get_initial_charges() * damping / (x * cutoff))
 
     expected = [[potential(p), *-numerical_gradient(potential, p)] for p in atoms.positions[REGION]]
-    prepared = Subset(embedded(cutoff=cutoff), REGION)._prepared(mlpot.Batch.from_atoms(atoms))
+    prepared = Subset(embedded(cutoff=cutoff), REGION).with_regions(mlpot.Batch.from_atoms(atoms))
     np.testing.assert_allclose(surrounded(prepared, cutoff).electrostatics, expected, atol=1e-7)
 
 
@@ -181,8 +181,8 @@ def test_a_graph_serves_other_regions_and_sizes(name, without_inductor):
     frames = [solvated(), solvated(1)[::-1], solvated(2, (2, 1, 1))[1:], solvated(3)[1:3]]
     for atoms in frames:
         assert_same(served(calculator, atoms), evaluate(model, atoms))
-    (runner,) = calculator._runners
-    assert runner.obstacle is None and runner.compilations == (2 if name == "structure" else 1)
+    (runner,) = calculator.evaluator.runners
+    assert runner.policy.obstacle is None and runner.compilations == (2 if name == "structure" else 1)
 
 
 class Doubled(mlpot.Potential):

@@ -51,19 +51,21 @@ def served(function, compile, cases):
 def test_every_idiom_is_exact_at_several_sizes_and_most_trace_to_one_graph(without_inductor):
     eager = set()
     for name, function in idioms().items():
-        assert served(function, False, [(5, 2), (13, 1)])._potential._opaque_reason is None, name
+        assert (
+            served(function, False, [(5, 2), (13, 1)]).evaluator.members[0].verifier.opaque_reason is None
+        ), name
         with warnings.catch_warnings(action="ignore"):
-            if not served(function, True, [(8, 0), (8, 1)])._runners[0].compilations:
+            if not served(function, True, [(8, 0), (8, 1)]).evaluator.runners[0].compilations:
                 eager.add(name)
     assert eager == {"double_loop_with_cutoff", "self_consistent_loop"}
 
 
 @pytest.mark.parametrize("name", ["masked_assignment", "reciprocal_ewald", "charge_equilibration"])
 def test_a_sample_of_the_idioms_builds(name):
-    assert served(idioms()[name], True, [(8, 0), (8, 1)])._runners[0].compilations == 1
+    assert served(idioms()[name], True, [(8, 0), (8, 1)]).evaluator.runners[0].compilations == 1
 
 
 @pytest.mark.parametrize(("name", "function"), OWN)
 def test_other_styles(name, function):
     calculator = served(function, False, [(6, 0), (6, 1)])
-    assert (calculator._potential._opaque_reason is not None) == (name in NUMERICAL)
+    assert (calculator.evaluator.members[0].verifier.opaque_reason is not None) == (name in NUMERICAL)

@@ -201,7 +201,7 @@ def test_cached_frames_train_as_those_in_memory(tmp_path, workers):
         pl.Trainer(**QUIET, max_epochs=2, enable_checkpointing=False).fit(module, datamodule=data)
     held, cached = modules
     assert (cached.trained, cached.validated) == (held.trained, held.validated)
-    torch.testing.assert_close(cached.known[cached.potential], held.known[held.potential])
+    torch.testing.assert_close([*cached.known[cached.potential]], [*held.known[held.potential]])
 
 
 def test_predictions_come_in_the_order_of_the_frames():

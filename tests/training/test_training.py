@@ -8,7 +8,7 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
 import mlpot
-from mlpot.core.derivatives import Derivatives
+from mlpot.core.results import Results
 from mlpot.serving.samples import Sample, Values
 from mlpot.training import PotentialModule, StructureDataModule
 from mlpot.training.loss import Objective, loss_of, targets_of
@@ -107,7 +107,7 @@ def test_one_composition_with_isolated_atoms_leaves_no_pit_as_an_atom_departs():
 
 def test_missing_labels_are_masked_and_zero_error_has_a_finite_gradient():
     batch = mlpot.Batch.from_atoms([silicon_carbide()[:2]] * 2)
-    found = Derivatives(*(torch.ones(shape, requires_grad=True) for shape in [(4,), (4, 3), (2, 6)]))
+    found = Results(*(torch.ones(shape, requires_grad=True) for shape in [(4,), (4, 3), (2, 6)]))
     labels = Values(torch.tensor([3.0, torch.nan]), torch.ones(4, 3), torch.full((2, 6), torch.nan))
     objective = Objective((1.0, 1.0, 1.0), (1e-3, 1e-3, 1e-3))
     loss = loss_of(found, batch, targets_of(Sample(batch, labels), objective, True))

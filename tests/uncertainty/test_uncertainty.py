@@ -54,7 +54,7 @@ def made_up_calibration(model):
     means, scales = random.normal(0, 0.1, (count, width)), random.uniform(0.1, 0.2, count)
     matrices = np.triu(random.normal(size=(count, width, width)))
     tensors = map(torch.tensor, (means, matrices, scales, np.array(1.2)))
-    model._calibration = Calibration(*tensors, model.weights_digest())
+    model.set_calibration(Calibration(*tensors, model.weights_digest()))
 
     def formula(atoms):
         sites = model.sites(mlpot.Batch.from_atoms(atoms, model.cutoff))
@@ -150,7 +150,7 @@ def test_every_route_gives_it_along_with_the_forces(kind, without_inductor):
     found = calculator.get_property("uncertainties", atoms, allow_calculation=False)
     np.testing.assert_allclose(found, formula(atoms), 1e-3)
     assert_same(calculator.results, evaluate(model, atoms), 1e-3)
-    (runner,) = calculator._runners
+    (runner,) = calculator.evaluator.runners
     if is_kernel:
         assert used_kernels(calculator) and runner.local.auxiliary is not None
     else:

@@ -95,7 +95,9 @@ def test_lennard_jones_however_written(function, compile):
     assert_same(
         served(calculator, atoms), reference.results, names=("energy", "energies", "forces", "stress")
     )
-    assert calculator._potential._opaque_reason is None and (not compile or used_kernels(calculator))
+    assert calculator.evaluator.members[0].verifier.opaque_reason is None and (
+        not compile or used_kernels(calculator)
+    )
 
 
 def test_it_uses_every_image_of_a_small_skewed_cell_and_never_runs_the_loop_on_many_atoms():

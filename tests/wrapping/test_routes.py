@@ -23,7 +23,7 @@ from scipy.spatial.distance import pdist
 import mlpot
 from mlpot.calculators import morse
 from mlpot.tracer import tables
-from mlpot.wrapping import routes
+from mlpot.wrapping import verifier
 from tests.helpers import assert_same, evaluate, numerical_gradient, silicon_carbide
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(finite differences|eager mode)")
@@ -78,7 +78,7 @@ def test_a_later_geometry_takes_its_own_path(function, without_inductor):
     for seed in range(4):
         atoms.positions = np.random.default_rng(seed).uniform(0, 4, (6, 3))
         assert_right(calculator, function, atoms)
-    assert calculator._potential._opaque_reason is None
+    assert calculator.evaluator.members[0].verifier.opaque_reason is None
 
 
 def test_an_untraceable_branch_met_later_moves_it_to_the_next_route_and_names_the_line():
@@ -93,7 +93,7 @@ def test_an_untraceable_branch_met_later_moves_it_to_the_next_route_and_names_th
     with pytest.warns(UserWarning, match="finite differences: 36 calls"):
         assert_right(calculator, energy, atoms)
     assert "test_routes.py" in mlpot.check(energy, atoms).reason
-    assert "zeta(x[0, 0] - 3)" in calculator._potential._opaque_reason
+    assert "zeta(x[0, 0] - 3)" in calculator.evaluator.members[0].verifier.opaque_reason
 
 
 class Restraint:
@@ -112,11 +112,11 @@ def test_a_changed_attribute_or_array_outdates_the_graph_at_once(without_inducto
     for step in range(8):
         atoms.rattle(seed=step)
         assert_right(calculator, restraint.energy, atoms)
-        counts.append(calculator._runners[0].compilations)
+        counts.append(calculator.evaluator.runners[0].compilations)
         restraint.stiffness += step == 1
         restraint.center += step > 2
     assert counts == [1, 1, 2, 2, 3, 3, 3, 3]
-    assert "keeps changing" in calculator._runners[0].obstacle
+    assert "keeps changing" in calculator.evaluator.runners[0].policy.obstacle
 
 
 def test_a_change_that_cannot_be_watched_is_found_by_the_periodic_comparison(without_inductor, monkeypatch):
@@ -126,7 +126,7 @@ def test_a_change_that_cannot_be_watched_is_found_by_the_periodic_comparison(wit
     def energy(x):
         return int(os.getenv("STRENGTH")) * np.sum(x**2)
 
-    monkeypatch.setattr(routes, "RECHECK_RATIO", 1e-9)
+    monkeypatch.setattr(verifier, "RECHECK_RATIO", 1e-9)
     calculator = mlpot.MLPotCalculator(mlpot.wrap(energy), compile=True)
     assert_right(calculator, energy, atoms)
     monkeypatch.setenv("STRENGTH", "2")

@@ -84,7 +84,7 @@ def test_each_atom_gets_its_own_true_neighbors(function, compiles, compile):
     slopes = numerical_gradient(lambda x: total(function, Atoms(atoms.numbers, x)).sum(), atoms.positions)
     assert calculator.get_forces(atoms) == pytest.approx(-slopes, abs=1e-6)
     assert used_kernels(calculator) == (compile and compiles)
-    assert (calculator._potential._opaque_reason is None) == (function is not opaque)
+    assert (calculator.evaluator.members[0].verifier.opaque_reason is None) == (function is not opaque)
 
 
 def test_physics_parameters_units_and_saving(tmp_path):

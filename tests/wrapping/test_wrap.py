@@ -125,7 +125,7 @@ def test_pair_function_of_one_distance_compiles():
     calculator = mlpot.MLPotCalculator(mlpot.wrap_pair(one_at_a_time, 4.0, trainable=["depth"]), compile=True)
     expected = sum(map(one_at_a_time, r, atoms.numbers[i], atoms.numbers[j])) / 2
     assert calculator.get_potential_energy(atoms) == pytest.approx(expected, rel=1e-12)
-    assert calculator._runners[0].compilations == 1
+    assert calculator.evaluator.runners[0].compilations == 1
     with pytest.raises(mlpot.MLPotError, match="too close"):
         calculator.get_forces(Atoms("C2", [[0, 0, 0], [0, 0, 0.3]]))
 
@@ -143,7 +143,7 @@ def test_pair_function_with_masks_or_a_bounded_table_compiles():
     assert calculator.get_potential_energy(atoms) == pytest.approx(
         masked(neighbor_list("d", atoms, 4.0)).sum() / 2
     )
-    assert calculator._runners[0].compilations == 1
+    assert calculator.evaluator.runners[0].compilations == 1
 
 
 def test_returns_energy_takes_the_first_item_of_a_list():

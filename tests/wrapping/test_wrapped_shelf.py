@@ -17,7 +17,7 @@ def test_energy_forces_and_stress_are_those_of_lammps(case):
     assert calculator.get_potential_energy(case.atoms) == pytest.approx(case.energy, abs=1e-9)
     assert calculator.get_forces(case.atoms) == pytest.approx(case.forces, abs=1e-8)
     assert calculator.get_stress(case.atoms) == pytest.approx(case.stress, abs=1e-9)
-    assert calculator._potential._opaque_reason is None
+    assert calculator.evaluator.members[0].verifier.opaque_reason is None
 
 
 @pytest.mark.parametrize("compile", [False, True])
@@ -28,7 +28,9 @@ def test_site_energies_are_those_of_lammps(case, compile):
     assert calculator.get_potential_energy(case.atoms) == pytest.approx(case.energy, abs=1e-9)
     assert calculator.get_forces(case.atoms) == pytest.approx(case.forces, abs=1e-8)
     assert calculator.get_stress(case.atoms) == pytest.approx(case.stress, abs=1e-9)
-    assert calculator._potential._opaque_reason is None and (not compile or used_kernels(calculator))
+    assert calculator.evaluator.members[0].verifier.opaque_reason is None and (
+        not compile or used_kernels(calculator)
+    )
 
 
 def test_water_has_the_energy_of_nist_and_exact_derivatives():

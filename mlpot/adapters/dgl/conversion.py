@@ -49,7 +49,7 @@ def to_dgl(
             raise InputError(f"the batch holds {chemical_symbols[number]}, which is not among `elements`")
     edges = EdgeList.of(batch, cutoff)
     graph = bare_graph(edges)
-    pbc = torch.from_numpy(np.array([structure.pbc for structure in batch._structures]))
+    pbc = torch.from_numpy(np.array([structure.pbc for structure in batch.structures]))
     graph.ndata["pbc"] = pbc.to(graph.device)[batch.structure_index]
     of_nodes = quantities.checked(_NDATA if ndata is None else ndata, "ndata")
     of_edges = quantities.checked(_EDATA if edata is None else edata, "edata")

@@ -52,8 +52,8 @@ class EdgeList:
             batch.cells[: int(batch.structure_index[-1]) + 1],
             rows,
             neighbors.indices[rows, slots],
-            tuple(component[rows, slots] for component in neighbors._components),
-            batch._table(cutoff).shifts[:, rows, slots].T.double(),
+            tuple(component[rows, slots] for component in neighbors.components),
+            batch.table(cutoff).shifts[:, rows, slots].T.double(),
         )
 
     def structure(self, index: int) -> "EdgeList":

@@ -23,10 +23,22 @@ from mlpot.core.batch import Batch
 from mlpot.core.potential import Potential
 from mlpot.core.references import CodeReference, find_code, reference_to
 from mlpot.core.units import Units
+from mlpot.core.verifier import Route, Verifier
 from mlpot.errors import InputError, NotOneGraphError, WrapError
 
 _NDATA, _EDATA = {"numbers": "numbers"}, {"distances": "distances", "vectors": "vectors"}
 _EAGERLY = "it runs on real DGL, because "
+
+
+class _GraphVerifier(Verifier):
+    def __init__(self, potential: Potential, why_real_graph: str | None) -> None:
+        super().__init__(potential)
+        self._why_real_graph = why_real_graph
+
+    def explain(self, route: Route) -> Route:
+        if route.backend == "compiled":
+            return Route("compiled", f"{route.reason}, on a stand-in graph that agrees with real DGL")
+        return Route(route.backend, _EAGERLY + (self._why_real_graph or route.reason).removeprefix(_EAGERLY))
 
 
 class DGLPotential(Potential):
@@ -58,9 +70,6 @@ class DGLPotential(Potential):
         module: The user's module.
     """
 
-    # `load` passes the code that a file names as the first argument.
-    _wraps_function = True
-
     def __init__(
         self,
         module: nn.Module | Callable[..., nn.Module] | str | CodeReference,
@@ -80,10 +89,9 @@ class DGLPotential(Potential):
         super().__init__(cutoff, numbers)
         if self.cutoff is None:
             raise InputError("a DGL module needs a cutoff in Å, up to which its graph gets edges")
-        # To all else it is a torch model, whose training is compiled, and not a wrapped NumPy function.
-        self._wraps_function = False
         self._params = copy.deepcopy(dict(params or {}))
         self.module, self._reference = _module_from(module, self._params)
+        self.name = type(self.module).__name__
         floats = [tensor for tensor in self.module.state_dict().values() if _is_float(tensor)]
         if floats:
             self._precision = min(floats, key=Tensor.element_size).new_empty(0)
@@ -93,7 +101,7 @@ class DGLPotential(Potential):
             raise InputError(f"arguments must be a list of quantities or a mapping, not {arguments!r}")
         by_key = dict(arguments) if isinstance(arguments, Mapping) else dict(enumerate(arguments))
         interface = Interface(
-            self._label,
+            self.name,
             self.cutoff,
             quantities,
             quantities.checked(_NDATA if ndata is None else ndata, "ndata"),
@@ -104,6 +112,9 @@ class DGLPotential(Potential):
         )
         self._findings = examine(interface, self.module, self._precision.device)
         self.has_atom_energies = self._findings.interface.per_atom
+        self.verifier = _GraphVerifier(
+            self, self._findings.why_real_graph or self._findings.why_not_trainable
+        )
         self._tried_elements: set[int] = set()
         if type(self) is DGLPotential:
             # Defaults are spelled out, since a model file must outlive a change of them.
@@ -114,24 +125,20 @@ class DGLPotential(Potential):
                 "units": tuple(units),
             }
             settings |= {"ndata": interface.ndata, "edata": interface.edata, "elements": numbers}
-            self._constructor_call = (), settings | {"arguments": interface.arguments}
+            self.constructor_call = (), settings | {"arguments": interface.arguments}
 
     @property
     def reach(self) -> float:
         """Unknown, since each round of messages adds a cutoff to it."""
         return math.inf
 
-    @property
-    def _label(self) -> str:
-        return type(self.module).__name__
-
     def forward(self, batch: Batch) -> Tensor:
-        batch = batch._narrowed(self.cutoff)
+        batch = batch.narrowed(self.cutoff)
         # Buffers first, unlike in `weights_of`: `Taped` takes the leading tensors for constants.
         weights = dict(self.module.named_buffers()) | dict(self.module.named_parameters())
-        if any(map(is_symbolic, (*batch._tensors(), *(batch._vectors or ()), *weights.values()))):
+        if any(map(is_symbolic, (*batch.tensors(), *(batch.pair_vectors or ()), *weights.values()))):
             return self._on_stand_in(batch, weights)
-        self._refuse_unfit(batch)
+        self._check_if_eager(batch)
         return self._on_real_graph(batch, weights)
 
     def _call(self, weights: Mapping[str, Tensor]) -> Call:
@@ -139,7 +146,7 @@ class DGLPotential(Potential):
 
     def _on_stand_in(self, batch: Batch, weights: Mapping[str, Tensor]) -> Tensor:
         interface, reason = self._findings.interface, self._findings.why_real_graph
-        if reason is None and len(batch._structures) > 1 and not interface.takes_batches:
+        if reason is None and len(batch.structures) > 1 and not interface.takes_batches:
             reason = "it is written for one graph at a time"
         # No compiled graph may take a second derivative that is known to be wrong.
         reason = reason or self._findings.why_not_trainable
@@ -151,29 +158,28 @@ class DGLPotential(Potential):
             raise NotOneGraphError(_EAGERLY + str(error)) from error
 
     def _on_real_graph(self, batch: Batch, weights: Mapping[str, Tensor]) -> Tensor:
-        names, own, call = list(weights), batch._tensors(), self._call(weights)
+        names, own, call = list(weights), batch.tensors(), self._call(weights)
 
         def energies(*tensors: Tensor) -> Tensor:
             geometry = tensors[len(names) :]
-            plain = replace(batch._with_tensors(geometry[: len(own)]), _vectors=geometry[len(own) :] or None)
+            plain = replace(
+                batch.with_tensors(geometry[: len(own)]), pair_vectors=geometry[len(own) :] or None
+            )
             edges = EdgeList.of(plain, call.interface.cutoff)
             return replace(call, weights=dict(zip(names, tensors, strict=False))).on_real_graph(edges)
 
         taped = Taped(energies, len(list(self.module.buffers())), self._findings.why_not_trainable)
-        return taped(*weights.values(), *own, *(batch._vectors or ()))
+        return taped(*weights.values(), *own, *(batch.pair_vectors or ()))
 
-    def _refuse_unfit(self, batch: Batch) -> None:
-        super()._admit(batch)
+    def check_inputs(self, batch: Batch) -> None:
+        super().check_inputs(batch)
         reason = self._findings.why_not_periodic
-        if reason is not None and any(structure.pbc.any() for structure in batch._structures):
+        if reason is not None and any(structure.pbc.any() for structure in batch.structures):
             raise WrapError(f"the structure is periodic, and {reason}")
-
-    def _admit(self, batch: Batch) -> None:
-        self._refuse_unfit(batch)
         # Compiled code cannot say what an index out of range means, so each element is first run eagerly.
         cutoff = self._findings.interface.cutoff
         for number in {
-            n for structure in batch._structures for n in structure.elements
+            n for structure in batch.structures for n in structure.elements
         } - self._tried_elements:
             dimer = Atoms([number] * 2, [[0, 0, 0], [0, 0, cutoff / 2]], cell=[9 * cutoff] * 3)
             try:
@@ -184,19 +190,12 @@ class DGLPotential(Potential):
                 raise WrapError(f"for the element {chemical_symbols[number]}, {error}") from error
             self._tried_elements.add(number)
 
-    def _explain_route(self, route: str, reason: str) -> str:
-        """For `check`."""
-        if route == "compiled":
-            return f"{reason}, on a stand-in graph that agrees with real DGL"
-        reason = self._findings.why_real_graph or self._findings.why_not_trainable or reason
-        return _EAGERLY + reason.removeprefix(_EAGERLY)
-
     @property
-    def _function_reference(self) -> CodeReference:  # type: ignore[override]
+    def code_reference(self) -> CodeReference:
         """For `save`, which is refused unless loading would give this model back."""
         if self._reference is None:
             raise InputError(
-                f"{self._label} cannot be saved, because no other process could import what builds it: "
+                f"{self.name} cannot be saved, because no other process could import what builds it: "
                 "define its class, or a function that returns it, at the top of a .py file"
             )
         interface, device = self._findings.interface, self._precision.device
@@ -211,7 +210,7 @@ class DGLPotential(Potential):
         except (InputError, RuntimeError) as error:
             fault = " ".join(str(error).split())[:200]
         raise InputError(
-            f"{self._label} cannot be saved, because {self._reference} with params {self._params} does not "
+            f"{self.name} cannot be saved, because {self._reference} with params {self._params} does not "
             f"build it again ({fault}): give the arguments that it was built with as `params`"
         )
 

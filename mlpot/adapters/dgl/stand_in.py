@@ -43,7 +43,7 @@ class Rows:
     """
 
     def __init__(self, batch: Batch, cutoff: float, poisoned: bool = False) -> None:
-        neighbors, table = batch.neighborhood(cutoff), batch._table(cutoff)
+        neighbors, table = batch.neighborhood(cutoff), batch.table(cutoff)
         self._mask, self._poisoned = stored(neighbors.mask), poisoned
         self.atoms, self._slots = self._mask.shape
         self.structures = batch.cells.shape[0]
@@ -60,7 +60,7 @@ class Rows:
             batch.cells,
             sources=self._padded(others),
             destinations=self._padded(self._in_rows(own)),
-            components=tuple(stored(self._padded(-component)) for component in neighbors._components),
+            components=tuple(stored(self._padded(-component)) for component in neighbors.components),
             shifts=self._padded(-table.shifts.permute(1, 2, 0).double()),
         )
         self.degrees = self._mask.sum(1)

@@ -9,14 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.core.batch import Batch
+from mlpot.core.batch import Batch, bare_batch
 from mlpot.core.geometry import Structure
+from mlpot.core.local import SitePotential, is_local
 from mlpot.core.neighbors import NeighborTable
 from mlpot.core.potential import Potential
 from mlpot.errors import InputError, TraceError
 from mlpot.kernels.external import ExternalNeighbors
 from mlpot.kernels.recheck import Recheck
-from mlpot.wrapping.routes import RoutedFunction
+from mlpot.wrapping.local import LocalFunction
 
 # So that autograd's memory does not grow with the system.
 _ATOMS_AT_ONCE = 2000
@@ -25,7 +26,8 @@ _ATOMS_AT_ONCE = 2000
 class EagerRunner:
     def __init__(self, term: Potential) -> None:
         assert term.cutoff is not None
-        self._term, self._cutoff, self._recheck = term, term.cutoff, Recheck(term)
+        self._term, self._cutoff = term, term.cutoff
+        self._recheck = Recheck(term) if isinstance(term, LocalFunction) else None
 
     def __call__(self, pairs: ExternalNeighbors, sample: Structure, gradients: np.ndarray) -> np.ndarray:
         """As `ExternalRunner`, but the energies include any offsets, and nothing need be finite."""
@@ -38,24 +40,26 @@ class EagerRunner:
             )
             energies[atoms], gradients[own] = (
                 self._by_best_route(term, part, sample)
-                if isinstance(term, RoutedFunction)
+                if isinstance(term, LocalFunction)
                 else eager_results(term, term, part, sample)
             )
         return energies
 
     def _by_best_route(
-        self, term: RoutedFunction, pairs: ExternalNeighbors, sample: Structure
+        self, term: LocalFunction, pairs: ExternalNeighbors, sample: Structure
     ) -> tuple[np.ndarray, np.ndarray]:
         """Traced while that is finite and agrees with the function itself."""
+        assert self._recheck is not None
+        term.check_inputs(bare_batch(sample))
         surroundings = partial(pairs.surroundings, cutoff=self._cutoff)
-        if term._local_form == "sites":
+        if isinstance(term, SitePotential):
             counts = np.bincount(_inside(pairs, self._cutoff)[1], minlength=len(pairs.counts))
             for atom in np.unique(np.stack([counts, pairs.numbers]), axis=1, return_index=True)[1]:
-                term._admit_site(surroundings(atom))
-        if term._opaque_reason is None:
+                term.check_site(surroundings(atom))
+        if term.verifier.opaque_reason is None:
             try:
                 start = time.perf_counter()
-                energies, gradients = eager_results(term, term, pairs, sample)
+                energies, gradients = eager_results(term, term.traced_energies, pairs, sample)
                 self._recheck.seconds_left -= time.perf_counter() - start
                 if np.isfinite(energies.sum() + gradients.sum()):
                     due = self._recheck.seconds_left < 0
@@ -64,11 +68,11 @@ class EagerRunner:
                     return energies, gradients
                 if not np.isfinite(energies).all():
                     broken = int(np.flatnonzero(~np.isfinite(energies))[0])
-                    if not np.isfinite(term._reference_energy(surroundings(broken))):
+                    if not np.isfinite(term.reference_energy(surroundings(broken))):
                         return energies, gradients
             except TraceError as error:
-                term._opaque_reason = str(error)
-        return eager_results(term, term._opaque_energies, pairs, sample)
+                term.verifier.stop_tracing(error)
+        return eager_results(term, term.opaque_energies, pairs, sample)
 
 
 def eager_results(
@@ -114,7 +118,7 @@ def _batch(
     assert term.cutoff is not None
     shapes = {"positions": (len(numbers), 3), "charges": (len(numbers),), "cells": (1, 3, 3)}
     unknown: dict[str, Any] = {name: vectors.new_zeros(shape) for name, shape in shapes.items()}
-    if term._local_form is None:
+    if not is_local(term):
         unknown = {name: _Withheld(name, like) for name, like in unknown.items()}
     nothing = torch.zeros(indices.shape, dtype=torch.int64)
     table = NeighborTable(
@@ -123,9 +127,9 @@ def _batch(
     return Batch(
         numbers=torch.from_numpy(numbers),
         structure_index=nothing[:, 0],
-        _structures=(sample,),
-        _tables={term.cutoff: table},
-        _vectors=vectors.unbind(),
+        structures=(sample,),
+        tables={term.cutoff: table},
+        pair_vectors=vectors.unbind(),
         **unknown,
     )
 

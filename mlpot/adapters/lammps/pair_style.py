@@ -14,7 +14,9 @@ from mlpot.adapters.lammps.atom_types import require_matching_masses
 from mlpot.adapters.lammps.eager import EagerRunner
 from mlpot.adapters.lammps.host import Host, stop_other_ranks
 from mlpot.adapters.lammps.suitability import admit, require_elements, require_local
+from mlpot.compiler.policy import CompilePolicy
 from mlpot.core.geometry import COINCIDENT_DISTANCE, Structure
+from mlpot.core.local import is_local
 from mlpot.core.potential import Potential
 from mlpot.errors import CompileError, InputError, MLPotError, TraceError
 from mlpot.kernels.external import ExternalNeighbors, ExternalRunner
@@ -30,24 +32,23 @@ class _Term:
     _sample: Structure
 
     def __init__(self, term: Potential) -> None:
-        self.term, self._eager = term, EagerRunner(term)
+        self.term, self._eager, self._policy = term, EagerRunner(term), CompilePolicy("auto", term.name)
         self._kernels: ExternalRunner | None = None
-        self._has_kernels = term._local_form is not None
 
     def admit(self, elements: np.ndarray) -> None:
         self._sample, self._offsets = admit(self.term, elements.tolist()), np.zeros(len(chemical_symbols))
-        if (offsets := self.term._energy_offsets(elements)) is not None:
+        if is_local(self.term) and (offsets := self.term.element_energies(elements)) is not None:
             self._offsets[elements] = offsets
 
     def by_kernels(self, pairs: ExternalNeighbors, threads: int, gradients: np.ndarray) -> np.ndarray | None:
-        if not self._has_kernels:
+        # A run in LAMMPS is taken to be long enough to repay any kernel.
+        if not (is_local(self.term) and self._policy.may_compile):
             return None
         try:
             self._kernels = self._kernels or ExternalRunner(self.term)
             energies = self._kernels(pairs, self._sample, threads, gradients)
         except (CompileError, TraceError) as error:
-            warnings.warn(f"{self.term._label} stays in eager mode: {error}", stacklevel=2)
-            self._kernels, self._has_kernels = None, False
+            self._policy.failed(CompileError(str(error)))
             return None
         return None if energies is None else energies + self._offsets[pairs.numbers]
 
@@ -155,7 +156,7 @@ class PairStyle:
             sums = energies + np.bincount(owners, gradients.sum(axis=1), len(energies))
             broken = data.iatoms[np.flatnonzero(~np.isfinite(sums))[:_ATOMS_TO_NAME]]
             raise InputError(
-                f"{term.term._label} gives a NaN or infinite energy or force on {self._named(broken)}"
+                f"{term.term.name} gives a NaN or infinite energy or force on {self._named(broken)}"
             )
         return energies
 

@@ -7,15 +7,18 @@ import torch
 from ase import Atoms
 
 from mlpot.adapters.lammps.eager import eager_results
-from mlpot.core.batch import bare_batch, pair_vectors, search_batch
+from mlpot.core.batch import bare_batch, search_batch, vectors_of
 from mlpot.core.geometry import Structure
+from mlpot.core.local import LocalPotential, is_local
 from mlpot.core.placement import placed_copy
 from mlpot.core.potential import Potential
+from mlpot.core.verifier import Verifiers
 from mlpot.errors import InputError, WrapError
 from mlpot.kernels.external import ExternalNeighbors
 from mlpot.terms.offsets import Offsets
 from mlpot.terms.subset import Subset
 from mlpot.wrapping.lifting import WrappedPairSum
+from mlpot.wrapping.structure import WrappedStructure
 
 _OTHER_ROUTE = "Run it with `mlpot md`, or through i-PI's sockets as docs/other-engines.md shows"
 # In Å, for clusters as dense as molecules and as metals.
@@ -32,14 +35,16 @@ def require_local(potential: Potential) -> None:
 def _require_local_term(term: Potential) -> None:
     if isinstance(term, Subset):
         raise _refusal(term, "it applies to a subset, and LAMMPS does not pass on which atom is which")
-    takes_charges = isinstance(term, WrappedPairSum) and ("charges",) in term._options.values()
-    if takes_charges or "charges" in term._local_facts:
+    parts = term.potentials()
+    if any(isinstance(part, WrappedPairSum) and part.may_read_charges for part in parts) or any(
+        isinstance(part, LocalPotential) and part.reads_charges for part in parts
+    ):
         raise _refusal(term, "it reads charges, which LAMMPS does not pass on")
-    if term._local_form is not None:
+    if is_local(term):
         return
-    if term._wraps_function:
+    if isinstance(term, WrappedStructure):
         raise InputError(
-            f"{term._label} cannot run in LAMMPS: it is a function of a whole structure, and no process "
+            f"{term.name} cannot run in LAMMPS: it is a function of a whole structure, and no process "
             "there has all the atoms. Give a sum over pairs a cutoff, or wrap the energy of a pair or site"
         )
     if term.cutoff is None or term.reach == np.inf:
@@ -58,7 +63,7 @@ def require_elements(potential: Potential, elements: Sequence[int]) -> None:
     for term in potential.terms:
         if term.elements is not None and (unknown := set(elements) - set(term.elements)):
             found, known = (", ".join(Atoms(sorted(numbers)).symbols) for numbers in (unknown, term.elements))
-            raise InputError(f"{term._label} does not know the element {found}: it has {known}")
+            raise InputError(f"{term.name} does not know the element {found}: it has {known}")
 
 
 def admit(term: Potential, elements: Sequence[int]) -> Structure:
@@ -66,15 +71,15 @@ def admit(term: Potential, elements: Sequence[int]) -> Structure:
     assert term.cutoff is not None
     sample = _cluster(elements, 0.55 * term.cutoff)
     try:
-        term._admit(bare_batch(sample))
+        Verifiers(term).check(bare_batch(sample) if is_local(term) else search_batch(sample, [term.cutoff]))
     except WrapError as error:
-        if isinstance(term, WrappedPairSum) and term._proof._wraps_at < np.inf:
+        if isinstance(term, WrappedPairSum) and term.has_own_box:
             raise InputError(
-                f"{term._label} cannot run in LAMMPS: it has a box built into it, or depends on direction. "
+                f"{term.name} cannot run in LAMMPS: it has a box built into it, or depends on direction. "
                 "Let it take the box as an argument"
             ) from error
         raise
-    if term._local_form is None:
+    if not is_local(term):
         exact = placed_copy(term, dtype=torch.float64)
         for spacing in (*_SPACINGS, 0.55 * term.cutoff):
             _require_same_from_pairs(exact, _cluster(elements, spacing))
@@ -82,7 +87,7 @@ def admit(term: Potential, elements: Sequence[int]) -> Structure:
 
 
 def _refusal(term: Potential, reason: str) -> InputError:
-    return InputError(f"{term._label} cannot run in LAMMPS: {reason}. {_OTHER_ROUTE}")
+    return InputError(f"{term.name} cannot run in LAMMPS: {reason}. {_OTHER_ROUTE}")
 
 
 def _cluster(elements: Sequence[int], spacing: float) -> Structure:
@@ -96,9 +101,9 @@ def _require_same_from_pairs(term: Potential, cluster: Structure) -> None:
     """For a user's torch model, which may pass messages without saying so in its `reach`."""
     assert term.cutoff is not None
     batch = search_batch(cluster, [term.cutoff])
-    table = batch._table(term.cutoff)
+    table = batch.table(term.cutoff)
     whole = table.filled.sum(1), batch.numbers, batch.numbers[table.indices[table.filled]]
-    vectors = torch.stack(pair_vectors(batch, table), dim=-1)[table.filled].numpy()
+    vectors = torch.stack(vectors_of(batch, table), dim=-1)[table.filled].numpy()
     counts, numbers, neighbor_numbers = (tensor.numpy().astype(np.intc) for tensor in whole)
     with torch.no_grad():
         expected = term(batch).numpy()

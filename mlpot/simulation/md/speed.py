@@ -14,7 +14,7 @@ def _built(calculator: MLPotCalculator) -> list[tuple[int, list[Any]]]:
     """For each term, how many graphs or libraries it has, and its kernel for each count of neighbors."""
     return [
         (runner.compilations, [*runner.local.force_loop.kernels.values()] if runner.local else [])
-        for runner in calculator._runners
+        for runner in calculator.evaluator.runners
     ]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlpot.compiler.values import has_values, wants_guards
+from mlpot.compiler.values import has_values, is_recording, wants_guards
 from mlpot.tracer.array import is_inexact
 
 Operation = Callable[..., Any]
@@ -27,7 +27,9 @@ def guarded(operation: Operation, singular: Operation | None = None) -> Operatio
         if not wants_guards():
             return value
         # Most calls have no such entry, which is quicker to see than to provide for.
-        finite = has_values(value) and cmath.isfinite((value.sum() if value.ndim else value).item())
+        # A kernel would keep the answer, even if it depends on weights that are bound later.
+        is_known = has_values(value) and not is_recording()
+        finite = is_known and cmath.isfinite((value.sum() if value.ndim else value).item())
         if finite and (singular is None or not singular(*operands).any()):
             return value
         value = value.detach()

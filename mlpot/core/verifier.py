@@ -1,0 +1,185 @@
+"""Whether a potential may be given some atoms, and whether what was built from it still holds.
+
+Each potential has one `Verifier`, which answers for that potential alone. `Verifiers` asks all those within
+a term, so that wrapped code and networks are checked alike at any depth.
+"""
+
+import time
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlpot.core.batch import Batch
+from mlpot.core.derivatives import differentiate_term
+from mlpot.core.results import Results
+from mlpot.errors import InputError
+from mlpot.func.module_watch import ModuleWatch
+
+if TYPE_CHECKING:
+    from mlpot.core.potential import Potential
+
+# Gives a term's derivatives, eagerly or by a graph.
+Engine = Callable[[Batch], Results[Tensor]]
+
+# From the best to the worst.
+BACKENDS = ("compiled", "eager", "own-forces", "finite-difference", "refused")
+# The work between two comparisons with the code itself, over the work that the last one took.
+RECHECK_RATIO = 70.0
+
+
+class Route(NamedTuple):
+    """How a term gets its derivatives."""
+
+    backend: str  # one of `BACKENDS`
+    reason: str
+
+
+class Verifier:
+    """Of torch code, which is its own reference: it only has to notice when what the code reads changes.
+
+    Attributes:
+        version: Goes up when the graphs and kernels that were built so far no longer hold.
+        verified: Whatever the potential has been found sound for, such as pairs of elements.
+    """
+
+    # Whether the potential stands for other code, with which it must be compared.
+    wraps_code = False
+
+    def __init__(self, potential: "Potential") -> None:
+        self._potential, self._watch = potential, ModuleWatch()
+        self.version = 0
+        self.verified: set[Hashable] = set()
+        self._warned: set[str] = set()
+        self._work_until_recheck = 0.0
+
+    @property
+    def opaque_route(self) -> Route | None:
+        """If the code is a black box, whose derivatives are its own or numerical ones."""
+        return None
+
+    def explain(self, route: Route) -> Route:
+        """`route`, with a better reason if it knows one."""
+        return route
+
+    def refresh(self) -> bool:
+        """Whether something that the code reads has just been found changed, so that no result holds."""
+        if not self._watch.changed(self._potential):
+            return False
+        self.outdate()
+        return True
+
+    def outdate(self) -> None:
+        self.version += 1
+        self.verified.clear()
+
+    def remember(self) -> None:
+        """After the code has run. It may move a counter or fill a cache, and outdates nothing by that."""
+        self._watch.changed(self._potential)
+
+    def report_staleness(self) -> None:
+        """Something that cannot be watched has changed."""
+        self.outdate()
+        self.warn("has stopped agreeing with the code made from it, so some earlier results may be stale")
+
+    def compared(self, agrees: bool) -> bool:
+        """Told whether a kernel gave the code's own energy. False if no rebuilt kernel would, either."""
+        return agrees
+
+    def graph_key(self, batch: Batch) -> Hashable | None:
+        """What a graph has built in of this batch, or None if one graph serves any."""
+        return None
+
+    def recheck(self, batch: Batch) -> None:
+        """Compare with the wrapped code now, and change the route if they differ."""
+
+    def limit_stress(self, batch: Batch, results: Results[Tensor]) -> Results[Tensor]:
+        """`results` include this potential's: take out of their stress whatever it leaves undefined."""
+        return results
+
+    def differentiate(self, batch: Batch, engine: Engine) -> Results[Tensor]:
+        """What `engine` gives. Now and then, it is compared with any wrapped code within the potential."""
+        start, results = time.perf_counter(), engine(batch)
+        inner = list(_within(self._potential, batch))
+        wrapped = [(part, given) for part, given in inner if part.verifier.wraps_code]
+        self._work_until_recheck -= time.perf_counter() - start
+        if wrapped and self._work_until_recheck < 0:
+            start, earlier = time.perf_counter(), results
+            for part, given in wrapped:
+                # If the part is really given these atoms, the eager call raises it again.
+                with suppress(InputError), torch.no_grad():
+                    part.verifier.recheck(given.narrowed(part.cutoff))
+            results = differentiate_term(self._potential, batch)
+            if abs(results.energy - earlier.energy) > self.tolerance(results, 1e-6):
+                self.report_staleness()
+            self._work_until_recheck = RECHECK_RATIO * (time.perf_counter() - start)
+        self.remember()
+        for part, given in inner:
+            part.verifier.remember()
+            results = part.verifier.limit_stress(given, results)
+        return results
+
+    def tolerance(self, results: Results[Tensor], in_float64: float = 1e-9) -> float:
+        """In eV, on the total energy."""
+        relative = in_float64 if self._potential.dtype == torch.float64 else 1e-4
+        return relative * results.energies.detach().abs().sum().item() + 1e-11
+
+    def warn(self, message: str) -> None:
+        """Once for each kind of message."""
+        if message[:30] not in self._warned:
+            self._warned.add(message[:30])
+            warnings.warn(f"{self._potential.name} {message}", stacklevel=2)
+
+
+class Verifiers:
+    """Those of a potential and of all the potentials within it, asked as one."""
+
+    def __init__(self, potential: "Potential") -> None:
+        self._potential = potential
+        self._all = [part.verifier for part in potential.potentials()]
+
+    def refresh(self) -> bool:
+        # Each must be asked, since that is when it takes note.
+        return sum(verifier.refresh() for verifier in self._all) > 0
+
+    def version(self) -> int:
+        total = 0
+        for verifier in self._all:
+            total += verifier.version
+        return total
+
+    def opaque_route(self) -> Route | None:
+        """The worst, if any part is a black box."""
+        routes = filter(None, (verifier.opaque_route for verifier in self._all))
+        return max(routes, key=lambda route: BACKENDS.index(route.backend), default=None)
+
+    def check(self, batch: Batch) -> None:
+        """Raise unless every part can be trusted on `batch`. A graph or a kernel checks nothing itself."""
+        self.refresh()
+        self._potential.check_inputs(batch)
+        try:
+            for part, given in _within(self._potential, batch):
+                part.check_inputs(given)
+            return
+        except InputError:
+            pass
+        # A model may give that part other atoms, or not call it at all. An eager call checks what it does.
+        with torch.no_grad():
+            self._potential(batch)
+
+    def graph_key(self, batch: Batch) -> Hashable | None:
+        """What a graph has built in of this batch, or None if one graph serves any."""
+        parts = [(self._potential, batch), *_within(self._potential, batch)]
+        keys = [key for part, given in parts if (key := part.verifier.graph_key(given)) is not None]
+        return (len(batch.numbers), *keys) if keys else None
+
+
+def _within(potential: "Potential", batch: Batch) -> Iterator[tuple["Potential", Batch]]:
+    """The potentials inside it at any depth, each with the batch that it is taken to get."""
+    for part in potential.inner_potentials():
+        if (given := potential.inner_batch(batch)) is not None:
+            yield part, given
+            yield from _within(part, given)

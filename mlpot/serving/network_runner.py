@@ -1,0 +1,94 @@
+"""Serving a network's uncertainties and descriptors along with its forces."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlpot.compiler.policy import CompilePolicy
+from mlpot.core.batch import Batch
+from mlpot.core.local import AtomEnvironment, SitePotential
+from mlpot.core.results import Results
+from mlpot.core.snapshot import Snapshot, State
+from mlpot.networks.base import Network
+from mlpot.networks.last_layer import Calibration
+from mlpot.networks.local import LocalNetwork
+from mlpot.serving.runner import TermRunner
+
+# In eV/Å. A kernel is compared with eager relative to each output's size, and whitening amplifies float32
+# rounding to about that tolerance. Raised by this, a small uncertainty cannot make a sound kernel fail.
+_KERNEL_OFFSET = 1.0
+
+
+class NetworkRunner(TermRunner):
+    """Keeps what a step's own evaluation gives: the features in torch, or the uncertainties in a kernel."""
+
+    term: Network
+
+    def __init__(self, term: Network, policy: CompilePolicy, skin: float | None) -> None:
+        super().__init__(term, policy, skin)
+        self.calibration = term.calibration()
+        self._features = torch.empty(0)
+        self._features_of: State | None = None
+
+    def start_estimating(self) -> None:
+        """Have the kernels compute the uncertainties too, from now on."""
+        assert self.calibration is not None
+        if isinstance(self._local_term, LocalNetwork):
+            self._local_term = _WithUncertainty(self._local_term, self.calibration)
+            # The cache may have this kernel, although it lacked the plain one.
+            self.local, self._has_tried_cache = None, False
+
+    def uncertainties(self, snapshot: Snapshot) -> np.ndarray:
+        """(atoms,) eV/Å, of the last call."""
+        assert self.calibration is not None
+        if self.local is not None and self.local.auxiliary is not None:
+            return np.maximum(self.local.auxiliary - _KERNEL_OFFSET, 0)
+        species = self.term.species_in(snapshot.numbers)
+        return self.calibration.uncertainties(self.descriptors(snapshot), species)
+
+    def descriptors(self, snapshot: Snapshot) -> np.ndarray:
+        """(atoms, width), of the last call. After a kernel they take an eager evaluation."""
+        if self._features_of is snapshot.state:
+            return self._features.cpu().numpy().astype(np.float64)
+        with torch.inference_mode(False):
+            return self.term.descriptors(snapshot.batch(self.term.cutoff, self._device))
+
+    def _in_torch(self, snapshot: Snapshot) -> Results[np.ndarray]:
+        results = super()._in_torch(snapshot)
+        self._features_of = snapshot.state
+        return results
+
+    def _outputs(self, energy: Callable[[Batch], Tensor], batch: Batch) -> Sequence[Tensor]:
+        # The graph has the features anyway, and handing them out spares a second minute of compiling later.
+        with self.term.watching_features() as seen:
+            return [*super()._outputs(energy, batch), seen[-1].detach()]
+
+    def _received(self, outputs: Sequence[Tensor]) -> Results[Tensor]:
+        self._features = outputs[-1]
+        return super()._received(outputs[:-1])
+
+
+class _WithUncertainty(SitePotential):
+    """Only for recording kernels, whose auxiliary output is then the uncertainty."""
+
+    is_smooth = True
+
+    def __init__(self, network: LocalNetwork, calibration: Calibration) -> None:
+        super().__init__(network.cutoff)
+        self.to(network.dtype)
+        self.network, self.name, self._calibration = network, network.name, calibration
+
+    def element_energies(self, numbers: np.ndarray) -> np.ndarray:
+        return self.network.element_energies(numbers)
+
+    def reference_energy(self, atom: AtomEnvironment) -> float:
+        return self.network.reference_energy(atom)
+
+    def site_energy(self, vectors: Tensor, number: Tensor, neighbor_numbers: Tensor) -> Any:
+        with self.network.watching_features() as seen:
+            energy = self.network.site_energy(vectors, number, neighbor_numbers)
+        species = self.network.species_of[number[None]]
+        return energy, _KERNEL_OFFSET + self._calibration.site_uncertainty(seen[-1], species)

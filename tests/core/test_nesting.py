@@ -1,0 +1,133 @@
+"""Checks find wrapped code and networks at any depth."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from ase.build import bulk, molecule
+from ase.calculators.calculator import Calculator
+from ase.calculators.emt import EMT
+
+import mlpot
+from mlpot.core import verifier
+from mlpot.terms.offsets import Offsets
+from tests.helpers import evaluate, network, silicon_carbide
+from tests.user_terms import Halved, Yukawa
+
+DEPTH = 1.0
+
+
+class ByForward(Halved):
+    def forward(self, batch):
+        return self.held["inner"].forward(batch) / 2
+
+
+class Magnetic(Calculator):
+    implemented_properties = ["energy", "forces"]
+
+    def calculate(self, atoms=None, properties=None, system_changes=()):
+        super().calculate(atoms, properties, system_changes)
+        energy = atoms.get_initial_magnetic_moments().sum() + np.sum(atoms.positions**2)
+        self.results = {"energy": energy, "forces": -2 * atoms.positions}
+
+
+def decay(r):
+    return DEPTH * np.exp(-r)
+
+
+def with_oxygen():
+    atoms = silicon_carbide()
+    atoms.numbers[3] = 8
+    return atoms
+
+
+@pytest.mark.parametrize("inner", [network, lambda: Offsets([6, 14])])
+@pytest.mark.parametrize("around", [Halved, ByForward, lambda term: Halved(mlpot.Subset(term, "0-5"))])
+def test_an_unknown_element_is_refused(inner, around):
+    potential = around(inner())
+    with pytest.raises(mlpot.MLPotError, match="atom 3 is O"):
+        evaluate(potential, with_oxygen())
+    with pytest.raises(mlpot.MLPotError, match="atom 3 is O"):
+        potential(mlpot.Batch.from_atoms([silicon_carbide(), with_oxygen()], 4.5))
+
+
+def test_a_graph_is_not_given_an_unknown_element(without_inductor):
+    inner = Yukawa()
+    inner.elements = (6, 14)
+    calculator = mlpot.MLPotCalculator(Halved(inner).double(), compile=True)
+    calculator.get_forces(silicon_carbide())
+    assert calculator.evaluator.routes()[0].backend == "compiled"
+    with pytest.raises(mlpot.MLPotError, match="atom 3 is O"):
+        calculator.get_forces(with_oxygen())
+
+
+def test_a_model_may_keep_an_element_from_its_part():
+    class AsCarbon(Halved):
+        def forward(self, batch):
+            return super().forward(replace(batch, numbers=torch.where(batch.numbers == 8, 6, batch.numbers)))
+
+    as_carbon = with_oxygen()
+    as_carbon.numbers[3] = 6
+    expected = evaluate(network().double(), as_carbon)["forces"] / 2
+    assert evaluate(AsCarbon(network()).double(), with_oxygen())["forces"] == pytest.approx(expected)
+
+
+def test_changed_details_are_seen():
+    atoms, calculator = molecule("O2"), mlpot.MLPotCalculator(Halved(mlpot.wrap(Magnetic())), compile=False)
+    first = calculator.get_potential_energy(atoms)
+    atoms.set_initial_magnetic_moments([0, 0])
+    assert calculator.get_potential_energy(atoms) == pytest.approx(first - 1)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_changed_global_is_seen_at_once(compile, without_inductor, monkeypatch):
+    calculator = mlpot.MLPotCalculator(Halved(mlpot.wrap_pair(decay, 4.0)).double(), compile=compile)
+    first = calculator.get_potential_energy(silicon_carbide())
+    monkeypatch.setitem(globals(), "DEPTH", 2.0)
+    assert calculator.get_potential_energy(silicon_carbide()) == pytest.approx(2 * first)
+
+
+def test_a_change_that_cannot_be_watched_is_found_later(without_inductor, tmp_path, monkeypatch):
+    monkeypatch.setattr(verifier, "RECHECK_RATIO", 1e-9)
+    (path := tmp_path / "depth").write_text("1")
+    inner = mlpot.wrap_pair(lambda r: float(path.read_text()) * np.exp(-r), 4.0)
+    calculator, atoms = mlpot.MLPotCalculator(Halved(inner).double(), compile=True), silicon_carbide()
+    first = calculator.get_potential_energy(atoms)
+    path.write_text("2")
+    atoms.positions += 0.1
+    with pytest.warns(UserWarning, match="stopped agreeing"):
+        assert calculator.get_potential_energy(atoms) == pytest.approx(2 * first)
+    atoms.positions += 0.1
+    with warnings.catch_warnings(action="error"):
+        assert calculator.get_potential_energy(atoms) == pytest.approx(2 * first)
+
+
+def test_a_graph_that_has_the_elements_built_in_serves_no_others(without_inductor):
+    def energy(positions, numbers):
+        return np.sum(numbers[:, None] * positions**2)
+
+    calculator = mlpot.MLPotCalculator(Halved(mlpot.wrap(energy)).double(), compile=True)
+    for atoms in (silicon_carbide(), with_oxygen()):
+        assert calculator.get_potential_energy(atoms) == pytest.approx(
+            energy(atoms.positions, atoms.numbers) / 2
+        )
+
+
+def test_what_a_part_lacks_the_whole_lacks():
+    potential = Halved(mlpot.wrap(lambda positions: np.sum(positions**2)))
+    assert set(evaluate(potential, silicon_carbide())) == {"energy", "free_energy", "forces"}
+
+
+@pytest.mark.parametrize("around", [Halved, lambda term: mlpot.Subset(term, [0, 1, 2])])
+def test_check_reports_the_inner_route(around):
+    report = mlpot.check(around(mlpot.wrap(EMT())), bulk("Cu", cubic=True))
+    assert (report.ok, report.route, report.reason) == (True, "own-forces", "it is an ASE calculator")
+
+
+def test_a_model_may_set_its_own_name_and_flags():
+    model = Halved(Yukawa())
+    model.name, model.has_stress = "mine", False
+    with pytest.raises(NotImplementedError, match="mine has no stress"):
+        mlpot.MLPotCalculator(model, compile=False).get_stress(silicon_carbide())
