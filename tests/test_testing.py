@@ -34,7 +34,7 @@ def test_whole_structure_functions_pass():
     testing.check_all(mlpot.wrap(lennard_jones.box_energy, params={"cutoff": 2.2}), atoms, compile=False)
 
 
-def test_a_users_torch_model_compiles(scalar_inductor):
+def test_a_users_torch_model_compiles():
     testing.check_compiled(Gaussians(4.0), silicon_carbide())
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mlpot.compiler.values import is_symbolic, saved_primals
 from mlpot.errors import InputError
-from mlpot.func.differences import ROUNDING, Line, at_own_scale, refined_slope
+from mlpot.func.differences import ROUNDING, Line, at_own_scale, refined
 
 Arrays = Sequence[np.ndarray]
 
@@ -65,7 +65,7 @@ class BlackBox:
         jacobian = np.zeros((*noise.shape, self.columns(inputs[index].size, index)))
         for column in range(jacobian.shape[-1]):
             along, size = self.line(inputs, index, column), abs(inputs[index].flat[column])
-            jacobian[..., column] = refined_slope(along, steps[column], noise)
+            jacobian[..., column] = refined(along, steps[column], noise)
             if 0 < size < 10 * steps[column]:
                 jacobian[..., column] = at_own_scale(along, 7e-4 * size, jacobian[..., column])
         return jacobian

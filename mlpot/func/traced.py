@@ -12,7 +12,7 @@ from mlpot.compiler.values import is_symbolic
 from mlpot.errors import TraceError, ValuesNeededError
 from mlpot.func.black_box import Arrays, BlackBox, Derivative
 from mlpot.func.calls import Call, for_torch_compile, leaves, map_results, outside_transforms
-from mlpot.func.comparison import close, slopes_agree
+from mlpot.func.comparison import close, gradients_agree
 from mlpot.func.untraced import FlatCall
 from mlpot.tracer.array import is_inexact
 from mlpot.tracer.call import tracing
@@ -123,7 +123,7 @@ def _gradient_holds(
         return _real(call, [*start[:index], np.asarray(value), *start[index + 1 :]])[chosen] @ weights
 
     scales = {float(np.abs(start[index]).mean()) or 1.0, 1.0}
-    return any(slopes_agree(at, start[index], gradient.numpy()[None], scale) for scale in scales)
+    return any(gradients_agree(at, start[index], gradient.numpy()[None], scale) for scale in scales)
 
 
 class _OneAtATime(FlatCall):

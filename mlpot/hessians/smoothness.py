@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from mlpot.core.potential import Potential
+from mlpot.func.comparison import Checker
 from mlpot.networks.base import Network
 
 # In eV/Å². Smaller curvatures are not worth doubting.
@@ -23,17 +24,7 @@ def is_smooth(term: Potential) -> bool:
 def is_contradicted(
     exact: np.ndarray, sizes: np.ndarray, at: Callable[[float], np.ndarray], dtype: torch.dtype
 ) -> bool:
-    """Whether the slope of `at` at zero is, in any entry, clearly not `exact`. `sizes` are typical slopes.
-
-    Where two steps give different slopes, a kink or a cutoff lies between them, and they prove nothing.
-    """
+    """Whether the derivative of `at` at zero is, in any entry, clearly not `exact`. `sizes` are typical."""
     step, tolerance = (1e-5, 1e-4) if dtype == torch.float64 else (2e-3, 3e-2)
-    if not np.isfinite(exact).all():
-        return True
-    slope = (at(step) - at(-step)) / (2 * step)
-    errors = np.abs(slope - exact)
-    doubtful = errors > tolerance * (sizes + _FLOOR)
-    if not doubtful.any():
-        return False
-    wider = (at(3 * step) - at(-3 * step)) / (6 * step)
-    return bool((doubtful & (np.abs(wider - slope) < errors / 10)).any())
+    checker = Checker((step, 3 * step), tolerance)
+    return not np.isfinite(exact).all() or checker.compare(at, exact, sizes + _FLOOR).contradicts

@@ -9,7 +9,7 @@ import torch
 from mlpot.compiler.lanes.kernel import Kernel
 from mlpot.core.local import AtomEnvironment, LocalPotential
 from mlpot.errors import NotOneGraphError, WrapError
-from mlpot.func.comparison import random_direction
+from mlpot.func.comparison import Checker, random_direction
 
 # The time between two comparisons with the term's own code, over the time that the last one took.
 RECHECK_RATIO = 200.0
@@ -18,15 +18,16 @@ RECHECK_RATIO = 200.0
 def wrong_site(
     term: LocalPotential, kernel: Kernel, sites: list[AtomEnvironment]
 ) -> tuple[AtomEnvironment, str] | None:
-    """The first at which the kernel's energy is not the term's own, or its gradient not that energy's slope.
+    """The first at which the kernel's energy is not the term's own, or its gradient not that energy's.
 
     A site that either cannot do is passed over, since a run would leave it to the term.
     """
     is_precise = term.dtype == torch.float64
     tolerance, step = (1e-8, 1e-6) if is_precise else (1e-3, 1e-3)
+    distances = [k * step for k in (0, -2, -1, 1, 2)]
     for site in sites:
         along = random_direction(site.vectors.shape)
-        moved = [site.vectors + k * step * along for k in (0, -2, -1, 1, 2)]
+        moved = [site.vectors + distance * along for distance in distances]
         try:
             expected = term.reference_energy(site)
             energies, gradients, *_ = kernel(
@@ -34,8 +35,8 @@ def wrong_site(
             )
         except (WrapError, NotOneGraphError):
             continue
-        energies, slopes = energies.astype(float), np.sum(gradients * along, axis=(1, 2))
-        if not np.isfinite([expected, *energies, *slopes]).all():
+        energies, claimed = energies.astype(float), np.sum(gradients * along, axis=(1, 2))
+        if not np.isfinite([expected, *energies, *claimed]).all():
             continue
         # Where the energy is steep or jumps, so does the effect of rounding.
         allowed = tolerance * (abs(expected) + 0.1 + 0.01 * np.abs(gradients[0] * site.vectors).sum())
@@ -44,12 +45,14 @@ def wrong_site(
                 site,
                 f"it gives {energies[0]:.9g} eV for a made-up site, and its own code {expected:.9g} eV",
             )
-        near, far = (energies[3] - energies[2]) / (2 * step), (energies[4] - energies[1]) / (4 * step)
-        doubt = 10 * (abs(near - far) + np.ptp(slopes)) + 0.1 * np.linalg.norm(gradients[0]) * (
-            not is_precise
-        )
-        if abs(near - slopes[0]) > doubt + 1e-5 * abs(near) + 0.01 * allowed / step:
-            return site, f"its slope at a made-up site is {slopes[0]:.6g} eV/Å, and its energy's {near:.6g}"
+        doubt = 10 * np.ptp(claimed) + 0.1 * np.linalg.norm(gradients[0]) * (not is_precise)
+        checker = Checker((step, 2 * step), 1e-5, doubt + 0.01 * allowed / step)
+        found = checker.compare(dict(zip(distances, energies, strict=True)).__getitem__, claimed[0])
+        if found.contradicts:
+            return site, (
+                f"its derivative at a made-up site is {claimed[0]:.6g} eV/Å, and its energy's "
+                f"{found.estimates[0, 0]:.6g}"
+            )
     return None
 
 

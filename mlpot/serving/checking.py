@@ -21,7 +21,7 @@ from mlpot.core.results import Results
 from mlpot.core.verifier import BACKENDS
 from mlpot.errors import CompileError, MLPotError, WrapError
 from mlpot.func.comparison import random_direction
-from mlpot.func.differences import noise_and_step, refined_slope
+from mlpot.func.differences import noise_and_step, refined
 from mlpot.serving.evaluator import Evaluator
 from mlpot.wrapping.base import WrappedFunction
 from mlpot.wrapping.structure import WrappedStructure
@@ -225,14 +225,16 @@ class _Examination:
 
         def differences(along: Callable[..., np.ndarray], changes: Any) -> np.ndarray:
             return np.array(
-                [[refined_slope(partial(along, each), step, noise) for each in changes] for step in steps]
+                [[refined(partial(along, each), step, noise) for each in changes] for step in steps]
             )
 
-        slopes = differences(self._moved, directions)
-        pairs = [("forces", np.array([np.sum(results.forces * each) for each in directions]), -slopes, 1.0)]
+        derivatives = differences(self._moved, directions)
+        pairs = [
+            ("forces", np.array([np.sum(results.forces * each) for each in directions]), -derivatives, 1.0)
+        ]
         if self._term.has_stress and results.stress(self._shaken.volume) is not None:
-            slopes = differences(self._strained, list(map(self._possible, UNIT_STRAINS)))
-            pairs.append(("stress", results.strain_gradients[0], slopes, self._shaken.volume))
+            derivatives = differences(self._strained, list(map(self._possible, UNIT_STRAINS)))
+            pairs.append(("stress", results.strain_gradients[0], derivatives, self._shaken.volume))
         return pairs
 
     def _broken_symmetries(self, energy: float, noise: float) -> list[str]:

@@ -102,7 +102,7 @@ class _LibraryEnergy(BlackBox):
         return self._results(inputs)[1 + index].ravel()
 
     def _results(self, inputs: Arrays) -> list[np.ndarray]:
-        """The energy, and its slopes by each input. Remembered, so that all take one call."""
+        """The energy, and its derivatives by each input. Remembered, so that all take one call."""
         key = [array.tobytes() for array in inputs]
         if self._last is None or self._last[0] != key:
             self._last = key, self._calculate(*inputs)
@@ -118,5 +118,5 @@ class _LibraryEnergy(BlackBox):
         energy, gradient = np.array(found["energy"] * Hartree), found["gradient"] * (Hartree / Bohr)
         if cell is None:
             return [energy, gradient]
-        # The virial moves the atoms along with the cell, and the slope by the cell alone does not.
+        # The virial moves the atoms along with the cell, and the derivative by the cell alone does not.
         return [energy, gradient, np.linalg.solve(cell.T, found["virial"] * Hartree - positions.T @ gradient)]

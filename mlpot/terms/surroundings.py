@@ -22,6 +22,6 @@ def surrounded(batch: RegionBatch, cutoff: float) -> SurroundedBatch:
     x = (softened / cutoff).clamp(max=1)
     strengths = torch.where(table.filled, batch.charges[table.indices], 0) * (Hartree * Bohr / cutoff)
     potential = strengths * (1 / x - 7 / 4 + x**4 * (21 / 4 + x * (5 / 2 * x - 7)))
-    slopes = strengths * (x**3 * (21 + x * (15 * x - 35)) - 1 / (x * x)) * squares / (cutoff * softened**3)
-    columns = [values.sum(1) for values in (potential, *(slopes * each for each in components))]
+    radial = strengths * (x**3 * (21 + x * (15 * x - 35)) - 1 / (x * x)) * squares / (cutoff * softened**3)
+    columns = [values.sum(1) for values in (potential, *(radial * each for each in components))]
     return SurroundedBatch(**fields_of(batch.region()), electrostatics=torch.stack(columns, dim=1))

@@ -8,7 +8,7 @@ import numpy as np
 
 from mlpot.func.black_box import Arrays, BlackBox
 from mlpot.func.comparison import random_direction
-from mlpot.func.differences import noise_and_step, quick_slopes
+from mlpot.func.differences import noise_and_step, quick_derivatives
 from mlpot.wrapping.results import Outcome
 
 Run = Callable[[Mapping[str, np.ndarray]], Outcome]
@@ -76,7 +76,7 @@ class OpaqueSite(_OpaqueCode):
 class OpaqueStructure(_OpaqueCode):
     """To the total energy, from positions and a (3, 3) deformation that acts on them and on the cell.
 
-    Deforming both keeps the step small for atoms far outside the cell, and is what stress is the slope by.
+    Deforming both keeps the step small for atoms far outside the cell, and gives the stress.
     """
 
     _geometry = ("positions", "deformation")
@@ -118,7 +118,7 @@ class OpaqueStructure(_OpaqueCode):
             )
         # A strain moves neighbors a few Å apart by that many times as much.
         step = self._precision.step / (3 if index else 1)
-        return quick_slopes(lines, float(outcome.energies.sum()), step, float(self.noise(inputs)))
+        return quick_derivatives(lines, float(outcome.energies.sum()), step, float(self.noise(inputs)))
 
     def _measure(self, inputs: Arrays) -> None:
         direction = random_direction(inputs[0].shape)

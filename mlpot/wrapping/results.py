@@ -45,12 +45,10 @@ class Returns:
         energies = self._numbers(self.energy(result), "energy") * energy_unit
         if not self.sign:
             return Outcome(energies)
-        slopes = self._numbers(result[1], "forces")
-        if slopes.shape not in (shape, (np.prod(shape),)):
-            raise WrapError(
-                f"{self._name} returns forces of shape {slopes.shape}, where {shape} was expected"
-            )
-        return Outcome(energies, slopes.reshape(shape) * (self.sign * energy_unit / length_unit))
+        own = self._numbers(result[1], "forces")
+        if own.shape not in (shape, (np.prod(shape),)):
+            raise WrapError(f"{self._name} returns forces of shape {own.shape}, where {shape} was expected")
+        return Outcome(energies, own.reshape(shape) * (self.sign * energy_unit / length_unit))
 
     def of_structure(self, result: Any, positions: np.ndarray, transposed: bool, units: Units) -> Outcome:
         """`outcome`, for a function of these positions, which it may have been given `transposed`."""

@@ -14,14 +14,14 @@ from mlpot.core.batch import Batch
 from mlpot.core.geometry import Structure
 from mlpot.core.results import Results
 from mlpot.errors import TooManyOperationsError, TraceError, WrapError
-from mlpot.func.comparison import random_direction, slopes_agree
+from mlpot.func.comparison import gradients_agree, random_direction
 from mlpot.wrapping.binding import BOXES, Binding
 from mlpot.wrapping.bound import BoundFunction
 from mlpot.wrapping.forms import choose_sources
 from mlpot.wrapping.opaque import OpaqueStructure, Precision
 from mlpot.wrapping.results import Outcome
 from mlpot.wrapping.user_function import FunctionSource
-from mlpot.wrapping.verification import Probe, roughly_slopes, verify_own_stress
+from mlpot.wrapping.verification import Probe, verify_own_stress
 
 # Finite differences of a function that is too long to trace are refused for more atoms than this.
 _LARGEST_SLOW_STRUCTURE = 100
@@ -255,13 +255,12 @@ class WrappedStructure(BoundFunction):
             part[: len(structure.numbers)].numpy(force=True) for part in (results.energies, results.forces)
         )
 
-        def at(positions: np.ndarray) -> np.ndarray:
-            return np.array([self.real_energy(replace(structure, positions=positions))])
+        def at(positions: np.ndarray) -> float:
+            return self.real_energy(replace(structure, positions=positions))
 
-        if self.verifier.opaque_reason is not None:
-            return roughly_slopes(at, structure.positions, -forces)
-        same = abs(self.real_energy(structure) - energies.sum()) <= self.verifier.tolerance(results)
-        return same and slopes_agree(at, structure.positions, -forces[None])
+        is_opaque, tolerance = self.verifier.opaque_reason is not None, self.verifier.tolerance(results)
+        same = is_opaque or abs(self.real_energy(structure) - energies.sum()) <= tolerance
+        return same and gradients_agree(at, structure.positions, -forces[None], roughly=is_opaque)
 
     def graph_key(self, batch: Batch) -> Hashable:
         return tuple((len(each.numbers), self._binding(each).constants(each)) for each in batch.structures)

@@ -12,13 +12,9 @@ from torch import Tensor
 from mlpot.core.geometry import Structure
 from mlpot.core.units import energy_ratio_hint
 from mlpot.errors import GradientError, TraceError, WrapError
-from mlpot.func.comparison import close, random_direction, slopes_agree
-from mlpot.func.differences import ROUNDING, Line, central
+from mlpot.func.comparison import ROUGH, close, gradients_agree, random_direction
+from mlpot.func.differences import Line
 from mlpot.wrapping.results import Outcome
-
-# Large first, since opaque code often has few digits.
-_OWN_FORCE_STEPS = (1e-3, 1e-4, 1e-2, 1e-5, 1e-6)
-_OWN_FORCE_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -58,7 +54,7 @@ def repeatable_outcome(probe: Probe) -> Outcome:
 
 
 def verify_trace(probe: Probe, expected: Outcome) -> None:
-    """Raise `TraceError` unless tracing gives the real values, and the slopes of their finite differences."""
+    """Raise `TraceError` unless tracing gives the real values, and their gradients."""
     with torch.inference_mode(False), torch.enable_grad():
         leaves = {name: torch.tensor(value, requires_grad=True) for name, value in probe.start.items()}
         found = probe.traced(leaves).flatten()
@@ -67,7 +63,7 @@ def verify_trace(probe: Probe, expected: Outcome) -> None:
         gradients = _gradients(found if probe.each else found.sum()[None], list(leaves.values()))
     for position, (name, start) in enumerate(probe.start.items()):
         scale = 1.0 if position == 0 or name == "cell" else float(np.abs(start).mean()) or 1.0
-        if not slopes_agree(partial(probe.energies, name), start, gradients[position], scale):
+        if not gradients_agree(partial(probe.energies, name), start, gradients[position], scale):
             raise GradientError(f"its traced gradient by {name} disagrees with finite differences")
 
 
@@ -85,15 +81,15 @@ def _gradients(values: Tensor, leaves: list[Tensor]) -> list[np.ndarray]:
 
 
 def verify_own_gradient(probe: Probe, gradient: np.ndarray) -> None:
-    """Raise unless it is the energy's slope, both along itself and along a random direction."""
+    """Raise unless it is the energy's gradient, both along itself and along a random direction."""
     name, start = next(iter(probe.start.items()))
     if not np.isfinite(gradient).all():
         raise WrapError(f"{probe.name} returns NaN or infinite forces")
-    subject = f"the forces that {probe.name} returns"
+    subject, energies = f"the forces that {probe.name} returns", partial(probe.energies, name)
     direction = np.ones(start.shape) if probe.each else gradient / (np.abs(gradient).max() or 1)
     claimed = gradient if probe.each else np.sum(gradient * direction).reshape(1)
-    _require_slope(lambda distance: probe.energies(name, start + distance * direction), claimed, subject)
-    if not probe.each and not roughly_slopes(partial(probe.energies, name), start, gradient):
+    _require_derivative(lambda distance: energies(start + distance * direction), claimed, subject)
+    if not (probe.each or gradients_agree(energies, start, gradient[None], roughly=True)):
         raise WrapError(
             f"{subject} are not the derivatives of its energy: they differ from finite differences"
         )
@@ -102,7 +98,7 @@ def verify_own_gradient(probe: Probe, gradient: np.ndarray) -> None:
 def verify_own_stress(
     name: str, structure: Structure, run: Callable[..., Outcome], params: dict[str, Any]
 ) -> None:
-    """Raise unless a calculator's stress is the slope of its energy under a strain of the same shape."""
+    """Raise unless a calculator's stress is the derivative of its energy under a strain of the same shape."""
     # Squeezed a little, since a relaxed crystal has no stress to be wrong about, and shaken off any kink.
     squeeze = 1 - np.pi / 700
     positions = squeeze * structure.positions + 0.01 * random_direction(structure.positions.shape)
@@ -116,57 +112,23 @@ def verify_own_stress(
         return run(params | {"positions": positions @ deformation, "cell": cell @ deformation}).energies.sum()
 
     claimed = np.sum(stress * strain).reshape(1) * abs(np.linalg.det(cell))
-    _require_slope(along, claimed, f"the stresses that {name} returns")
+    _require_derivative(along, claimed, f"the stresses that {name} returns")
 
 
-def roughly_slopes(
-    energy: Callable[[np.ndarray], np.ndarray], start: np.ndarray, gradient: np.ndarray
-) -> bool:
-    """As `slopes_agree`, to the precision that can be asked of opaque code."""
-    direction = random_direction(start.shape)
-    terms = gradient * direction
-    return (
-        _disagreement(
-            lambda distance: energy(start + distance * direction),
-            terms.sum(),
-            max(np.linalg.norm(terms), abs(terms.sum())),
-        )
-        is None
-    )
-
-
-def _disagreement(along: Line, claimed: Any, size: Any) -> float | None:
-    """The typical ratio of the claimed slopes to the true ones, or None if each agrees at some step."""
-    agreed, levels, estimates = np.zeros(np.shape(claimed) or 1, bool), [], []
-
-    def recorded(distance: float) -> np.ndarray:
-        levels.append(np.abs(values := along(distance)))
-        return values
-
-    for step in _OWN_FORCE_STEPS:
-        estimates.append(np.atleast_1d(central(recorded, step)))
-        agreed |= (
-            np.abs(estimates[-1] - claimed)
-            <= _OWN_FORCE_TOLERANCE * size + 1e-7 + ROUNDING * levels[-1] / step
-        )
-        if agreed.all():
-            return None
-    with np.errstate(all="ignore"):
-        return float(np.median((claimed / np.median(estimates[:3], axis=0))[~agreed]))
-
-
-def _require_slope(along: Line, claimed: np.ndarray, subject: str) -> None:
-    ratio = _disagreement(along, claimed, np.abs(claimed))
-    if ratio is None:
+def _require_derivative(along: Line, claimed: np.ndarray, subject: str) -> None:
+    found = ROUGH.compare(along, claimed)
+    if found.agrees:
         return
+    with np.errstate(all="ignore"):
+        ratio = float(np.median((claimed / np.median(found.estimates[:3], axis=0))[~found.within.any(0)]))
     faults = []
     if ratio < 0:
         faults.append(
             'have the wrong sign (which is how returns="energy,forces" and "energy,gradient" differ)'
         )
-    if abs(abs(ratio) - 1) > _OWN_FORCE_TOLERANCE:
+    if abs(abs(ratio) - 1) > ROUGH.relative:
         faults.append(
-            f"have the wrong scale or unit: they are {abs(ratio):.4g} times the slope of its energy"
+            f"have the wrong scale or unit: they are {abs(ratio):.4g} times the derivative of its energy"
             + energy_ratio_hint(abs(ratio))
         )
     raise WrapError(f"{subject} {', and '.join(faults) or 'differ from finite differences of its energy'}")

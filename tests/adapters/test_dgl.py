@@ -74,7 +74,7 @@ def test_graph_under_the_users_names():
         )
 
 
-def test_compiled_schnet_gives_the_energies_forces_and_stress_of_real_dgl(scalar_inductor):
+def test_compiled_schnet_gives_the_energies_forces_and_stress_of_real_dgl():
     potential = schnet()
     calculator = mlpot.MLPotCalculator(potential, compile=True)
     # All under 29 atoms, where Inductor changes how it multiplies such small matrices.
@@ -86,7 +86,7 @@ def test_compiled_schnet_gives_the_energies_forces_and_stress_of_real_dgl(scalar
     )
 
 
-def test_compiled_schnet_gives_the_parameter_gradients_of_real_dgl(scalar_inductor):
+def test_compiled_schnet_gives_the_parameter_gradients_of_real_dgl():
     potential, random = schnet(), np.random.default_rng(0)
     runner, weights = LossRunner(potential, True, 0, None), list(potential.parameters())
     for frames in (

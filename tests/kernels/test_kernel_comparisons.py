@@ -88,7 +88,7 @@ def test_a_wrong_slope_beside_a_right_energy(monkeypatch):
         return np.sum(np.where(r < 2, np.tanh(r), 0) + (3.2 - r) ** 2)
 
     monkeypatch.setitem(cpp.CPP, ("tanh_backward", "f"), "({0} * (1 + {1} * {1}))")
-    with pytest.raises(CompileError, match="slope"):
+    with pytest.raises(CompileError, match="derivative at a made-up site"):
         mlpot.MLPotCalculator(mlpot.wrap_site(energy, 3.2), compile=True).get_forces(alloy())
 
 

@@ -22,10 +22,9 @@ from mlpot.compiler.modes import with_autograd
 from mlpot.compiler.weights import weights_of
 from mlpot.core.batch import Batch
 from mlpot.errors import NotOneGraphError, WrapError
+from mlpot.func.comparison import Checker
 
-_TOLERANCE, _SLOPE_TOLERANCE = 1e-8, 1e-4
-# One step may straddle a kink, and another drown in rounding.
-_STEPS = (1e-5, 1e-7, 1e-9)
+_TOLERANCE = 1e-8
 _PADDING = "it combines edges by other means than DGL's reductions, so padding would change its result"
 
 
@@ -85,16 +84,12 @@ def _agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
     )
 
 
-def _is_slope(slope: float, function: Callable[[float], float]) -> bool:
-    for step in _STEPS:
-        ahead, behind = function(step), function(-step)
-        rounding = 1e-14 * max(abs(ahead), 1e-3) / step
-        if abs((ahead - behind) / (2 * step) - slope) <= _SLOPE_TOLERANCE * abs(slope) + rounding:
-            return True
-        # A shorter step could only hide the difference in its rounding.
-        if 1e3 * rounding > abs(slope):
-            break
-    return False
+def _is_derivative(claimed: float, along: Callable[[float], float], value: float) -> bool:
+    """At zero, where the function has this `value`."""
+    noise = 1e-14 * max(abs(value), 1e-3)
+    # One step may straddle a kink, but a shorter one must not hide a difference in its rounding.
+    shorter = [step for step in (1e-7, 1e-9) if 10 * noise / step <= abs(claimed)]
+    return Checker((1e-5, *shorter), 1e-4, noise=noise).compare(along, claimed).agrees
 
 
 class _Examination:
@@ -188,17 +183,17 @@ class _Examination:
 
     def _require_true_forces(self, frames: Sequence[Atoms]) -> None:
         batch = self._batch(*frames)
-        _, by_position, by_cell, *_ = self._with_gradients(self._real(batch), batch)
+        energies, by_position, by_cell, *_ = self._with_gradients(self._real(batch), batch)
         move, strain = self._noise(batch.positions), self._noise(batch.cells)
 
         def energy(step: float) -> float:
             moved = replace(batch, positions=batch.positions + step * move, cells=batch.cells + step * strain)
             return self._real(moved).sum().item()
 
-        slope = ((by_position * move).sum() + (by_cell * strain).sum()).item()
-        if not math.isfinite(slope):
+        claimed = ((by_position * move).sum() + (by_cell * strain).sum()).item()
+        if not math.isfinite(claimed):
             raise WrapError(f"{self._name} has NaN or infinite forces on a small structure")
-        if not _is_slope(slope, energy):
+        if not _is_derivative(claimed, energy, energies.sum().item()):
             raise WrapError(
                 f"the gradient of {self._name} disagrees with finite differences of its energy, so its "
                 "forces would be wrong. Does the geometry pass through detach(), no_grad(), item() or NumPy?"
@@ -219,8 +214,8 @@ class _Examination:
 
         try:
             value, along = force(0.0)
-            slope = torch.autograd.grad(value + 0 * along, along)[0].item()
-            if _is_slope(slope, lambda step: force(step)[0].item()):
+            claimed = torch.autograd.grad(value + 0 * along, along)[0].item()
+            if _is_derivative(claimed, lambda step: force(step)[0].item(), value.item()):
                 return None
             fault = "disagree with finite differences"
         except RuntimeError as error:
