@@ -105,6 +105,23 @@ def test_elementary_functions_over_their_whole_range(function):
     assert np.isnan(kernel([x])[0][-1])
 
 
+def test_work_that_is_the_same_along_an_axis_is_done_once():
+    def function(x):
+        rows = torch.sin(x / torch.full((4, 3), 2.0, dtype=x.dtype))
+        written = rows * 3
+        written[1] += x
+        return (rows * TABLE[:4, :3]).sum() + (rows.T @ TABLE[:4]).square().sum() + written.square().sum()
+
+    x = torch.tensor([[0.3, -1.1, 2.0], [1.7, 0.2, -0.6]], dtype=torch.float64, requires_grad=True)
+    recording = record(function, [x[0].detach()], True)
+    values, gradients = Kernel(recording, [], may_build=True)([x.detach().numpy()])
+    expected = torch.stack([function(row) for row in x])
+    np.testing.assert_allclose(values, expected.detach(), rtol=1e-13)
+    np.testing.assert_allclose(gradients, torch.autograd.grad(expected.sum(), x)[0], rtol=1e-13)
+    before_sine = recording.data([]).code.partition("v_sin")[0]
+    assert before_sine.rpartition("for (")[2].startswith("long i0 = 0; i0 < 3;")
+
+
 def test_an_index_out_of_range_and_a_read_of_a_value_are_never_passed_over():
     x = torch.ones(1, dtype=torch.float64)
     kernel = Kernel(record(lambda x: TABLE[x.long(), 0] * x, [x], True), [], may_build=True)

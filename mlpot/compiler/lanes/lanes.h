@@ -216,8 +216,8 @@ template <bool EXACT> INLINE V v_exp(V x) {
     if constexpr (EXACT) {
         // The quick form gives zero for what is smaller than a normal number.
         const I tiny = x < -limit;
-        const V value = v_exp<false>(tiny ? x + 40 : x);
-        return tiny ? value * (R)4.248354255291589e-18 : value;
+        if (__builtin_expect(any(tiny), 0))
+            return v_exp<false>(tiny ? x + 40 : x) * (tiny ? real(4.248354255291589e-18) : real(1));
     }
     V shifted = x * (R)1.4426950408889634074 + SHIFTER, n = shifted - SHIFTER;
     V near_one = taylor<0, 1, PRECISE ? 12 : 7>((x - n * LN2_HIGH) - n * LN2_LOW);

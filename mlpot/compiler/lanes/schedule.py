@@ -1,17 +1,19 @@
 """Which of a program's statements run, in which loops, and where their values are kept, for any target."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from mlpot.compiler.lanes.program import (
     DIVISIONS,
     ROUNDINGS,
+    Access,
     Buffer,
     Literal,
     Operation,
     Program,
     Statement,
+    Value,
     leaves,
 )
 
@@ -29,10 +31,35 @@ class Schedule(NamedTuple):
 
 
 def schedule(program: Program) -> Schedule:
-    nests = _fused(_needed(program))
+    nests = _fused(_needed(_hoisted(program)))
     starts = _allocated(_lives(nests, program.arguments))
     work = max((start + buffer.size for buffer, start in starts.items()), default=0)
     return Schedule(program.arguments, nests, starts, work)
+
+
+def _hoisted(program: Program) -> Program:
+    """Work that is the same all along an axis is done once, as when a table of (K, K) is one number.
+
+    Those who read the result as it was written get the smaller one, and any others a copy of it.
+    """
+    result, writes = Program(program.arguments), Counter(each.target.buffer for each in program.statements)
+    smaller: dict[tuple[tuple[int, ...], Access], Access] = {}
+    for statement in program.statements:
+        shape, target = statement.shape, statement.target
+        if found := {
+            access: smaller[shape, access] for access in statement.reads if (shape, access) in smaller
+        }:
+            reads = tuple(found.get(access, access) for access in statement.reads)
+            statement = Statement(shape, target, _substituted(statement.value, found), reads)
+        lengths = tuple(n if any(x.strides[k] for x in statement.reads) else 1 for k, n in enumerate(shape))
+        is_work = isinstance(statement.value, Operation) and statement.is_plain
+        if lengths != shape and is_work and writes[target.buffer] == 1:
+            strides = tuple(math.prod(lengths[k + 1 :]) * (n > 1) for k, n in enumerate(lengths))
+            smaller[shape, target] = once = Access(Buffer(math.prod(lengths), target.buffer.kind), 0, strides)
+            result.add(lengths, once, statement.value)
+            statement = Statement(shape, target, once, (once,))
+        result.statements.append(statement)
+    return result
 
 
 def _jumps(statement: Statement) -> bool:
@@ -43,6 +70,12 @@ def _jumps(statement: Statement) -> bool:
     return statement.target.buffer.kind != "f" and not any(
         isinstance(leaf, Literal) and math.isinf(leaf.value) for leaf in leaves(statement.value)
     )
+
+
+def _substituted(value: Value, accesses: dict[Access, Access]) -> Value:
+    if isinstance(value, Operation):
+        return value._replace(operands=tuple(_substituted(operand, accesses) for operand in value.operands))
+    return accesses.get(value, value) if isinstance(value, Access) else value
 
 
 def _needed(program: Program) -> list[Statement]:
