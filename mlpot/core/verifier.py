@@ -6,8 +6,9 @@ a term, so that wrapped code and networks are checked alike at any depth.
 
 import time
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -142,8 +143,7 @@ class Verifiers:
         self._all = [part.verifier for part in potential.potentials()]
 
     def refresh(self) -> bool:
-        # Each must be asked, since that is when it takes note.
-        return sum(verifier.refresh() for verifier in self._all) > 0
+        return _refresh_all(self._all)
 
     def version(self) -> int:
         total = 0
@@ -175,6 +175,20 @@ class Verifiers:
         parts = [(self._potential, batch), *_within(self._potential, batch)]
         keys = [key for part, given in parts if (key := part.verifier.graph_key(given)) is not None]
         return (len(batch.numbers), *keys) if keys else None
+
+
+def refresher(terms: Iterable["Potential"]) -> Callable[[], bool]:
+    """`refresh` of all within `terms`, in as few calls as can be, since an MD step asks three times."""
+    verifiers = [part.verifier for term in terms for part in term.potentials()]
+    return verifiers[0].refresh if len(verifiers) == 1 else partial(_refresh_all, verifiers)
+
+
+def _refresh_all(verifiers: list[Verifier]) -> bool:
+    changed = False
+    # Each must be asked, since that is when it takes note.
+    for verifier in verifiers:
+        changed |= verifier.refresh()
+    return changed
 
 
 def _within(potential: "Potential", batch: Batch) -> Iterator[tuple["Potential", Batch]]:

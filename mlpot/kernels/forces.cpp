@@ -152,37 +152,37 @@ struct ForceLoop : Loop {
 extern "C" {
 
 ForceLoop *create(double cutoff, double skin, int pairs, int most_neighbors) {
-    ForceLoop *force_loop = new ForceLoop;
-    NeighborList &list = force_loop->list;
-    list.cutoff = cutoff, list.skin = skin, list.half = force_loop->pairs = pairs, list.most_neighbors = most_neighbors;
-    return force_loop;
+    ForceLoop *loop = new ForceLoop;
+    NeighborList &list = loop->list;
+    list.cutoff = cutoff, list.skin = skin, list.half = loop->pairs = pairs, list.most_neighbors = most_neighbors;
+    return loop;
 }
 
-void set_atoms(ForceLoop *force_loop, long count, const double *numbers, const double *charges, const double *offsets) {
-    if (count != force_loop->list.count) force_loop->list.threads = 0;
-    force_loop->list.count = count;
-    force_loop->numbers = numbers, force_loop->charges = charges, force_loop->offsets = offsets;
+void set_atoms(ForceLoop *loop, long count, const double *numbers, const double *charges, const double *offsets) {
+    if (count != loop->list.count) loop->list.threads = 0;
+    loop->list.count = count;
+    loop->numbers = numbers, loop->charges = charges, loop->offsets = offsets;
 }
 
 // `basis` has the periodic vectors, and any others that complete them.
-void set_cell(ForceLoop *force_loop, const double *basis, const bool *periodic) {
-    NeighborList &list = force_loop->list;
+void set_cell(ForceLoop *loop, const double *basis, const bool *periodic) {
+    NeighborList &list = loop->list;
     if (list.threads && !std::equal(periodic, periodic + 3, list.periodic)) list.threads = 0;
     std::copy(basis, basis + 9, list.basis), std::copy(periodic, periodic + 3, list.periodic);
 }
 
-int step(ForceLoop *force_loop, const double *positions, int threads, double *results) {
+int step(ForceLoop *loop, const double *positions, int threads, double *results) {
     try {
-        return force_loop->step(positions, threads, results);
+        return loop->step(positions, threads, results);
     } catch (const std::bad_alloc &) {
-        force_loop->list.threads = 0;
+        loop->list.threads = 0;
         return OUT_OF_MEMORY;
     }
 }
 
 // One atom's neighbors at the last step, found without the list. Gives their count, and fills in `room` at most.
-int surroundings(const ForceLoop *force_loop, long atom, int room, double *vectors, long *atoms) {
-    const NeighborList &list = force_loop->list;
+int surroundings(const ForceLoop *loop, long atom, int room, double *vectors, long *atoms) {
+    const NeighborList &list = loop->list;
     int found = 0;
     // A half list has only forward images. A backward neighbor is one that has a forward image of this atom.
     const int first = list.starts[atom], end = list.half ? list.starts[atom + 1] : first + 1;
@@ -196,5 +196,5 @@ int surroundings(const ForceLoop *force_loop, long atom, int room, double *vecto
     return found;
 }
 
-long builds(const ForceLoop *force_loop) { return force_loop->list.builds; }
+long builds(const ForceLoop *loop) { return loop->list.builds; }
 }

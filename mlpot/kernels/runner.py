@@ -30,7 +30,7 @@ class LocalRunner(KernelRunner):
             skin = min(1.0, (0.13 if self._pairs else 0.3) * self._cutoff)
         self._loop = self.force_loop = ForceLoop(self._cutoff, skin, self._pairs, self._real, may_build)
         self.auxiliary: np.ndarray | None = None
-        # The parts of a `State` that the force_loop has been told, and for which version of the term.
+        # The parts of a `State` that the loop has been told, and for which version of the term.
         self._atoms_told: Any = None
         self._cell_told: bytes | None = None
 
@@ -45,21 +45,19 @@ class LocalRunner(KernelRunner):
             (self._tell_cell if self._verifiers.version() == self._built_for[0] else self._tell_atoms)(
                 snapshot
             )
-        count = len(state.positions) // 24
+        loop, recheck = self.force_loop, self._recheck
         threads = min(torch.get_num_threads(), self._most_threads) if self._most_threads > 1 else 1
-        status, row = self.force_loop.step(state.positions, threads)
-        while status:
+        while status := loop.step(state.positions, threads):
             if not self._recover(status):
                 return None
-            status, row = self.force_loop.step(state.positions, threads)
             start = time.perf_counter()
-        energies, recheck = row[-count:], self._recheck
+        results = loop.results()
         recheck.seconds_left -= time.perf_counter() - start
-        if recheck.seconds_left < 0 and not self._agrees(energies, self._offsets):
+        if recheck.seconds_left < 0 and not self._agrees(results.energies, self._offsets):
             return None
-        if self.force_loop.auxiliary is not None:
-            self.auxiliary = self.force_loop.auxiliary.copy()
-        return Results(energies, row[7:-count].reshape(count, 3), row[None, 1:7])
+        if loop.auxiliary is not None:
+            self.auxiliary = loop.auxiliary.copy()
+        return results
 
     def _tell_atoms(self, snapshot: Snapshot) -> None:
         structure, term = snapshot.structure, self._term

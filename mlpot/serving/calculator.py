@@ -142,8 +142,9 @@ class MLPotCalculator(BaseCalculator):
 
     def get_forces(self, atoms: Atoms | None = None) -> np.ndarray:
         # Spelled out, since an integrator asks three times in each step.
-        state = self._state if atoms is None else state_of(atoms, self.evaluator.reads_details, self._state)
-        if state is not self._state or self._is_outdated():
+        evaluator, last = self.evaluator, self._state
+        state = last if atoms is None else state_of(atoms, evaluator.reads_details, last)
+        if state is not last or last is None or evaluator.refresh():
             self._calculate(atoms, None if atoms is None else state, False)
         return self._found.forces.copy()  # type: ignore[union-attr]
 

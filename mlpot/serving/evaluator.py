@@ -11,7 +11,7 @@ from mlpot.core.neighbors import NeighborCache
 from mlpot.core.potential import Potential, cutoffs_of, device_of
 from mlpot.core.results import Results, add_up
 from mlpot.core.snapshot import Snapshot, State, state_of
-from mlpot.core.verifier import Route
+from mlpot.core.verifier import Route, refresher
 from mlpot.errors import InputError
 from mlpot.networks.base import featured_term
 from mlpot.serving.network_runner import NetworkRunner
@@ -39,9 +39,10 @@ class Evaluator:
         if len({device_of(member) for member in members}) > 1:
             raise InputError("the committee's models are on different devices: choose one with `device`")
         self.members, self.mode, self._skin = list(members), mode, skin
-        parts = [part for member in members for term in member.terms for part in term.potentials()]
-        self.reads_details = any(part.reads_details for part in parts)
-        self._refreshes = [part.verifier.refresh for part in parts]
+        terms = [term for member in members for term in member.terms]
+        self.reads_details = any(part.reads_details for term in terms for part in term.potentials())
+        # Whether something that the user's code reads has just been found changed.
+        self.refresh = refresher(terms)
         reported: set[str] = set()
         self._by_member = [self._runners_for(member, reported) for member in members]
         self.runners = [runner for member in self._by_member for runner in member]
@@ -69,15 +70,6 @@ class Evaluator:
         if len(self.members) == 1:
             self.networks[0].start_estimating()
         self.is_estimating = True
-
-    def refresh(self) -> bool:
-        """Whether something that the user's code reads has just been found changed, at any depth."""
-        changed = False
-        # Each must be asked, since that is when it takes note.
-        for refresh in self._refreshes:
-            if refresh():
-                changed = True
-        return changed
 
     def routes(self) -> list[Route]:
         """Of each term, in the calls so far."""
