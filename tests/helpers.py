@@ -33,9 +33,9 @@ def morse_pair(**options):
     return mlpot.wrap_pair(morse.smooth_pair_energy, 5.0, **options)
 
 
-def network(elements=(6, 14), degree=4):
+def network(elements=(6, 14)):
     """Untrained, but with forces of a realistic size and large offsets."""
-    model = LocalNetwork(list(elements), cutoff=4.5, radial=6, degree=degree, channels=8, hidden=16)
+    model = LocalNetwork(list(elements), cutoff=4.5, radial=6, degree=4, channels=8, hidden=16)
     model.energy_scale.fill_(30.0)
     model.offsets.copy_(torch.linspace(-1030.123456789, -7870.987654321, len(elements), dtype=torch.float64))
     return model

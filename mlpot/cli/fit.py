@@ -23,7 +23,6 @@ from mlpot.serving import metrics
 from mlpot.simulation.outputs import require_no_code
 from mlpot.training import StructureDataModule
 from mlpot.training.cadence import LatestCheckpoint, StepCadence
-from mlpot.training.checks import require_precision
 from mlpot.training.configured import ConfiguredModule
 from mlpot.training.launching import (
     Job,
@@ -33,6 +32,7 @@ from mlpot.training.launching import (
     without_slurm_detection,
 )
 from mlpot.training.logs import MetricsLog
+from mlpot.training.module import require_precision
 from mlpot.training.progress import progress_callbacks
 from mlpot.training.workflow import train_and_save
 from mlpot.uncertainty.calibration import calibrate
@@ -190,7 +190,7 @@ def _fit(cli: FitCLI) -> None:
     if not cli.trainer.is_global_zero:
         return
     sys.stderr.flush()
-    splits = {name: data._samples_of(name, module.potential) for name in data._names()}
+    splits = {name: data.samples_of(name, module.potential) for name in data.splits()}
     rows = metrics.error_rows(module.potential, splits)
     print(f"\n{metrics.format_table(rows)}\n")
     for term in module.potential.terms:

@@ -86,6 +86,13 @@ def random_weights(generator: torch.Generator, *shape: int, fan_in: float) -> nn
     return nn.Parameter(torch.randn(shape, generator=generator, dtype=torch.float32) / fan_in**0.5)
 
 
+def species_table(elements: Sequence[int]) -> Tensor:
+    """For each atomic number, its index in `elements`, or 0."""
+    table = torch.zeros(len(chemical_symbols), dtype=torch.int64)
+    table[list(elements)] = torch.arange(len(elements))
+    return table
+
+
 class Network(Potential):
     """An atom's energy is its element's offset, ZBL repulsion, and a linear readout of `features`.
 
@@ -127,11 +134,10 @@ class Network(Potential):
         self.register_buffer("core_distances", 0.8 * (radii[:, None] + radii))
         self.register_buffer("energy_scale", torch.ones(()))
 
-        constants = {"species_of": torch.zeros(len(chemical_symbols), dtype=torch.int64)}
-        constants["species_of"][numbers] = torch.arange(count)
-        constants["zbl_strengths"], constants["zbl_inverse_lengths"] = zbl_constants(torch.tensor(numbers))
-        for name, constant in constants.items():
-            self.register_buffer(name, constant, persistent=False)
+        strengths, inverse_lengths = zbl_constants(torch.tensor(numbers))
+        self.register_buffer("species_of", species_table(numbers), persistent=False)
+        self.register_buffer("zbl_strengths", strengths, persistent=False)
+        self.register_buffer("zbl_inverse_lengths", inverse_lengths, persistent=False)
 
     def features(self, sites: Sites, pairs: Pairs) -> Tensor:
         """(atoms, width), and zero for an atom with no neighbors."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mlpot.compiler.values import has_values
 from mlpot.core.batch import Batch, Components
-from mlpot.networks.base import random_weights
+from mlpot.networks.base import random_weights, species_table
 from mlpot.networks.basis import envelope, radial_basis
 
 # These sizes are part of the model format.
@@ -63,9 +63,7 @@ class ChargeNetwork(nn.Module):
         scale = [_ELECTRONEGATIVITIES.get(chemical_symbols[number], _OF_METALS) for number in elements]
         starts = [_CHARGE_PER_UNIT * (_NEUTRAL - each) for each in scale]
         self.element_charges = nn.Parameter(torch.tensor(starts, dtype=torch.float32))
-        species_of = torch.zeros(len(chemical_symbols), dtype=torch.int64)
-        species_of[list(elements)] = torch.arange(count)
-        self.register_buffer("species_of", species_of, persistent=False)
+        self.register_buffer("species_of", species_table(elements), persistent=False)
         self.float()
 
     def forward(self, batch: Batch, totals: Tensor) -> Tensor:

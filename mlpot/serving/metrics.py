@@ -115,25 +115,38 @@ def error_rows(
     return rows
 
 
-def _pairs(comparisons: Sequence[Comparison]) -> dict[str, tuple[Tensor, Tensor]]:
-    """Flat labels and predictions of each quantity, where both exist."""
-    labels = join_values([comparison.labels for comparison in comparisons])
-    predictions = join_values([comparison.predictions for comparison in comparisons])
-    pairs = {}
-    for name, label, prediction in zip(Values._fields, labels, predictions, strict=True):
-        present = ~(label - prediction).isnan()
-        if present.any():
-            pairs[name] = label[present], prediction[present]
-    return pairs
+def _pairs(labels: Values, predictions: Values) -> list[tuple[Tensor, Tensor]]:
+    """Flat labels and predictions of energy, forces and stress, where there is a label."""
+    present = [~label.isnan() for label in labels]
+    # A NaN stress is a structure with no volume or a model with no stress. Other NaNs must show.
+    present[2] = present[2] & ~predictions.stress.isnan()
+    return [(label[own], found[own]) for label, found, own in zip(labels, predictions, present, strict=True)]
+
+
+def error_sums(labels: Values, predictions: Values) -> Tensor:
+    """(3, 3) For each quantity: the count, absolute errors and squares. They add up over batches."""
+    errors = [found - label for label, found in _pairs(labels, predictions)]
+    sums = [(len(error), error.abs().sum().item(), error.square().sum().item()) for error in errors]
+    return torch.tensor(sums, dtype=torch.float64)
+
+
+def mean_errors(sums: Tensor) -> dict[str, float]:
+    """MAE and RMSE in `UNITS`, over the components of each quantity that has labels."""
+    means: dict[str, float] = {}
+    for name, (count, absolute, squared) in zip(UNITS, sums.tolist(), strict=True):
+        if count:
+            means |= {f"{name}_mae": absolute / count, f"{name}_rmse": (squared / count) ** 0.5}
+    return means
+
+
+def _joined(comparisons: Sequence[Comparison]) -> tuple[Values, Values]:
+    labels = join_values([each.labels for each in comparisons])
+    return labels, join_values([each.predictions for each in comparisons])
 
 
 def errors(comparisons: Sequence[Comparison]) -> dict[str, Any]:
-    """The frame count, and MAE and RMSE in `UNITS` over the components of each quantity that has labels."""
-    result: dict[str, Any] = {"frames": len(comparisons)}
-    for name, (label, prediction) in _pairs(comparisons).items():
-        result[f"{name}_mae"] = (prediction - label).abs().mean().item()
-        result[f"{name}_rmse"] = (prediction - label).square().mean().sqrt().item()
-    return result
+    """`mean_errors`, and the count of frames."""
+    return {"frames": len(comparisons)} | mean_errors(error_sums(*_joined(comparisons)))
 
 
 def errors_by_group(comparisons: Sequence[Comparison]) -> dict[str, dict[str, Any]]:
@@ -169,7 +182,8 @@ def write_parity_plot(comparisons: Sequence[Comparison], path: str | os.PathLike
     """One panel per quantity, in the format that the suffix of `path` names."""
     from matplotlib.figure import Figure
 
-    pairs, scores = _pairs(comparisons), errors(comparisons)
+    scores, found = errors(comparisons), zip(UNITS, _pairs(*_joined(comparisons)), strict=True)
+    pairs = {name: pair for name, pair in found if f"{name}_rmse" in scores}
     figure = Figure(figsize=(4 * len(pairs), 4), layout="constrained")
     suffix = Path(path).suffix.removeprefix(".").lower() or "png"
     if suffix not in figure.canvas.get_supported_filetypes():

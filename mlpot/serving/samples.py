@@ -1,5 +1,6 @@
 """Structures and their labels as tensors."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from ase import Atoms
 from torch import Tensor
 
 from mlpot.core.batch import Batch, join_batches, search_batch
@@ -15,6 +17,7 @@ from mlpot.core.results import Results, concatenated
 from mlpot.core.verifier import Verifiers
 from mlpot.data.labelled import Frame, Frames
 from mlpot.errors import InputError
+from mlpot.serving.batching import in_groups
 
 _ATOMS_PER_CHUNK = 1000
 
@@ -62,9 +65,26 @@ class Sample:
         return Sample(self.batch.to(device), labels, known, self.weights.to(device), self.places)
 
 
-def fixed_terms(potential: Potential) -> tuple[Potential, ...]:
-    """The terms that training cannot change, so that one evaluation of each frame serves for all."""
+def constant_terms(potential: Potential) -> tuple[Potential, ...]:
+    """Those with no parameters. Nothing in mlpot changes them, so a sample can always keep their results."""
     return tuple(term for term in potential.terms if not list(term.parameters()))
+
+
+def frozen_terms(potential: Potential) -> tuple[Potential, ...]:
+    """Those with no trainable parameters. Their offsets are still refitted, before and after the steps."""
+    return tuple(term for term in potential.terms if not any(x.requires_grad for x in term.parameters()))
+
+
+def paths_or_atoms(source: Any, name: str) -> list[Any]:
+    """What a user gave as the frames that messages call `name`: a list of paths alone, or `Atoms` alone."""
+    single = isinstance(source, str | os.PathLike | Atoms) or not isinstance(source, Iterable)
+    items = [source] if single else list(source)
+    if not items:
+        raise InputError(f"the {name} list is empty")
+    if not any(all(isinstance(item, kind) for item in items) for kind in (str | os.PathLike, Atoms)):
+        kinds = " and ".join(sorted({type(item).__name__ for item in items}))
+        raise InputError(f"{name} must be paths or labelled Atoms, not {kinds}")
+    return items
 
 
 def searched(frame: Frame, cutoffs: Iterable[float]) -> Sample:
@@ -82,12 +102,18 @@ def searched(frame: Frame, cutoffs: Iterable[float]) -> Sample:
 
 
 def admitted(sample: Sample, potential: Potential) -> Sample:
-    """`sample`, checked for `potential` and with the results of its fixed terms."""
-    known = {}
+    """`sample`, checked for `potential` and with the results of its constant terms."""
     with naming(sample.places), torch.no_grad():
         for term in potential.terms:
             Verifiers(term).check(sample.batch)
-        for term in fixed_terms(potential):
+    return with_results_of(constant_terms(potential), sample)
+
+
+def with_results_of(terms: Iterable[Potential], sample: Sample) -> Sample:
+    """Of a sample on the CPU. Those terms are then not evaluated for it again."""
+    known = dict(sample.known)
+    with naming(sample.places), torch.no_grad():
+        for term in (term for term in terms if term not in known):
             known[term] = differentiate([term], sample.batch.to(device_of(term))).map(Tensor.cpu)
     return Sample(sample.batch, sample.labels, known, sample.weights, sample.places)
 
@@ -128,16 +154,7 @@ def spread(count: int, most: int) -> list[int]:
 
 def chunks(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
     """In their order, as many at a time as are quick to evaluate together."""
-    chunk: list[Sample] = []
-    atoms = 0
-    for sample in samples:
-        atoms += len(sample.batch.numbers)
-        if chunk and atoms > _ATOMS_PER_CHUNK:
-            yield chunk
-            chunk, atoms = [], len(sample.batch.numbers)
-        chunk.append(sample)
-    if chunk:
-        yield chunk
+    return in_groups(samples, _ATOMS_PER_CHUNK, lambda sample: len(sample.batch.numbers))
 
 
 def join_values(values: Sequence[Values]) -> Values:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 import torch
-from ase.data import chemical_symbols
 from torch import Tensor, nn
 
 from mlpot.core.batch import Batch
 from mlpot.core.potential import Potential
 from mlpot.core.results import Results
 from mlpot.core.verifier import Engine
+from mlpot.networks.base import species_table
 
 
 class Offsets(Potential):
@@ -27,9 +27,7 @@ class Offsets(Potential):
         super().__init__(elements=elements)
         numbers = list(self.elements or ())
         self.offsets = nn.Parameter(torch.zeros(len(numbers), dtype=torch.float64))
-        species_of = torch.zeros(len(chemical_symbols), dtype=torch.int64)
-        species_of[numbers] = torch.arange(len(numbers))
-        self.register_buffer("species_of", species_of, persistent=False)
+        self.register_buffer("species_of", species_table(numbers), persistent=False)
 
     @property
     def reach(self) -> float:

@@ -1,7 +1,8 @@
 """Putting together the potential to train: from the options, the data, or a checkpoint."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -9,15 +10,15 @@ import torch
 
 from mlpot.core.potential import Potential, device_of
 from mlpot.errors import InputError
-from mlpot.networks.base import TrainingRange, featured_term, training_range
+from mlpot.networks.base import Network, TrainingRange, featured_term, training_range
 from mlpot.networks.embedded import require_electrostatic_cutoff, with_electrostatics
+from mlpot.networks.extension import with_elements
 from mlpot.terms.selection import Selection
 from mlpot.terms.subset import Subset, innermost, members_of, with_innermost
-from mlpot.training.calibration import calibrate, recalibrate
+from mlpot.training.calibration import calibrate, holder_of, is_calibrated, last_network, recalibrate
 from mlpot.training.data import StructureDataModule
-from mlpot.training.fine_tuning import covering, holder_of, is_calibrated, last_network, sum_of
 from mlpot.training.presets import choose_cutoff, preset_named
-from mlpot.training.reference_energies import offsets_in, with_needed_offsets, with_offsets_for
+from mlpot.training.reference_energies import offsets_in, sum_of, with_needed_offsets, with_offsets_for
 
 _NEEDS_REGION = "electrostatic_cutoff needs a region: give region or region_tags"
 
@@ -35,6 +36,7 @@ class Assembly:
         cutoff: float | None,
         region: Selection | None,
         electrostatic_cutoff: float | None,
+        freeze: Sequence[str],
     ) -> None:
         if preset is not None:
             preset_named(preset)
@@ -43,6 +45,7 @@ class Assembly:
             if preset is not None and region is None:
                 raise InputError(_NEEDS_REGION)
         self.preset, self.is_fine_tuning = preset, False
+        self._freeze = [freeze] if isinstance(freeze, str) else list(freeze)
         self._cutoff, self._region, self._electrostatic_cutoff = cutoff, region, electrostatic_cutoff
         # The preset's name, its network's arguments and its region, once that is built.
         self._settings: dict[str, Any] | None = None
@@ -72,19 +75,20 @@ class Assembly:
             # Terms may come on different devices, and are evaluated together before Lightning moves them.
             potential.to(device_of(potential))
         if potential is not None and stage == "fit" and offsets_in(potential) is not None:
-            potential = with_offsets_for(potential, data._elements())
+            potential = with_offsets_for(potential, data.elements())
         if self.preset is not None and self._settings is None:
             potential = self._with_network(potential, self._chosen_settings(self.preset, data))
             network = last_network(potential)
             assert network is not None
-            calibrate(network, potential, data._representative_samples(potential))
+            calibrate(network, potential, data.representative_samples(potential))
         assert potential is not None
         return self._adapted(potential, data) if self.preset is None and stage == "fit" else potential
 
-    def with_offsets(
+    def for_fitting(
         self, potential: Potential, data: StructureDataModule, agreed: Callable[[bool], bool]
     ) -> Potential:
-        """See `with_needed_offsets`."""
+        """With the chosen parameters frozen, and then `with_needed_offsets`."""
+        _freeze_matching(potential, self._freeze)
         result = with_needed_offsets(potential, data, agreed)
         self._has_added_offsets = len(result.terms) > len(potential.terms)
         return result
@@ -127,7 +131,7 @@ class Assembly:
             raise InputError("the checkpoint's run started from a potential: give that as `potential`")
         elif not has_data:
             elements = stored.get("elements") or ()
-            potential = covering(potential, elements, elements)
+            potential = _covering(potential, elements, elements)
         if (network := featured_term(potential)) is not None:
             network.widen_range(TrainingRange.from_json(stored.get("training_range")))
         # Whether offsets are needed depends on the first weights, which may differ from that run's.
@@ -138,10 +142,10 @@ class Assembly:
     def _chosen_settings(self, name: str, data: StructureDataModule) -> dict[str, Any]:
         preset, region = preset_named(name), self._region
         members = None if region is None else region.members
-        elements = data._elements(members)
+        elements = data.elements(members)
         cutoff = self._cutoff
         if cutoff is None:
-            cutoff = choose_cutoff(preset, data._splits()["train"], members)
+            cutoff = choose_cutoff(preset, data.splits()["train"], members)
         chosen = {"elements": elements, "cutoff": cutoff, "seed": torch.initial_seed() % 2**31}
         if region is not None:
             chosen |= {"region": region.arguments(), "electrostatic_cutoff": self._electrostatic_cutoff}
@@ -161,9 +165,9 @@ class Assembly:
         if (given := last_network(potential)) is None:
             return potential
         holder, self.is_fine_tuning = _only_holder(given, potential), is_calibrated(given)
-        elements = data._elements(None if holder is given else partial(members_of, holder))
-        potential = covering(potential, data._elements(), elements)
-        network, samples = last_network(potential) or given, data._representative_samples(potential)
+        elements = data.elements(None if holder is given else partial(members_of, holder))
+        potential = _covering(potential, data.elements(), elements)
+        network, samples = last_network(potential) or given, data.representative_samples(potential)
         if self.is_fine_tuning:
             recalibrate(network, potential, samples, sorted(set(elements).difference(given.elements or ())))
         else:
@@ -180,3 +184,33 @@ def _only_holder(network: Potential, potential: Potential) -> Potential:
             "train it first, and build the sum afterwards"
         )
     return holder
+
+
+def _covering(potential: Potential, elements: Sequence[int], in_region: Sequence[int] = ()) -> Potential:
+    """`potential` itself, unless a network in it must give way to a copy that knows all of `elements`.
+
+    If the last network is in a subset, it needs only those `in_region`.
+    """
+
+    def covered(term: Potential) -> Potential:
+        network = innermost(term)
+        wanted = elements if network is term else in_region if network is last_network(potential) else ()
+        if isinstance(network, Network) and set(wanted) - set(network.elements or ()):
+            return with_innermost(term, with_elements(network, wanted))
+        return term
+
+    terms = tuple(map(covered, potential.terms))
+    return potential if terms == potential.terms else sum_of(terms)
+
+
+def _freeze_matching(potential: Potential, patterns: Sequence[str]) -> None:
+    """Shell-style patterns, on a parameter's name within its term or within the whole sum."""
+    terms = [innermost(term) for term in potential.terms]
+    named = [pair for owner in (*terms, potential) for pair in owner.named_parameters()]
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name, _ in named):
+            names = dict.fromkeys(name for term in terms for name, _ in term.named_parameters())
+            raise InputError(f"freeze: {pattern!r} matches none of the parameters: {', '.join(names)}")
+    for name, parameter in named:
+        if any(fnmatchcase(name, pattern) for pattern in patterns):
+            parameter.requires_grad_(False)

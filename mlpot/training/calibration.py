@@ -14,7 +14,6 @@ from mlpot.networks.base import Network
 from mlpot.networks.correlation import Correlation
 from mlpot.serving.samples import Sample, Values, chunks, join_samples, join_values, predict
 from mlpot.terms.subset import batch_within, innermost, members_of
-from mlpot.training.fine_tuning import holder_of
 from mlpot.training.presets import recipe_for
 
 _DENSITY_SCALE = 2.0
@@ -22,6 +21,21 @@ _DENSITY_SCALE = 2.0
 _CORE_MARGIN = 0.85
 # In eV. Offsets that move further than this show that new data have other zeros of energy.
 _SAME_ZERO = 0.1
+
+
+def last_network(potential: Potential) -> Network | None:
+    """It may be inside a subset, and then must not be given whole structures."""
+    return next((term for term in map(innermost, potential.terms[::-1]) if isinstance(term, Network)), None)
+
+
+def holder_of(network: Network, potential: Potential) -> Potential:
+    """The term that is `network`, or a subset around it."""
+    return next(term for term in potential.terms[::-1] if innermost(term) is network)
+
+
+def is_calibrated(network: Network) -> bool:
+    """False for one straight from its constructor."""
+    return bool(network.offsets.any() or network.energy_scale != 1)
 
 
 def _batches(holder: Potential, samples: Sequence[Sample]) -> Iterator[Batch]:
@@ -35,7 +49,7 @@ def _members(holder: Potential, sample: Sample) -> np.ndarray:
 
 
 def element_counts(holder: Potential, samples: Sequence[Sample]) -> Tensor:
-    """(frames, the network's elements) in float64, among the atoms that it sees."""
+    """(frames, elements of `holder`'s innermost term) in float64, among the atoms that it sees."""
     elements = innermost(holder).elements
     numbers = (sample.batch.structures[0].numbers[_members(holder, sample)] for sample in samples)
     return torch.from_numpy(np.array([(each[:, None] == elements).sum(0) for each in numbers], np.float64))
@@ -60,20 +74,13 @@ def calibrate(network: Network, total: Potential, samples: Sequence[Sample]) -> 
     _set_core_distances(network, holder, samples)
     _whiten_densities(network, holder, samples)
     network.energy_scale.zero_()
-    missing = residuals(total, samples)
-    _absorb_into_offsets(network, holder, samples, missing.energy)
+    missing = refit_offsets(network, total, samples)
     by_frame = zip(
         missing.forces.split([len(sample.batch.numbers) for sample in samples]), samples, strict=True
     )
     own = torch.cat([forces[_members(holder, sample)] for forces, sample in by_frame])
     spread = own.square().nanmean().sqrt()
     network.energy_scale.fill_(spread.nan_to_num(1.0).clamp(min=1e-3))
-
-
-@torch.no_grad()
-def refit_offsets(network: Network, total: Potential, samples: Sequence[Sample]) -> None:
-    """Take out the mean energy error of each element, which noisy steps never quite remove."""
-    _absorb_into_offsets(network, holder_of(network, total), samples, residuals(total, samples).energy)
 
 
 @torch.no_grad()
@@ -84,7 +91,7 @@ def recalibrate(network: Network, total: Potential, samples: Sequence[Sample], n
     _set_core_distances(network, holder, samples)
     network.core_distances.clamp_(max=cores)
 
-    _absorb_into_offsets(network, holder, samples, residuals(total, samples).energy, new)
+    refit_offsets(network, total, samples, new)
     elements = network.elements or ()
     counts = zip(elements, element_counts(holder, samples).sum(0), strict=True)
     absent = [chemical_symbols[number] for number, count in counts if not count]
@@ -96,10 +103,12 @@ def recalibrate(network: Network, total: Potential, samples: Sequence[Sample], n
         )
 
 
-def _absorb_into_offsets(
-    network: Network, holder: Potential, samples: Sequence[Sample], missing: Tensor, new: Sequence[int] = ()
-) -> None:
-    """Least squares on the energy per atom, (frames,). Isolated atoms are matched exactly instead."""
+def refit_offsets(
+    network: Network, total: Potential, samples: Sequence[Sample], new: Sequence[int] = ()
+) -> Values:
+    """Least squares on the energy per atom, but exact for isolated atoms. Returns the earlier residuals."""
+    holder, errors = holder_of(network, total), residuals(total, samples)
+    missing = errors.energy
     counts, count = element_counts(holder, samples), len(network.offsets)
     sizes = torch.tensor([len(sample.batch.numbers) for sample in samples])
     alone = torch.tensor([_is_alone(network, holder, sample) for sample in samples])
@@ -114,6 +123,7 @@ def _absorb_into_offsets(
         change += torch.linalg.pinv(fractions * free, rtol=1e-8) @ (missing[bonded] - fractions @ change)
     network.offsets += change.to(network.offsets.device)
     network.isolated_shifts += ((isolated - change) * ~is_open).to(network.offsets.device)
+    return errors
 
 
 def _is_alone(network: Network, holder: Potential, sample: Sample) -> bool:

@@ -1,5 +1,6 @@
 """Writing checkpoints that are whole and resume exactly, and reading them without running any code."""
 
+import hashlib
 import io
 import os
 import pickle
@@ -9,12 +10,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
+from mlpot.data.labelled import Frames
+from mlpot.data.loading import FRAMES_IN_MEMORY
 from mlpot.errors import InputError
 from mlpot.files import publish, write_atomically
+from mlpot.serving.samples import spread
 from mlpot.tracer.context import CALCULATORS
 from mlpot.training.logs import log_folder
 
@@ -88,6 +93,29 @@ def rewind_unfinished_step(checkpoint: dict[str, Any]) -> None:
         progress["is_last_batch"] = False
         for counts in (progress["total"], progress["current"]):
             counts["ready"] = counts["started"] = counts["processed"]
+
+
+def data_record(frames: Frames) -> dict[str, Any]:
+    """Plain data that tell one training set from another, wherever its files lie."""
+    digest = hashlib.sha256(frames.sizes.astype("<i8").tobytes())
+    for index in spread(len(frames), FRAMES_IN_MEMORY):
+        structure, labels, _, _ = frames[index]
+        arrays = structure.numbers, structure.positions, structure.cell
+        for values in (*arrays, *map(labels.get, sorted(labels))):
+            # Not every bit, since another machine may round a change of units otherwise.
+            digest.update(np.asarray(values, "<f4").tobytes())
+    return {"frames": len(frames), "atoms": int(frames.sizes.sum()), "sha256": digest.hexdigest()}
+
+
+def warn_of_other_data(theirs: dict[str, Any], ours: dict[str, Any]) -> None:
+    """The arguments are the `data_record` of a checkpoint's run, and that of the run that resumes it."""
+    before, now = (f"{each['frames']:,} frames with {each['atoms']:,} atoms" for each in (theirs, ours))
+    warnings.warn(
+        f"the checkpoint was trained on other data ({before}; now "
+        f"{'as many, but not the same' if before == now else now}). Its weights and what is left of its "
+        "schedule carry on. To train a model on new data, fine-tune it with model.start_from",
+        stacklevel=2,
+    )
 
 
 def read_checkpoint(path: str | os.PathLike[str], *, trust_code: bool = False) -> dict[str, Any]:

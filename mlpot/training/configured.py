@@ -8,7 +8,7 @@ from mlpot.core.potential import Potential, Sum
 from mlpot.core.references import find_code
 from mlpot.core.store import load
 from mlpot.errors import InputError
-from mlpot.training.fine_tuning import last_network
+from mlpot.training.calibration import last_network
 from mlpot.training.module import PotentialModule
 from mlpot.training.presets import preset_named
 from mlpot.wrapping.pair import wrap_pair

@@ -1,12 +1,10 @@
 """The Lightning data module."""
 
 import math
-import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
@@ -20,7 +18,16 @@ from mlpot.data.labelled import Frames
 from mlpot.data.loading import load_atoms, load_files
 from mlpot.data.reading import ReadOptions, source_files
 from mlpot.errors import InputError
-from mlpot.serving.samples import LazySamples, Sample, fixed_terms, naming, spread
+from mlpot.serving.samples import (
+    LazySamples,
+    Sample,
+    constant_terms,
+    frozen_terms,
+    naming,
+    paths_or_atoms,
+    spread,
+    with_results_of,
+)
 from mlpot.training.loaders import OrderedLoader, TrainingLoader, without_labels
 from mlpot.training.sampler import Share, ShuffledBatches, ordered_batches
 
@@ -90,15 +97,15 @@ class StructureDataModule(pl.LightningDataModule):
                 raise InputError(f"{name} must be at least 0, not {count}")
         given = {"train": train, "validation": validation, "test": test}
         self._items = {
-            name: _as_list(source, name)
+            name: paths_or_atoms(source, name)
             for name, source in given.items()
             if source is not None or name == "train"
         }
         self._options = ReadOptions(energy_key, forces_key, stress_key, units, stress_unit, elements, format)
         self._cache = None if cache is None else Path(cache)
         self._validation_fraction, self._split_seed = validation_fraction, split_seed
-        self._batch_size, self._workers, self._shuffle_seed = batch_size, num_workers, shuffle_seed
-        self._atoms_per_batch = _ATOMS_PER_BATCH
+        self.batch_size, self._workers, self._shuffle_seed = batch_size, num_workers, shuffle_seed
+        self.atoms_per_batch, self.prints_survey = _ATOMS_PER_BATCH, True
         self._frames: dict[str, Frames] = {}
         self._unreported: dict[str, Findings] = {}
         self._samples: dict[Hashable, list[Sample]] = {}
@@ -107,18 +114,19 @@ class StructureDataModule(pl.LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         # Not in `prepare_data`: ranks would wait for a long first reading at a barrier, which times out.
-        self._splits()
+        self.splits()
         if stage is None or not (self.trainer is None or self.trainer.is_global_zero):
             return
         for name, findings in self._unreported.items():
-            if stage == "fit":
+            if stage == "fit" and self.prints_survey:
                 print(f"{name.capitalize()} data\n{findings.report}\n", flush=True)
             for warning in findings.warnings:
                 if name == "train" or not warning.endswith(NO_PRESSURE):
                     warnings.warn(warning, stacklevel=2)
         self._unreported = {}
 
-    def _splits(self) -> dict[str, Frames]:
+    def splits(self) -> dict[str, Frames]:
+        """Whichever of "train", "validation" and "test" have frames. The first call reads them."""
         if self._frames:
             return self._frames
         frames = {}
@@ -129,27 +137,16 @@ class StructureDataModule(pl.LightningDataModule):
                 else load_files(source, self._options, self._cache)
             )
         if "validation" not in frames:
-            count = self._validation_count(len(frames["train"]))
+            count = min(math.ceil(_VALIDATION_FRACTION * len(frames["train"])), _MOST_VALIDATION_FRAMES)
+            if self._validation_fraction is not None:
+                count = math.ceil(self._validation_fraction * len(frames["train"]))
             frames["train"], frames["validation"] = frames["train"].split(count, self._split_seed)
         self._frames = {name: frames[name] for name in ("train", "validation", "test") if frames.get(name)}
         return self._frames
 
-    def _validation_count(self, frames: int) -> int:
-        if self._validation_fraction is None:
-            return min(math.ceil(_VALIDATION_FRACTION * frames), _MOST_VALIDATION_FRAMES)
-        return math.ceil(self._validation_fraction * frames)
-
-    def _names(self) -> list[str]:
-        """The splits that have frames."""
-        return list(self._splits())
-
-    def _sizes(self, name: str) -> np.ndarray:
-        """(frames,) atoms in each."""
-        return self._splits()[name].sizes.astype(np.int64)
-
-    def _elements(self, members: Callable[[Structure], np.ndarray] | None = None) -> list[int]:
+    def elements(self, members: Callable[[Structure], np.ndarray] | None = None) -> list[int]:
         """The atomic numbers in the training frames, in order: of all atoms, or of those that are members."""
-        frames = self._splits()["train"]
+        frames = self.splits()["train"]
         if members is None:
             return list(frames.elements)
         found: set[int] = set()
@@ -158,9 +155,10 @@ class StructureDataModule(pl.LightningDataModule):
                 found.update(frame.structure.numbers[members(frame.structure)].tolist())
         return sorted(found)
 
-    def _representatives(self) -> list[int]:
+    def representatives(self) -> list[int]:
         """Indices of training frames that stand for all: some evenly spread, and some with each element."""
-        frames, sizes = self._splits()["train"], self._sizes("train")
+        frames = self.splits()["train"]
+        sizes = frames.sizes
         chosen = set(spread(len(sizes), max(100, round(_ATOMS_TO_REPRESENT / sizes.mean()))))
         seen = Counter(number for index in chosen for number in frames[index].structure.elements)
         rare = {number for number in frames.elements if seen[number] < _FRAMES_PER_ELEMENT}
@@ -171,28 +169,25 @@ class StructureDataModule(pl.LightningDataModule):
                 chosen.add(index)
                 seen.update(found)
                 rare -= {number for number in found if seen[number] >= _FRAMES_PER_ELEMENT}
-        return sorted(chosen.union(self._isolated()[:1000].tolist()))
+        # Isolated atoms set the zeros of energy.
+        return sorted(chosen.union(np.flatnonzero(sizes == 1)[:1000].tolist()))
 
-    def _representative_samples(self, potential: Potential) -> list[Sample]:
-        samples = self._samples_of("train", potential)
-        return [samples[index] for index in self._representatives()]
+    def representative_samples(self, potential: Potential) -> list[Sample]:
+        samples = self.samples_of("train", potential)
+        return [samples[index] for index in self.representatives()]
 
-    def _isolated(self) -> np.ndarray:
-        """The indices of the training frames of one atom."""
-        return np.flatnonzero(self._sizes("train") == 1)
-
-    def _input_files(self) -> list[Path]:
+    def input_files(self) -> list[Path]:
         sources = [source for source in self._items.values() if not isinstance(source[0], Atoms)]
         return [file for source in sources for file in source_files(source)]
 
-    def _samples_of(self, name: str, potential: Potential) -> Sequence[Sample]:
+    def samples_of(self, name: str, potential: Potential) -> Sequence[Sample]:
         """A list where the frames are in memory. Of cached frames, each sample is made when asked for."""
-        if name not in self._splits():
+        if name not in self.splits():
             return []
         samples = LazySamples(self._frames[name], potential)
         if not samples.frames.in_memory:
             return samples
-        key = name, tuple(cutoffs_of(potential)), fixed_terms(potential)
+        key = name, tuple(cutoffs_of(potential)), constant_terms(potential)
         if key not in self._samples:
             self._samples[key] = list(samples)
         return self._samples[key]
@@ -203,19 +198,24 @@ class StructureDataModule(pl.LightningDataModule):
             raise InputError(
                 "neighbors depend on the model: give this data module to a Trainer with a PotentialModule"
             )
-        if name not in self._splits():
+        if name not in self.splits():
             raise InputError(f"there are no {name} frames: give `{name}` to the StructureDataModule")
-        share = Share(atoms, self._batch_size, self.trainer.global_rank, self.trainer.world_size)
-        return self.trainer, self._samples_of(name, potential), share
+        share = Share(atoms, self.batch_size, self.trainer.global_rank, self.trainer.world_size)
+        samples = self.samples_of(name, potential)
+        if isinstance(samples, list) and self.trainer.state.fn == "fit":
+            # Only now is all frozen, calibrated and restored. These results last as long as the loader.
+            frozen = frozen_terms(potential)
+            samples = [with_results_of(frozen, sample) for sample in samples]
+        return self.trainer, samples, share
 
     def train_dataloader(self) -> TrainingLoader:
-        trainer, samples, share = self._prepare("train", self._atoms_per_batch)
+        trainer, samples, share = self._prepare("train", self.atoms_per_batch)
         widths = np.array([sample.width for sample in samples]) if isinstance(samples, list) else None
         plan = ShuffledBatches(self._frames["train"].sizes, share, self._shuffle_seed, widths)
         return TrainingLoader(samples, plan, self._workers, trainer)
 
     def val_dataloader(self) -> Iterable[Sample]:
-        return self._scoring_loader("validation") if "validation" in self._splits() else []
+        return self._scoring_loader("validation") if "validation" in self.splits() else []
 
     def test_dataloader(self) -> Iterable[Sample]:
         return self._scoring_loader("test")
@@ -224,24 +224,12 @@ class StructureDataModule(pl.LightningDataModule):
         return self._ordered_loader("test")
 
     def _ordered_loader(self, name: str) -> OrderedLoader:
-        _, samples, share = self._prepare(name, max(self._atoms_per_batch, _ATOMS_PER_EVALUATION_BATCH))
+        _, samples, share = self._prepare(name, max(self.atoms_per_batch, _ATOMS_PER_EVALUATION_BATCH))
         return OrderedLoader(samples, ordered_batches(self._frames[name].sizes, share), self._workers)
 
     def _scoring_loader(self, name: str) -> OrderedLoader:
         if loader := self._ordered_loader(name):
             return loader
         # A rank with no batch would skip the loop, and with it the exchanges that the others wait in.
-        _, samples, _ = self._prepare(name, self._atoms_per_batch)
+        _, samples, _ = self._prepare(name, self.atoms_per_batch)
         return OrderedLoader([without_labels(samples[0])], [range(1)], 0)
-
-
-def _as_list(source: Any, name: str) -> list[Any]:
-    """Paths alone, or `Atoms` alone."""
-    single = isinstance(source, str | os.PathLike | Atoms) or not isinstance(source, Iterable)
-    items = [source] if single else list(source)
-    if not items:
-        raise InputError(f"the {name} list is empty")
-    if not any(all(isinstance(item, kind) for item in items) for kind in (str | os.PathLike, Atoms)):
-        kinds = " and ".join(sorted({type(item).__name__ for item in items}))
-        raise InputError(f"{name} must be paths or labelled Atoms, not {kinds}")
-    return items

@@ -1,4 +1,4 @@
-"""`least_squares`: the parameters of wrapped functions, with their standard errors."""
+"""`least_squares`: the parameters of formulas, with their standard errors."""
 
 import copy
 import math
@@ -17,6 +17,8 @@ from torch import Tensor
 from mlpot.compiler.modes import with_autograd
 from mlpot.core.potential import Potential, Sum
 from mlpot.errors import InputError, WrapError
+from mlpot.serving.metrics import UNITS
+from mlpot.training.optimizer import is_formula
 from mlpot.training.per_structure import Source, frames_of, require_potential
 from mlpot.training.reference_energies import offsets_in, with_offsets_for
 from mlpot.training.residuals import Residuals, assign
@@ -56,9 +58,8 @@ class LeastSquaresFit:
     converged: bool
 
     def __repr__(self) -> str:
-        notes = dict.fromkeys(self.on_bound, "on a bound") | dict.fromkeys(
-            self.undetermined, "not determined"
-        )
+        notes = dict.fromkeys(self.on_bound, "on a bound")
+        notes |= dict.fromkeys(self.undetermined, "not determined")
         values, errors = (
             np.concatenate([np.ravel(x) for x in d.values()]) for d in (self.params, self.standard_errors)
         )
@@ -67,8 +68,7 @@ class LeastSquaresFit:
             f"{name:<{width}} {value:>14.8g}  {notes.get(name, f'± {error:.2g}')}"
             for name, value, error in zip(self.names, values, errors, strict=True)
         ]
-        units = {"energy": "meV/atom", "forces": "meV/Å", "stress": "meV/Å³"}
-        lines.append("RMSE: " + ", ".join(f"{k} {1000 * x:.4g} {units[k]}" for k, x in self.rmse.items()))
+        lines.append("RMSE: " + ", ".join(f"{k} {1000 * x:.4g} m{UNITS[k]}" for k, x in self.rmse.items()))
         return "\n".join(lines + ["The solver has not converged."] * (not self.converged))
 
 
@@ -83,7 +83,10 @@ def least_squares(
     free_offsets: bool = False,
     max_evaluations: int | None = None,
 ) -> LeastSquaresFit:
-    """Fit the `trainable` parameters of wrapped functions with SciPy's solver, from exact Jacobians.
+    """Fit the parameters of formulas with SciPy's solver, from exact Jacobians.
+
+    Those are the `trainable` ones of wrapped functions, and all that are not frozen in a `PairPotential` or
+    `SitePotential` of up to 64 numbers.
 
     It minimizes the sum of squared errors of each energy per atom, force component and stress component,
     times the weights given here and the frames' own. Standard errors take these weighted errors to be
@@ -126,14 +129,11 @@ def least_squares(
         residuals = Residuals(trial, list(parameters.values()), data, weights, free_offsets)
         values, errors, jacobian, converged = _solve(residuals, start, lower, upper, max_evaluations)
         assign(list(_parameters_of(fitted).values()), values)
-        symbols = [chemical_symbols[number] for number in data.elements]
-        offsets = (
-            dict(zip(symbols, residuals.offsets(values).tolist(), strict=True))
-            if residuals.offsets_fitted
-            else {}
-        )
-        if offsets:
-            fitted = _with_offsets(fitted, data.elements, list(offsets.values()))
+        offsets = {}
+        if residuals.offsets_fitted:
+            changes = residuals.offsets(values).tolist()
+            offsets = {chemical_symbols[z]: change for z, change in zip(data.elements, changes, strict=True)}
+            fitted = _with_offsets(fitted, data.elements, changes)
     on_bound = _on_bound(values, lower, upper, errors, jacobian, _scales(start))
     covariance, undetermined = _covariance(errors, jacobian, ~on_bound, residuals.offsets_fitted)
     fit = LeastSquaresFit(
@@ -147,7 +147,7 @@ def least_squares(
         offsets=offsets,
         rmse={
             name: float(np.sqrt(np.mean((errors / residuals.roots)[residuals.kinds == kind] ** 2)))
-            for kind, name in enumerate(("energy", "forces", "stress"))
+            for kind, name in enumerate(UNITS)
             if kind in residuals.kinds
         },
         converged=converged,
@@ -176,13 +176,18 @@ def _with_offsets(potential: Potential, elements: Sequence[int], changes: Sequen
     return _OffsetFunction(result.terms) if isinstance(potential, WrappedFunction) else result
 
 
+def _constants_of(part: Potential) -> dict[str, Tensor]:
+    if isinstance(part, WrappedFunction):
+        return part.fitted()
+    return dict(part.named_parameters()) if is_formula(part) else {}
+
+
 def _parameters_of(potential: Potential) -> dict[str, Tensor]:
     found = {
         id(tensor): (index, name, tensor)
         for index, term in enumerate(potential.terms)
-        for function in term.modules()
-        if isinstance(function, WrappedFunction)
-        for name, tensor in function.fitted().items()
+        for part in term.potentials()
+        for name, tensor in _constants_of(part).items()
         if tensor.requires_grad
     }
     counts = Counter(name for _, name, _ in found.values())
@@ -196,9 +201,9 @@ def _parameters_of(potential: Potential) -> dict[str, Tensor]:
 
 def _isolate_parameters(potential: Potential) -> dict[str, Tensor]:
     """Those to fit, in float64, with all others frozen."""
-    for module in potential.modules():
-        if isinstance(module, WrappedFunction):
-            module.double()
+    for part in potential.potentials():
+        if isinstance(part, WrappedFunction) or is_formula(part):
+            part.double()
     parameters = _parameters_of(potential)
     potential.requires_grad_(False).eval()
     return {name: tensor.requires_grad_() for name, tensor in parameters.items()}
@@ -248,11 +253,11 @@ def _solve(
             # The step has left the function's domain, and the solver will try a shorter one.
             return np.full(len(finite), np.nan)
 
-    def slopes(scaled: np.ndarray) -> np.ndarray:
+    def gradients(scaled: np.ndarray) -> np.ndarray:
         jacobian = residuals.jacobian(scaled * scales)
         if not np.isfinite(jacobian).all():
             raise InputError(
-                f"the function has no finite slope by its parameters at {scaled * scales}: give bounds"
+                f"the function has no finite gradient by its parameters at {scaled * scales}: give bounds"
             )
         return jacobian * scales
 
@@ -260,7 +265,7 @@ def _solve(
         found = scipy.optimize.least_squares(
             errors,
             start / scales,
-            slopes,
+            gradients,
             (lower / scales, upper / scales),
             ftol=1e-12,
             xtol=1e-12,

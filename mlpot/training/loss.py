@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mlpot.core.batch import Batch
 from mlpot.core.results import Results
-from mlpot.serving.samples import Sample, Values
+from mlpot.serving.samples import Sample
 
 
 class Objective(NamedTuple):
@@ -58,14 +58,3 @@ def loss_of(found: Results[Tensor], batch: Batch, targets: Targets) -> Tensor:
         for weight, square, softening in zip(weights, squares, softenings.unbind(), strict=True)
     ]
     return terms[0] + terms[1] + terms[2]
-
-
-def masked_errors(predictions: Values, labels: Values) -> list[Tensor]:
-    """Errors of energy, forces and stress as (rows, components), without the rows that have no label."""
-    errors = [
-        (found - label).reshape(len(label), -1) for found, label in zip(predictions, labels, strict=True)
-    ]
-    present = [~label.reshape(len(label), -1)[:, 0].isnan() for label in labels]
-    # A NaN stress is a structure with no volume or a model with no stress. Other NaNs must show.
-    present[2] = present[2] & ~predictions.stress[:, 0].isnan()
-    return [error[rows] for error, rows in zip(errors, present, strict=True)]

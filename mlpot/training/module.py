@@ -13,27 +13,36 @@ import torch
 from torch import Tensor
 
 from mlpot.compiler.policy import CompileMode, require_compile_mode
-from mlpot.core.potential import Potential
+from mlpot.core.potential import Potential, differentiate
 from mlpot.errors import InputError
-from mlpot.serving.samples import Sample, predict
+from mlpot.serving.metrics import error_sums, mean_errors
+from mlpot.serving.samples import Sample, as_values, predict
 from mlpot.terms.selection import Selection
-from mlpot.training.annealing import EarlyAnnealing
 from mlpot.training.assembly import Assembly
 from mlpot.training.averaging import WeightAveraging
-from mlpot.training.checkpoints import CheckpointFile, read_checkpoint, rewind_unfinished_step
-from mlpot.training.checks import data_record, require_precision, warn_of_other_data, warn_of_short_cutoffs
+from mlpot.training.checkpoints import (
+    CheckpointFile,
+    data_record,
+    read_checkpoint,
+    rewind_unfinished_step,
+    warn_of_other_data,
+)
 from mlpot.training.data import StructureDataModule
-from mlpot.training.fine_tuning import freeze_matching
-from mlpot.training.loss import Objective
-from mlpot.training.metrics import error_sums, metrics_of, no_errors
+from mlpot.training.loss import Objective, loss_of, targets_of
 from mlpot.training.optimizer import Penalty, RotatedAdam
 from mlpot.training.presets import recipe_for
-from mlpot.training.ranges import record_range
+from mlpot.training.ranges import network_share, record_range, warn_of_short_cutoffs
 from mlpot.training.reference_energies import refit_zeros
 from mlpot.training.runner import LossRunner
-from mlpot.training.schedule import energy_factor, rate_factor, run_progress, seconds_left
+from mlpot.training.schedule import (
+    EarlyAnnealing,
+    energy_factor,
+    local_progress,
+    rate_factor,
+    seconds_left,
+    time_limit,
+)
 from mlpot.training.stopping import DIVERGED, StopSignals, TrainingStopped, describe_stop
-from mlpot.training.workload import Workload
 
 _logger = logging.getLogger("mlpot.training")
 
@@ -42,6 +51,15 @@ _FINE_TUNING_RATE = 0.2  # of the recipe's
 _SOFTENINGS = (1e-3, 1e-3, 1e-3)
 # Unlike CPUs find slightly different axes for the optimizer, and the ranks' weights would drift apart.
 _STEPS_PER_BROADCAST = 50
+
+
+def require_precision(precision: str | int | None) -> None:
+    """Of Lightning's trainer. A mixed one leaves the weights in float32, and works."""
+    if str(precision).startswith(("16-true", "bf16-true", "transformer-engine")):
+        raise InputError(
+            f"trainer.precision {precision} cannot work: weights of 16 bits or fewer are too coarse for "
+            "forces and for the optimizer. Use 32-true, which is the default, or 64-true"
+        )
 
 
 class PotentialModule(pl.LightningModule):
@@ -93,7 +111,7 @@ class PotentialModule(pl.LightningModule):
             raise InputError(f"expected a Potential, not a {type(potential).__name__}: use mlpot.wrap first")
         selection = None if region is None and region_tags is None else Selection.of(region, region_tags)
         preset = "fast" if potential is None and preset is None else preset
-        self._assembly = Assembly(preset, cutoff, selection, electrostatic_cutoff)
+        self._assembly = Assembly(preset, cutoff, selection, electrostatic_cutoff, freeze)
         require_compile_mode(compile)
         self._loss_weights = energy_weight, forces_weight, stress_weight
         if not (learning_rate is None or learning_rate > 0):
@@ -105,16 +123,17 @@ class PotentialModule(pl.LightningModule):
                 "neither regularization nor a weight may be negative, and one loss weight must be above zero"
             )
         self._learning_rate, self._regularization = learning_rate, regularization
-        self._compile, self._freeze = compile, [freeze] if isinstance(freeze, str) else list(freeze)
-        self._has_started = self._has_finished = False
+        self._compile = compile
+        self.has_started = self._has_finished = False
         # The step that the final weights are from, once there are any.
-        self._model_step = 0
+        self.model_step = 0
         # Of the training data, and whether a checkpoint's run had others.
         self._data_record: dict[str, Any] | None = None
         self._has_other_data = False
         self._runner: LossRunner | None = None
         self._progress = self._seconds_paused = 0.0
-        self._error_sums = no_errors()
+        # Over the batches so far: the loss, and then the flattened `error_sums`.
+        self._sums = torch.zeros(10, dtype=torch.float64)
         if potential is not None:
             self.potential = self._assembly.from_options(potential)
 
@@ -123,18 +142,26 @@ class PotentialModule(pl.LightningModule):
         data = self._data()
         self.potential = self._assembly.from_data(getattr(self, "potential", None), data, stage)
         if stage == "fit":
-            freeze_matching(self.potential, self._freeze)
-            self.potential = self._assembly.with_offsets(
-                self.potential, data, self.trainer.strategy.broadcast
-            )
+            self.potential = self._assembly.for_fitting(self.potential, data, self.trainer.strategy.broadcast)
             # Built now, since Lightning's own SIGTERM handler is in charge while it asks for the loaders.
             for name in ("train", "validation"):
-                data._samples_of(name, self.potential)
+                data.samples_of(name, self.potential)
             record_range(self.potential, data, learns_stress=self._loss_weights[2] > 0)
-            self._data_record = data_record(data._splits()["train"])
+            self._data_record = data_record(data.splits()["train"])
             if self.trainer.is_global_zero:
                 warn_of_short_cutoffs(self.potential, data)
-        self._workload = Workload.planned(self.potential, data, self.trainer)
+        self._plan_batches(data)
+
+    def _plan_batches(self, data: StructureDataModule) -> None:
+        """The recipe counts only the atoms that the network sees."""
+        sizes, share = data.splits()["train"].sizes, network_share(self.potential, data)
+        self._frame_size, self._learned_atoms = float(sizes.mean()), round(share * sizes.sum().item())
+        _, seconds = time_limit(self.trainer) or (0, 0)
+        recipe = recipe_for(self.potential.terms)
+        atoms = recipe.batch_for(seconds, torch.get_num_threads(), share * self._frame_size)
+        # Machines may differ in their threads, but every rank must cut an epoch alike.
+        data.atoms_per_batch = self.trainer.strategy.broadcast(round(atoms / share))
+        self._batch_atoms = data.batch_size * self._frame_size if data.batch_size else data.atoms_per_batch
 
     def _data(self) -> StructureDataModule:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
@@ -145,20 +172,16 @@ class PotentialModule(pl.LightningModule):
     def _objective(self, progress: float, atoms: float) -> Objective:
         """For a loss that is a mean over `atoms` atoms, in frames of the training data's mean size."""
         energy, forces, stress = (weight / atoms for weight in self._loss_weights)
-        size = self._workload.frame_size
-        weights = energy * energy_factor(progress) * size, forces, stress * size
+        weights = energy * energy_factor(progress) * self._frame_size, forces, stress * self._frame_size
         return Objective(weights, _SOFTENINGS)
 
     def configure_callbacks(self) -> list[pl.Callback]:
         if self.trainer.state.fn != "fit":
             return []
-        self._averaging, self._signals, self._annealing = (
-            WeightAveraging(self),
-            StopSignals(),
-            EarlyAnnealing(),
-        )
-        self._checkpoint, self._model_step = CheckpointFile(), 0
-        self._has_started = self._has_finished = self._has_other_data = False
+        self._averaging, self._annealing = WeightAveraging(self), EarlyAnnealing()
+        self._signals = StopSignals()
+        self._checkpoint, self.model_step = CheckpointFile(), 0
+        self.has_started = self._has_finished = self._has_other_data = False
         return [self._averaging, self._signals, self._annealing, self._checkpoint]
 
     def configure_optimizers(self) -> RotatedAdam:
@@ -167,7 +190,7 @@ class PotentialModule(pl.LightningModule):
                 "there is nothing to train: add a preset, name parameters in `trainable`, or freeze fewer"
             )
         recipe, is_fine_tuning = recipe_for(self.potential.terms), self._assembly.is_fine_tuning
-        strength = self._regularization * recipe.penalty_for(self._workload.learned_atoms)
+        strength = self._regularization * recipe.penalty_for(self._learned_atoms)
         return RotatedAdam(
             self.potential,
             self._learning_rate or recipe.learning_rate * (_FINE_TUNING_RATE if is_fine_tuning else 1),
@@ -175,13 +198,13 @@ class PotentialModule(pl.LightningModule):
         )
 
     def on_train_start(self) -> None:
-        self._has_started = True
+        self.has_started = True
         if self._has_other_data:
             # Errors on the old data say nothing of which weights suit the new.
             self._averaging.forget_best()
             self._annealing.forget_best()
         subject = self._assembly.summary(self.potential)
-        _logger.info("%s, about %.0f atoms per batch", subject, self._workload.batch_atoms)
+        _logger.info("%s, about %.0f atoms per batch", subject, self._batch_atoms)
         # A checkpoint brings back its own rate, which may be the one that diverged.
         for group in self.trainer.optimizers[0].param_groups if self._learning_rate else ():
             group["peak_lr"] = self._learning_rate
@@ -191,7 +214,8 @@ class PotentialModule(pl.LightningModule):
         )
 
     def on_train_batch_start(self, batch: Sample, batch_idx: int) -> None:
-        scheduled = run_progress(self.trainer, self._seconds_paused)
+        # The first process's progress: clocks differ between processes, and their weights must not.
+        scheduled = self.trainer.strategy.broadcast(local_progress(self.trainer, self._seconds_paused))
         self._progress = self._annealing.progress(self.global_step, scheduled)
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = rate_factor(self._progress) * group.setdefault("peak_lr", group["lr"])
@@ -202,7 +226,7 @@ class PotentialModule(pl.LightningModule):
     def training_step(self, sample: Sample, batch_idx: int) -> Tensor:
         assert self._runner is not None
         before = self._runner.seconds_compiling
-        compute = partial(self._runner, sample, self._objective(self._progress, self._workload.batch_atoms))
+        compute = partial(self._runner, sample, self._objective(self._progress, self._batch_atoms))
         loss = self._signals.attempt(self.trainer, compute, self._runner.will_compile)
         self._seconds_paused += self._runner.seconds_compiling - before
         if isinstance(loss, int):
@@ -218,18 +242,20 @@ class PotentialModule(pl.LightningModule):
         """On all ranks at once, before the step has changed anything."""
         safe_step = self._averaging.retreat() if cause == DIVERGED else self.global_step
         checkpoint = self._checkpoint.write(self.trainer) if self.global_step else None
-        model_step = min(safe_step, self._finish())
+        model_step = min(safe_step, self.finish())
         raise TrainingStopped(describe_stop(cause, self.global_step), model_step, checkpoint)
 
-    def _finish(self) -> int:
-        """Returns the step that the final weights are from."""
-        self._runner, self._has_finished = None, True
-        self._model_step = self._averaging.finish(self.global_step)
-        refit_zeros(self.potential, self._data())
-        return self._model_step
+    def finish(self) -> int:
+        """Give the potential its final weights, if it lacks them. Returns the step that they are from."""
+        if not self._has_finished:
+            self._runner, self._has_finished = None, True
+            self.model_step = self._averaging.finish(self.global_step)
+            # Noisy steps never quite remove the mean energy error of each element.
+            refit_zeros(self.potential, self._data())
+        return self.model_step
 
     def on_train_end(self) -> None:
-        if (step := self._finish()) < self.global_step:
+        if (step := self.finish()) < self.global_step:
             _logger.info("Keeping the weights of step %d, which were clearly better than the last", step)
 
     def on_fit_end(self) -> None:
@@ -238,7 +264,11 @@ class PotentialModule(pl.LightningModule):
             self.on_train_end()
 
     def validation_step(self, sample: Sample, batch_idx: int) -> None:
-        self._error_sums = self._error_sums + error_sums(self.potential, sample, self._objective(1.0, 1.0))
+        found = differentiate(self.potential.terms, sample.batch, sample.known)
+        batch, has_stress = sample.batch, self.potential.has_stress
+        loss = loss_of(found, batch, targets_of(sample, self._objective(1.0, 1.0), has_stress))
+        errors = error_sums(sample.labels, as_values(found, batch, has_stress))
+        self._sums = self._sums + torch.cat([loss.detach().cpu()[None], errors.flatten()])
 
     def test_step(self, sample: Sample, batch_idx: int) -> None:
         self.validation_step(sample, batch_idx)
@@ -259,9 +289,10 @@ class PotentialModule(pl.LightningModule):
         self._log_errors("test")
 
     def _log_errors(self, stage: str) -> None:
-        sums = self.trainer.strategy.reduce(self._error_sums.to(self.device), reduce_op="sum")
-        self._error_sums = no_errors()
-        for name, value in metrics_of(sums, self._data()._sizes(stage).sum().item()).items():
+        sums = self.trainer.strategy.reduce(self._sums.to(self.device), reduce_op="sum")
+        self._sums = torch.zeros_like(self._sums)
+        loss = sums[0].item() / self._data().splits()[stage].sizes.sum().item()
+        for name, value in ({"loss": loss} | mean_errors(sums[1:].view(3, 3))).items():
             self.log(f"{stage}_{name}", value, prog_bar=name in ("energy_rmse", "forces_rmse"))
 
     @classmethod

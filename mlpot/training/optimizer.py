@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mlpot.core.local import LocalPotential
 from mlpot.core.potential import Potential
 from mlpot.networks.base import Network
 from mlpot.terms.subset import innermost
@@ -42,8 +43,8 @@ class RotatedAdam(torch.optim.Optimizer):
 
     - A network's matrices step in the eigenvectors of their gradients' row and column covariances (SOAP:
       N. Vyas et al., arXiv:2409.11321).
-    - The few constants of a wrapped function step in the eigenvectors of their whole covariance. They trade
-      off against each other, as a well's depth does against its width, and such a valley follows no axis.
+    - The few constants of a formula step in the eigenvectors of their whole covariance. They trade off
+      against each other, as a well's depth does against its width, and such a valley follows no axis.
     - All else takes plain Adam steps.
     """
 
@@ -179,10 +180,18 @@ def _axes(covariances: Tensor) -> Tensor:
 _DIRECTIONS = {"plain": _plain, "together": _together, "matrix": _matrix}
 
 
+def is_formula(term: Potential) -> bool:
+    """Whether it is wrapped code or a pair or site energy, with so few parameters that each has a meaning."""
+    is_few = sum(parameter.numel() for parameter in term.parameters()) <= _MOST_TOGETHER
+    return is_few and isinstance(term, WrappedFunction | LocalPotential) and not isinstance(term, Network)
+
+
 def _treatment(term: Potential, name: str) -> tuple[str, float]:
     """The rule for a parameter's step, and the factor on its learning rate."""
+    parameter = term.get_parameter(name)
+    # Physical constants differ by orders of magnitude, so each moves in proportion to its first value.
     if isinstance(term, WrappedFunction):
-        few = sum(parameter.numel() for parameter in term.parameters()) <= _MOST_TOGETHER
-        # Physical constants differ by orders of magnitude, so each moves in proportion to its first value.
-        return "together" if few else "plain", term.initial_size(name)
-    return "matrix" if isinstance(term, Network) and term.get_parameter(name).ndim > 1 else "plain", 1.0
+        return "together" if is_formula(term) else "plain", term.initial_size(name)
+    if is_formula(term):
+        return "together", parameter.detach().abs().mean().item() or 1.0
+    return "matrix" if isinstance(term, Network) and parameter.ndim > 1 else "plain", 1.0

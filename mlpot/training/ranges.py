@@ -1,15 +1,20 @@
-"""The densities and neighbor counts of the training data, which a network keeps as its record."""
+"""What a network sees of the training data: its atoms, their densities, and neighbors within its cutoff."""
 
+import warnings
 from collections.abc import Iterable
 
 import numpy as np
 
 from mlpot.core.potential import Potential
-from mlpot.data.labelled import Frame
 from mlpot.data.loading import FRAMES_IN_MEMORY
-from mlpot.networks.base import TrainingRange, featured_term, is_one_value
-from mlpot.serving.samples import Sample, spread
+from mlpot.networks.base import Network, TrainingRange, featured_term, is_one_value
+from mlpot.serving.samples import Sample, frozen_terms, naming, spread
+from mlpot.terms.subset import batch_within, innermost, members_of
+from mlpot.training.calibration import holder_of, last_network
 from mlpot.training.data import StructureDataModule
+
+# Beyond this share of its cutoff, a network hardly feels a neighbor.
+_FELT = 0.8
 
 
 def record_range(potential: Potential, data: StructureDataModule, *, learns_stress: bool) -> None:
@@ -20,17 +25,18 @@ def record_range(potential: Potential, data: StructureDataModule, *, learns_stre
     """
     if (network := featured_term(potential)) is None:
         return
-    frames, samples = data._splits()["train"], data._samples_of("train", potential)
+    frames, samples = data.splits()["train"], data.samples_of("train", potential)
     volumes, has_stress = {}, False
     for index in range(len(frames)) if frames.in_memory else spread(len(frames), FRAMES_IN_MEMORY):
         frame = frames[index]
         if frame.structure.pbc.all() and not (
             frames.sizes[index] == 1 and _neighbor_range([samples[index]], network.radius) is None
         ):
-            volumes[index], has_stress = frame.structure.volume, has_stress or _has_stress(frame)
+            volumes[index] = frame.structure.volume
+            has_stress |= bool("stress" in frame.labels and frame.weights[2] > 0)
     densities = {index: float(frames.sizes[index] / volume) for index, volume in volumes.items()}
     ends = [choose(densities, key=densities.__getitem__) for choose in (min, max) if densities]
-    chosen = range(len(frames)) if frames.in_memory else {*data._representatives(), *ends}
+    chosen = range(len(frames)) if frames.in_memory else {*data.representatives(), *ends}
     neighbors = _neighbor_range((samples[index] for index in chosen), network.radius)
     one_volume = is_one_value(densities.values()) or is_one_value(volumes.values())
     network.widen_range(
@@ -43,23 +49,53 @@ def record_range(potential: Potential, data: StructureDataModule, *, learns_stre
     )
 
 
-def _has_stress(frame: Frame) -> bool:
-    return bool("stress" in frame.labels and frame.weights[2] > 0)
-
-
 def _neighbor_range(samples: Iterable[Sample], cutoff: float) -> tuple[int, int] | None:
     """The least and the most neighbors of any atom, or None if there are only isolated atoms."""
     ends: list[int] = []
     for sample in samples:
-        counts = neighbor_counts(sample, cutoff)
+        tables = sample.batch.tables
+        # A table that was searched for this cutoff holds no other pairs, which spares finding the distances.
+        mask = tables[cutoff].filled if cutoff in tables else sample.batch.neighborhood(cutoff).mask
+        counts = mask.numpy().sum(1)
         if len(counts) > 1 or counts.any():
             ends += int(counts.min()), int(counts.max())
     return (min(ends), max(ends)) if ends else None
 
 
-def neighbor_counts(sample: Sample, cutoff: float) -> np.ndarray:
-    """(atoms,) within `cutoff` Å."""
-    tables = sample.batch.tables
-    # A table that was searched for this cutoff holds no other pairs, which spares finding the distances.
-    mask = tables[cutoff].filled if cutoff in tables else sample.batch.neighborhood(cutoff).mask
-    return mask.numpy().sum(1)
+def warn_of_short_cutoffs(potential: Potential, data: StructureDataModule) -> None:
+    """For a term to be trained that finds no neighbors, or a network that finds none for most atoms."""
+    for term in potential.terms:
+        inner = innermost(term)
+        if inner.cutoff is None or term in frozen_terms(potential):
+            continue
+        samples, rows = data.samples_of("train", potential), []
+        for index in spread(len(samples), 100):
+            if (batch := batch_within(term, samples[index].batch)) is not None:
+                found = batch.neighborhood(inner.cutoff)
+                rows.append(np.where(found.mask.numpy(), found.distances.numpy(), np.inf).min(1))
+        # Isolated atoms are meant to have none.
+        nearest = np.concatenate([[], *(row for row in rows if len(row) > 1 or row[0] < np.inf)])
+        if np.isinf(nearest).all():
+            finding = "no atom has a neighbor within it"
+        elif isinstance(inner, Network) and (share := np.mean(nearest > _FELT * inner.cutoff)) > 0.5:
+            finding = f"{share:.0%} of the atoms have no neighbor within {_FELT * inner.cutoff:.3g} Å, "
+            finding += "beyond which it fades out"
+        else:
+            continue
+        warnings.warn(
+            f"the cutoff of {inner.cutoff:g} Å is too short for {inner.name} to learn from these data: "
+            f"{finding}. Raise it, or check the data's unit of length",
+            stacklevel=2,
+        )
+
+
+def network_share(potential: Potential, data: StructureDataModule) -> float:
+    """Of the training atoms, those that the last network sees."""
+    network, frames = last_network(potential), data.splits()["train"]
+    if network is None or network in potential.terms:
+        return 1.0
+    chosen, members = spread(len(frames), 100), 0
+    for frame in (frames[index] for index in chosen):
+        with naming([frame.place]):
+            members += len(members_of(holder_of(network, potential), frame.structure))
+    return max(1, members) / frames.sizes[chosen].sum().item()

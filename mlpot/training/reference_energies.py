@@ -3,18 +3,16 @@
 import logging
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.core.potential import Potential, device_of
-from mlpot.serving.samples import Sample
+from mlpot.core.potential import Potential, Sum, device_of
+from mlpot.serving.samples import Sample, frozen_terms
 from mlpot.terms.coulomb import Coulomb
 from mlpot.terms.offsets import Offsets
 from mlpot.terms.subset import innermost
-from mlpot.training.calibration import element_counts, refit_offsets, residuals
+from mlpot.training.calibration import element_counts, holder_of, last_network, refit_offsets, residuals
 from mlpot.training.data import StructureDataModule
-from mlpot.training.fine_tuning import holder_of, last_network, sum_of
 
 _logger = logging.getLogger("mlpot.training")
 
@@ -22,6 +20,10 @@ _logger = logging.getLogger("mlpot.training")
 _LEARNABLE = 10.0
 # The same for atoms outside a network's region, of which it can learn nothing, and for learned charges.
 _NEGLIGIBLE = 0.02
+
+
+def sum_of(terms: Sequence[Potential]) -> Potential:
+    return Sum(terms) if len(terms) > 1 else terms[0]
 
 
 def offsets_in(potential: Potential) -> Offsets | None:
@@ -51,11 +53,12 @@ def with_needed_offsets(
     """
     network = last_network(potential)
     if offsets_in(potential) is None:
-        learners = [term for term in potential.terms if any(p.requires_grad for p in term.parameters())]
+        learners = [term for term in potential.terms if term not in frozen_terms(potential)]
         are_wrapped = all(innermost(term).verifier.wraps_code for term in learners)
         if network in potential.terms or (network is None and are_wrapped):
             return potential
-        _, size, scatter = _lacking(potential, data._representative_samples(potential), data._elements())
+        samples = data.representative_samples(potential)
+        _, size, scatter = _lacking(potential, samples, Offsets(data.elements()))
         # With few frames, constants would also fit some of what is only yet to be learned.
         can_learn = network is None and not all(isinstance(innermost(term), Coulomb) for term in learners)
         if not agreed(size > (_LEARNABLE if can_learn else max(_NEGLIGIBLE, 2 * scatter))):
@@ -65,7 +68,7 @@ def with_needed_offsets(
             "constant for each element",
             size,
         )
-        potential = with_offsets_for(potential, data._elements())
+        potential = with_offsets_for(potential, data.elements())
     refit_zeros(potential, data)
     if network is not None and (offsets := offsets_in(potential)) is not None:
         # Their steps would only be noise on the network's energy.
@@ -77,24 +80,19 @@ def with_needed_offsets(
 def refit_zeros(potential: Potential, data: StructureDataModule) -> None:
     """Take out the mean energy error of each element, in whichever terms have a place for it."""
     term, network = offsets_in(potential), last_network(potential)
-    samples = data._representative_samples(potential) if term or network else []
+    samples = data.representative_samples(potential) if term or network else []
     if term is not None:
-        term.offsets.add_(_lacking(potential, samples, term.elements or ())[0].to(term.offsets.device))
+        term.offsets.add_(_lacking(potential, samples, term)[0].to(term.offsets.device))
     if network is not None:
         refit_offsets(network, potential, samples)
 
 
-def _lacking(
-    potential: Potential, samples: Sequence[Sample], elements: Sequence[int]
-) -> tuple[Tensor, float, float]:
+def _lacking(potential: Potential, samples: Sequence[Sample], term: Offsets) -> tuple[Tensor, float, float]:
     """What no network's offsets can take: eV per element; the RMS of that and of the rest, in eV/atom."""
     missing = residuals(potential, samples).energy
-    structures = [sample.batch.structures[0] for sample in samples]
-    sizes = torch.tensor([len(structure.numbers) for structure in structures])[:, None]
+    sizes = torch.tensor([len(sample.batch.numbers) for sample in samples])[:, None]
     known = missing.isfinite()
-    missing = missing[known]
-    counts = np.array([(structure.numbers[:, None] == elements).sum(0) for structure in structures])
-    fractions = (torch.from_numpy(counts).double() / sizes)[known]
+    missing, fractions = missing[known], (element_counts(term, samples) / sizes)[known]
     if (network := last_network(potential)) is not None:
         own = (element_counts(holder_of(network, potential), samples) / sizes)[known]
         inverse = torch.linalg.pinv(own, rtol=1e-8)

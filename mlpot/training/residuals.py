@@ -6,12 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.core.potential import Potential, device_of, differentiate
+from mlpot.core.potential import Potential, device_of
 from mlpot.data.labelled import Frames
 from mlpot.errors import InputError
-from mlpot.serving.samples import LazySamples, Sample, join_samples, predict
-
-_ATOMS_PER_CHUNK = 1000
+from mlpot.serving.samples import (
+    LazySamples,
+    Sample,
+    chunks,
+    frozen_terms,
+    join_samples,
+    predict,
+    with_results_of,
+)
 
 
 class Residuals:
@@ -34,9 +40,12 @@ class Residuals:
         free_offsets: bool,
     ) -> None:
         self._potential, self._parameters = potential, parameters
-        self._chunks = [self._with_fixed_terms(chunk) for chunk in _chunks(LazySamples(frames, potential))]
-        self._rows, self._roots, self._kinds, self.places = [], [], [], []
-        compositions = []
+        self._chunks = [
+            with_results_of(frozen_terms(potential), join_samples(chunk)).to(device_of(potential))
+            for chunk in chunks(LazySamples(frames, potential))
+        ]
+        self._rows, self.places = [], []
+        all_roots, kinds, compositions = [], [], []
         for chunk in self._chunks:
             frame, kind = _origins(chunk)
             has_stress = [potential.has_stress and s.volume > 0 for s in chunk.batch.structures]
@@ -44,30 +53,18 @@ class Residuals:
             labelled = ~_flat(chunk.labels).isnan().numpy(force=True)
             (rows,) = np.nonzero(labelled & (roots > 0) & ((kind != 2) | np.array(has_stress)[frame]))
             self._rows.append(torch.from_numpy(rows))
-            self._roots.append(roots[rows])
-            self._kinds.append(kind[rows])
+            all_roots.append(roots[rows])
+            kinds.append(kind[rows])
             self.places += [chunk.places[index] for index in frame[rows]]
             shares = [[np.mean(s.numbers == z) for z in frames.elements] for s in chunk.batch.structures]
             compositions.append(np.array(shares)[frame[rows][kind[rows] == 0]])
-        self.roots, self.kinds = np.concatenate(self._roots), np.concatenate(self._kinds)
+        self.roots, self.kinds = np.concatenate(all_roots), np.concatenate(kinds)
         if not len(self.roots):
             raise InputError("the frames have no energy, forces or stress with a weight above zero")
         # The offsets are linear, so their best values are solved for at once, wherever the rest stand.
         design = self.roots[self.kinds == 0, None] * np.concatenate(compositions) * free_offsets
         self._design, self._inverse = design, np.linalg.pinv(design, rtol=1e-10)
         self.offsets_fitted = round(float(np.trace(self._inverse @ design)))
-
-    def _with_fixed_terms(self, chunk: Sample) -> Sample:
-        """A network or other term that is not fitted is evaluated once."""
-        chunk = chunk.to(device_of(self._potential))
-        fixed = [
-            term
-            for term in self._potential.terms
-            if term not in chunk.known and not any(x.requires_grad for x in term.parameters())
-        ]
-        with torch.no_grad():
-            known = {**chunk.known, **{term: differentiate([term], chunk.batch) for term in fixed}}
-        return Sample(chunk.batch, chunk.labels, known, chunk.weights, chunk.places)
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         """(residuals,)"""
@@ -87,13 +84,13 @@ class Residuals:
             if errors.requires_grad:
                 # Jᵀv is linear in v, so its gradient by v is J. Forward mode would not pass through all code.
                 probe = errors.new_tensor(random.uniform(1, 2, len(errors))).requires_grad_()
-                slopes = torch.autograd.grad(
+                gradients = torch.autograd.grad(
                     errors, self._parameters, probe, create_graph=True, allow_unused=True
                 )
                 entries = [
                     entry
-                    for slope, parameter in zip(slopes, self._parameters, strict=True)
-                    for entry in ([None] * parameter.numel() if slope is None else slope.flatten())
+                    for gradient, parameter in zip(gradients, self._parameters, strict=True)
+                    for entry in ([None] * parameter.numel() if gradient is None else gradient.flatten())
                 ]
                 for column, entry in enumerate(entries):
                     if entry is not None and entry.requires_grad:
@@ -111,9 +108,8 @@ class Residuals:
     def _weighted_errors(self, values: np.ndarray) -> np.ndarray:
         assign(self._parameters, values)
         with torch.no_grad():
-            return self.roots * torch.cat([self._errors(k) for k in range(len(self._chunks))]).numpy(
-                force=True
-            )
+            errors = torch.cat([self._errors(index) for index in range(len(self._chunks))])
+        return self.roots * errors.numpy(force=True)
 
     def _without_offsets(self, rows: np.ndarray) -> np.ndarray:
         if self.offsets_fitted and np.isfinite(rows).all():
@@ -129,11 +125,6 @@ def assign(parameters: Sequence[Tensor], values: np.ndarray) -> None:
     with torch.no_grad():
         for parameter, part in zip(parameters, parts, strict=True):
             parameter.copy_(part.view_as(parameter))
-
-
-def _chunks(samples: LazySamples) -> list[Sample]:
-    numbers = np.cumsum(samples.frames.sizes) // _ATOMS_PER_CHUNK
-    return [join_samples([samples[int(k)] for k in np.flatnonzero(numbers == n)]) for n in np.unique(numbers)]
 
 
 def _flat(values: Sequence[Tensor]) -> Tensor:

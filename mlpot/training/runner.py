@@ -3,13 +3,12 @@
 import logging
 import statistics
 import time
-import warnings
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from mlpot.compiler.policy import CompileMode
+from mlpot.compiler.policy import CompileMode, CompilePolicy, Cost
 from mlpot.core.potential import Potential, differentiate
 from mlpot.errors import CompileError
 from mlpot.networks.base import Network
@@ -17,6 +16,7 @@ from mlpot.serving.samples import Sample, split_sample
 from mlpot.terms.subset import innermost
 from mlpot.training.compiled import CompiledLoss, Part, can_compile
 from mlpot.training.loss import Objective, loss_of, targets_of
+from mlpot.training.optimizer import is_formula
 from mlpot.training.presets import RUN_OVER_COMPILING
 
 _logger = logging.getLogger("mlpot.training")
@@ -44,11 +44,13 @@ class LossRunner:
         compile_seconds: float,
         seconds_left: Callable[[float], float],
     ) -> None:
-        self._potential, self._compile_seconds, self._seconds_left = potential, compile_seconds, seconds_left
-        candidates = [term for term in potential.terms if can_compile(term)]
-        candidates.sort(key=lambda term: isinstance(innermost(term), Network))
-        self._term = candidates[-1] if candidates and mode is not False else None
-        self._is_required = self._is_wanted = mode is True
+        self._potential, self._cost, self._seconds_left = potential, Cost(compile_seconds), seconds_left
+        # A formula's step is mostly the trainer's own work, and its fit is done before a graph would be.
+        worthwhile = (term for term in potential.terms if mode is True or not is_formula(innermost(term)))
+        candidates = sorted(filter(can_compile, worthwhile), key=lambda x: isinstance(innermost(x), Network))
+        self._term = candidates[-1] if candidates else potential
+        self._policy = CompilePolicy(mode if candidates else False, f"the training of {self._term.name}")
+        self._seconds_ahead = 0.0
         # Wrapped code is not called for atoms without neighbors, and a user's model may leave weights unused,
         # but DDP waits for every gradient.
         self._may_be_unused = [
@@ -65,40 +67,36 @@ class LossRunner:
     @property
     def will_compile(self) -> bool:
         """Whether the next call may take a minute."""
-        return self._term is not None and self._is_wanted and not (self.compiled and self.compiled.kernels)
+        is_built = self.compiled and self.compiled.kernels
+        return not is_built and self._policy.should_build(self._cost, self._seconds_ahead)
 
     def __call__(self, sample: Sample, objective: Objective) -> Tensor:
         zeros = (0 * parameter.sum() for parameter in self._may_be_unused)
         return sum(zeros, self._loss(sample, objective))
 
     def _loss(self, sample: Sample, objective: Objective) -> Tensor:
-        if self._term is not None and self._is_wanted:
+        if self._policy.should_build(self._cost, self._seconds_ahead):
             try:
-                if (loss := self._compiled_loss(self._term, sample, objective)) is not None:
+                if (loss := self._compiled_loss(sample, objective)) is not None:
                     return loss
             except CompileError as error:
-                if self._is_required:
-                    raise CompileError(
-                        f"cannot compile the training of {self._term.name}: {error}"
-                    ) from error
-                warnings.warn(f"training stays in eager mode: {error}", stacklevel=2)
-                self._term = self.compiled = None
+                self._policy.failed(error)
         start = time.perf_counter()
         found = differentiate(self._potential.terms, sample.batch, sample.known)
         loss = loss_of(found, sample.batch, targets_of(sample, objective, self._potential.has_stress))
         if len(self._times) < _STEPS_TO_TIME:
             self._times.append(_STEP_OVER_FORWARD * (time.perf_counter() - start))
             if len(self._times) == _STEPS_TO_TIME:
-                left = self._seconds_left(statistics.median(self._times))
-                self._is_wanted |= left > RUN_OVER_COMPILING * self._compile_seconds
+                # The rest of a run can be foreseen, so the eager steps so far count for nothing.
+                self._seconds_ahead = self._seconds_left(statistics.median(self._times)) / RUN_OVER_COMPILING
         return loss
 
-    def _compiled_loss(self, term: Potential, sample: Sample, objective: Objective) -> Tensor | None:
+    def _compiled_loss(self, sample: Sample, objective: Objective) -> Tensor | None:
         if self.compiled is None:
-            self.compiled = CompiledLoss(term)
-            _logger.info("Compiling the training step, which can take about %.0f s", self._compile_seconds)
+            self.compiled = CompiledLoss(self._term)
+            _logger.info("Compiling the training step, which can take about %.0f s", self._cost.build_seconds)
         rest = list(self._potential.terms)
-        rest.remove(term)
+        rest.remove(self._term)
         threads = torch.get_num_threads() if sample.batch.positions.device.type == "cpu" else 1
         parts = [
             Part(

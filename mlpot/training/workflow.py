@@ -56,7 +56,7 @@ def train_and_save(
         trust_code: Whether that may name code.
         inputs: Files that the module or the settings came from, and that must not be replaced.
     """
-    inputs = [*inputs, *data._input_files(), *filter(None, [checkpoint])]
+    inputs = [*inputs, *data.input_files(), *filter(None, [checkpoint])]
     if hasattr(module, "potential"):
         # What cannot be saved is refused now, not after the training.
         inputs += files_named_in(describe(module.potential, output.resolve().parent)["terms"], _may_be_path)
@@ -74,7 +74,7 @@ def train_and_save(
 
     def interrupt(number: int, frame: Any) -> None:
         # The module takes the signals while it trains. After that, only the saving is left, and must go on.
-        if not module._has_started:
+        if not module.has_started:
             raise KeyboardInterrupt
 
     def save(step: int, *lines: str) -> list[str]:
@@ -100,27 +100,27 @@ def train_and_save(
             # Lightning's answer to a KeyboardInterrupt.
             raise MLPotError(f"interrupted; {output} was not written") from error
         except Exception as error:
-            if not (trainer.is_global_zero and module._model_step):
+            if not (trainer.is_global_zero and module.model_step):
                 raise
             is_unnamed = isinstance(error, OSError) and error.filename is None
             cause = f"{error}, perhaps in writing the logs in {logs}" if is_unnamed else str(error)
-            lines = save(module._model_step, cause)
+            lines = save(module.model_step, cause)
             if isinstance(error, MLPotError | OSError):
                 raise MLPotError("\n".join(lines)) from error
             error.add_note("\n".join(lines[1:]))
             raise
         else:
-            if trainer.is_global_zero and (lines := save(module._model_step)):
+            if trainer.is_global_zero and (lines := save(module.model_step)):
                 raise MLPotError("\n".join(lines))
 
 
 class _BestWeightsOnFailure(pl.Callback):
     def on_exception(self, trainer: pl.Trainer, pl_module: Any, exception: BaseException) -> None:
         # Here and not later, since Lightning is about to move the weights away from their averages.
-        if isinstance(exception, Exception) and pl_module._has_started and not pl_module._has_finished:
+        if isinstance(exception, Exception) and pl_module.has_started:
             # What has just failed may fail again as the offsets are refitted, which the model can do without.
             with suppress(Exception):
-                pl_module._finish()
+                pl_module.finish()
 
 
 def _save(

@@ -46,7 +46,7 @@ def calibrate(potential: Potential, data: StructureDataModule) -> Potential:
         raise InputError(f"data must be an mlpot.training.StructureDataModule, not a {type(data).__name__}")
     if (network := featured_term(potential)) is None:
         raise InputError("only a network that sees all atoms has an uncertainty of its own: use a committee")
-    frames = data._splits()
+    frames = data.splits()
     name = "validation" if "validation" in frames else "train"
     most = max(_FEWEST_FRAMES, round(_VALIDATION_ATOMS / frames[name].sizes.mean()))
     # Where few frames have forces, an even spread of all could miss them.
@@ -58,10 +58,10 @@ def calibrate(potential: Potential, data: StructureDataModule) -> Potential:
     if name == "train":
         warnings.warn("with no validation frames, the uncertainty is likely to be too small", stacklevel=2)
 
-    means, whitenings = _usual_features(network, data._representative_samples(potential))
+    means, whitenings = _usual_features(network, data.representative_samples(potential))
     ones = torch.ones_like(means[:, 0])
     distances = Calibration(means, whitenings, ones, ones[0], network.weights_digest())
-    samples = data._samples_of(name, potential)
+    samples = data.samples_of(name, potential)
     chosen = [samples[usable[k]] for k in spread(len(usable), most)]
     groups = _by_element(network, list(compare_samples(potential, chosen, distances)))
     power = _power(groups)

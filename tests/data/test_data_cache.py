@@ -218,11 +218,11 @@ def test_samples_carry_labels_weights_and_fixed_terms(tmp_path, cached):
     files = [write(tmp_path / "a.xyz", [2], energy_weight=5.0), write(tmp_path / "b.xyz", [6])]
     data = StructureDataModule(files, validation_fraction=0, cache=tmp_path if cached else None)
     potential = morse_pair()
-    sample = join_samples(list(data._samples_of("train", potential)))
+    sample = join_samples(list(data.samples_of("train", potential)))
     assert sample.labels.energy.tolist() == [1, 3]
     assert sample.weights.tolist() == [[5, 1, 1], [1, 1, 1]]
     assert list(sample.known) == [potential]
-    assert (data._names(), data._elements(), data._input_files()) == (["train"], [1], files)
+    assert (list(data.splits()), data.elements(), data.input_files()) == (["train"], [1], files)
 
 
 @pytest.mark.parametrize("cached", [False, True])
@@ -233,10 +233,10 @@ def test_training_keeps_rare_elements_and_isolated_atoms(tmp_path, cached):
     data = StructureDataModule(
         tmp_path / "a.xyz", validation_fraction=0.95, cache=tmp_path if cached else None
     )
-    kept = [frame.structure.numbers.tolist() for frame in data._splits()["train"]]
+    kept = [frame.structure.numbers.tolist() for frame in data.splits()["train"]]
     assert kept[-2:] == [[1, 9], [1]] and len(kept) <= 3
-    assert data._isolated().tolist() == [len(kept) - 1]
-    assert len(data._sizes("validation")) == 20 - len(kept)
+    assert len(kept) - 1 in data.representatives()
+    assert len(data.splits()["validation"].sizes) == 20 - len(kept)
 
 
 def test_the_survey_is_given_once_also_from_the_cache(tmp_path, monkeypatch, capsys):
@@ -266,7 +266,7 @@ def test_the_error_table_says_when_it_takes_a_sample(monkeypatch):
     for atoms in frames:
         atoms.positions[1, 2] = 9.0
     data, potential = StructureDataModule(frames, frames[:2]), morse_pair()
-    rows = metrics.error_rows(potential, {name: data._samples_of(name, potential) for name in data._names()})
+    rows = metrics.error_rows(potential, {name: data.samples_of(name, potential) for name in data.splits()})
     assert [(title, row["frames"], row["energy_mae"]) for title, row in rows] == [
         ("train (a sample of 9)", 3, 4.0),
         ("validation", 2, 0.5),

@@ -15,8 +15,8 @@ AN_HOUR = {"max_time": "00:01:00:00", "max_epochs": -1}
 
 @pytest.fixture(autouse=True)
 def short_runs_count(monkeypatch):
-    monkeypatch.setattr("mlpot.training.annealing._FEWEST_STEPS", 10)
-    monkeypatch.setattr("mlpot.training.annealing._FEWEST_EPOCHS", 1)
+    monkeypatch.setattr("mlpot.training.schedule._FEWEST_STEPS", 10)
+    monkeypatch.setattr("mlpot.training.schedule._FEWEST_EPOCHS", 1)
 
 
 class Rates(pl.Callback):

@@ -74,7 +74,7 @@ def test_traced_gradients_equal_eager_at_other_sizes(build, without_inductor, tw
 
 
 def test_built_gradients_equal_eager_at_other_sizes(two_threads):
-    require_same_as_eager(network(degree=3), 2e-3)
+    require_same_as_eager(network(), 2e-3)
 
 
 def test_a_wrong_gradient_is_caught(monkeypatch):

@@ -85,7 +85,7 @@ class Recorder(pl.LightningModule):
 
 def small_batches(*sources, **options):
     data = StructureDataModule(*sources, **options)
-    data._atoms_per_batch = 10
+    data.atoms_per_batch = 10
     return data
 
 
