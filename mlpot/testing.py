@@ -4,19 +4,25 @@ Checks run on a float64 copy of the potential. Give them a small structure witho
 rattled one: where forces are zero anyway, little can go wrong.
 """
 
+from collections.abc import Callable, Iterable
+from functools import partial
+
 import numpy as np
 import torch
 from ase import Atoms
 from ase.stress import voigt_6_to_full_3x3_stress
-from scipy.spatial.transform import Rotation
 
 from mlpot.core.batch import Batch
-from mlpot.core.derivatives import VOIGT_COLUMNS, VOIGT_ROWS
+from mlpot.core.derivatives import UNIT_STRAINS, VOIGT_COLUMNS, VOIGT_ROWS
+from mlpot.core.geometry import Structure
 from mlpot.core.local import is_local
 from mlpot.core.placement import placed_copy
 from mlpot.core.potential import Potential, device_of
 from mlpot.core.verifier import Verifiers
 from mlpot.errors import InputError
+from mlpot.func.comparison import Checker
+from mlpot.func.differences import ROUNDING
+from mlpot.serving import probes
 from mlpot.serving.calculator import MLPotCalculator
 from mlpot.serving.samples import predict
 
@@ -63,29 +69,22 @@ def check_all(potential: Potential, atoms: Atoms, *, compile: bool = True) -> No
 
 def check_translation(potential: Potential, atoms: Atoms, *, tolerance: float = 1e-8) -> None:
     """Moving all atoms together changes nothing."""
-    moved = atoms.copy()
-    moved.positions += [3.71, -8.13, 0.59]
+    moved = probes.displaced(Structure.from_atoms(atoms), np.array([3.71, -8.13, 0.59])).to_atoms()
     _require("translation", _results(potential, moved), _results(potential, atoms), tolerance)
 
 
 def check_rotation(potential: Potential, atoms: Atoms, *, tolerance: float = 1e-8) -> None:
     """Turning atoms and cell keeps the energy, and turns forces and stress."""
-    rotation = Rotation.from_rotvec([0.7, -1.1, 0.4]).as_matrix()
-    turned = atoms.copy()
-    turned.positions, turned.cell = atoms.positions @ rotation.T, atoms.cell.array @ rotation.T
-    expected = _results(potential, atoms)
-    expected["forces"] = expected["forces"] @ rotation.T
+    turned, expected = probes.deformed(Structure.from_atoms(atoms), probes.TURN), _results(potential, atoms)
+    expected["forces"] = expected["forces"] @ probes.TURN
     if "stress" in expected:
-        expected["stress"] = rotation @ expected["stress"] @ rotation.T
-    _require("rotation", _results(potential, turned), expected, tolerance)
+        expected["stress"] = probes.TURN.T @ expected["stress"] @ probes.TURN
+    _require("rotation", _results(potential, turned.to_atoms()), expected, tolerance)
 
 
 def check_permutation(potential: Potential, atoms: Atoms, *, tolerance: float = 1e-8) -> None:
     """Renumbering the atoms renumbers the forces."""
-    cycle = np.random.default_rng(0).permutation(len(atoms))
-    order = np.empty_like(cycle)
-    order[cycle] = np.roll(cycle, 1)  # one cycle, so that no atom keeps its place
-    expected = _results(potential, atoms)
+    order, expected = probes.cyclic_order(np.zeros(len(atoms))), _results(potential, atoms)
     expected["forces"] = expected["forces"][order]
     _require("permutation", _results(potential, _plain(atoms)[order]), expected, tolerance)
 
@@ -108,16 +107,9 @@ def check_extensivity(potential: Potential, atoms: Atoms, *, tolerance: float = 
 
 def check_forces(potential: Potential, atoms: Atoms, *, tolerance: float = 1e-5) -> None:
     """Forces equal central differences of the energy, for up to 20 atoms spread through the structure."""
-    calculator = _calculator(potential)
-    chosen = np.unique(np.linspace(0, len(atoms) - 1, 20).astype(int))
-    slopes = np.zeros((len(chosen), 3))
-    for row, axis in np.ndindex(slopes.shape):
-        for sign in (1, -1):
-            moved = _plain(atoms)
-            moved.positions[chosen[row], axis] += sign * _STEP
-            slopes[row, axis] += sign * calculator.get_potential_energy(moved) / (2 * _STEP)
-    found = {"forces": calculator.get_forces(atoms)[chosen]}
-    _require("finite differences", found, {"forces": -slopes}, tolerance + _rounding(calculator, atoms))
+    calculator, moves = _calculator(potential), probes.unit_moves(len(atoms), 20)
+    claimed = -np.tensordot(np.array(moves), calculator.get_forces(atoms))
+    _require_derivatives("forces", calculator, atoms, probes.displaced, moves, claimed, tolerance)
 
 
 def check_stress(potential: Potential, atoms: Atoms, *, tolerance: float = 1e-5) -> None:
@@ -125,19 +117,8 @@ def check_stress(potential: Potential, atoms: Atoms, *, tolerance: float = 1e-5)
     if not potential.has_stress or atoms.cell.rank < 3:
         raise InputError("checking stress needs a potential that has stress, and a cell with a volume")
     calculator = _calculator(potential)
-    slopes = np.zeros(6)
-    for component, (row, column) in enumerate(zip(VOIGT_ROWS, VOIGT_COLUMNS, strict=True)):
-        for sign in (1, -1):
-            deformation = np.eye(3)
-            deformation[row, column] += sign * _STEP / 2
-            deformation[column, row] += sign * _STEP / 2
-            strained = _plain(atoms)
-            strained.set_cell(atoms.cell.array @ deformation, scale_atoms=True)
-            slopes[component] += sign * calculator.get_potential_energy(strained) / (2 * _STEP)
-    found = {"stress times volume": calculator.get_stress(atoms) * atoms.get_volume()}
-    _require(
-        "finite differences", found, {"stress times volume": slopes}, tolerance + _rounding(calculator, atoms)
-    )
+    name, claimed = "stress times volume", calculator.get_stress(atoms) * atoms.get_volume()
+    _require_derivatives(name, calculator, atoms, probes.strained, UNIT_STRAINS, claimed, tolerance)
 
 
 def check_batching(potential: Potential, atoms: Atoms, *, tolerance: float = 1e-8) -> None:
@@ -203,9 +184,24 @@ def _results_from(calculator: MLPotCalculator, atoms: Atoms) -> _Results:
     return results
 
 
-def _rounding(calculator: MLPotCalculator, atoms: Atoms) -> float:
-    """The error that rounding of a large total energy alone puts into a difference quotient."""
-    return 4 * np.finfo(float).eps * abs(calculator.get_potential_energy(atoms)) / _STEP
+def _require_derivatives(
+    name: str,
+    calculator: MLPotCalculator,
+    atoms: Atoms,
+    change: Callable[[Structure, np.ndarray], Structure],
+    directions: Iterable[np.ndarray],
+    claimed: np.ndarray,
+    tolerance: float,
+) -> None:
+    def energy(structure: Structure) -> float:
+        return calculator.get_potential_energy(structure.to_atoms())
+
+    # Rounding of a large total energy alone puts this much into a difference quotient.
+    tolerance += ROUNDING * abs(calculator.get_potential_energy(atoms)) / _STEP
+    changed = partial(change, Structure.from_atoms(atoms))
+    found = probes.compare_along(Checker([_STEP], tolerance), energy, changed, directions, claimed)
+    estimates = np.concatenate([each.estimates[0] for each in found])
+    _require("finite differences", {name: claimed}, {name: estimates}, tolerance)
 
 
 def _require(check: str, found: _Results, expected: _Results, tolerance: float) -> None:

@@ -51,8 +51,9 @@ class Structure:
             info=dict(atoms.info),
         )
 
-    def to_atoms(self, positions: np.ndarray, cell: np.ndarray) -> Atoms:
-        """A new `Atoms` with this geometry."""
+    def to_atoms(self, positions: np.ndarray | None = None, cell: np.ndarray | None = None) -> Atoms:
+        """A new `Atoms`, with its own geometry unless another is given."""
+        positions, cell = (self.positions, self.cell) if positions is None else (positions, cell)
         atoms = Atoms(self.numbers, positions, cell=cell, pbc=self.pbc, charges=self.charges, info=self.info)
         atoms.arrays.update({name: array.copy() for name, array in self.arrays.items()})
         return atoms

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 from ase import Atoms
-from scipy.spatial.transform import Rotation
 
 from mlpot.core.derivatives import UNIT_STRAINS
 from mlpot.core.geometry import Structure
@@ -20,9 +19,10 @@ from mlpot.core.potential import Potential
 from mlpot.core.results import Results
 from mlpot.core.verifier import BACKENDS
 from mlpot.errors import CompileError, MLPotError, WrapError
-from mlpot.func.comparison import random_direction
+from mlpot.func.comparison import Checker, Comparison, random_direction
 from mlpot.func.differences import noise_and_step, refined
 from mlpot.serving.evaluator import Evaluator
+from mlpot.serving.probes import TURN, compare_along, cyclic_order, deformed, displaced, strained, unit_moves
 from mlpot.wrapping.base import WrappedFunction
 from mlpot.wrapping.structure import WrappedStructure
 from mlpot.wrapping.wrap import wrap
@@ -30,7 +30,6 @@ from mlpot.wrapping.wrap import wrap
 # On forces and stress, relative to the largest. Opaque code often has fewer digits than float64.
 _TOLERANCES = {"compiled": 1e-6, "eager": 1e-6, "own-forces": 1e-3, "finite-difference": 1e-3}
 _ATOMS_TO_MOVE = 6
-Energy = Callable[[Structure], float]
 
 
 @dataclass(frozen=True)
@@ -130,8 +129,7 @@ class _Examination:
     def __init__(self, term: Potential, atoms: Atoms, compile: bool) -> None:
         self._given = Structure.from_atoms(atoms)
         # In a perfect lattice most forces are zero, and many kinks are exactly underfoot.
-        noise = np.random.default_rng(2).normal(0, 0.01, self._given.positions.shape)
-        self._shaken = replace(self._given, positions=self._given.positions + noise)
+        self._shaken = displaced(self._given, np.random.default_rng(2).normal(0, 0.01, (len(atoms), 3)))
         self._obstacle: str | None = None
         try:
             self._start(term, compile)
@@ -139,16 +137,16 @@ class _Examination:
             self._start(term, False)
             self._obstacle = str(error)
         eager = Evaluator([placed_copy(self._term)], False)
-        self._energy: Energy = (
+        self._energy: Callable[[Structure], float] = (
             self._term.real_energy
             if isinstance(self._term, WrappedFunction)
-            else lambda structure: eager(_atoms(structure), wants_stress=False).energy
+            else lambda structure: eager(structure.to_atoms(), wants_stress=False).energy
         )
 
     def _start(self, term: Potential, compile: bool) -> None:
         self._term = placed_copy(term, dtype="float64")
         self._evaluator = Evaluator([self._term], compile)
-        self._evaluator(_atoms(self._given), wants_stress=False)
+        self._evaluator(self._given.to_atoms(), wants_stress=False)
 
     def _possible(self, strain: np.ndarray) -> np.ndarray:
         """The part of a (3, 3) strain that all wrapped code can be told of."""
@@ -158,96 +156,62 @@ class _Examination:
 
     def report(self) -> Report:
         seconds = self._seconds_per_call()
-        results = self._evaluator(_atoms(self._shaken), wants_stress=self._shaken.volume > 0)
+        results = self._evaluator(self._shaken.to_atoms(), wants_stress=self._shaken.volume > 0)
         ((route, reason),) = self._evaluator.routes()
         reason = self._obstacle if self._obstacle and route == "eager" else reason
         energy, faults = self._energy(self._shaken), []
         if abs(results.energy - energy) > 1e-9 * abs(energy) + 1e-8:
             faults.append(f"its energy is off by {results.energy - energy:.3g} eV")
-        noise = noise_and_step(partial(self._moved, random_direction(self._shaken.positions.shape) / 3))[0]
-        errors: dict[str, float | None] = {"stress": None}
-        for name, found, expected, scale in self._derivatives(results, noise):
-            errors[name] = float((error := np.abs(found - expected).min(0).max()) / scale)
-            allowed = _TOLERANCES[route] * np.abs(expected).max() + 1e-7 + 3e4 * noise
-            if not error <= allowed:
+        move = random_direction(self._shaken.positions.shape) / 3
+        noise = noise_and_step(lambda distance: self._energy(displaced(self._shaken, distance * move)))[0]
+        # The small step is for a kink nearby, as a table has at every knot.
+        steps = (1e-4, 1e-6) if noise < 1e-10 else (3e-3, 1e-5)
+        difference, errors = partial(refined, noise=noise), {}
+        checker = Checker(steps, _TOLERANCES[route], 1e-7 + 3e4 * noise, difference=difference)
+        for name, found in self._comparisons(results, checker).items():
+            errors[name] = float(np.max([each.error for each in found]))
+            if not all(each.agrees for each in found):
                 faults.append(f"its {name} and finite differences of its energy disagree")
         jump, notes = self._jump(), self._broken_symmetries(energy, noise)
         if jump is not None and jump > 1e-6:
             notes.append(f"the energy jumps at the cutoff of {self._term.cutoff:g} Å, so MD will drift")
+        figures = errors["forces"], errors["stress"] / self._shaken.volume if "stress" in errors else None
         reason = "; ".join([*faults, reason])
-        return Report(
-            self._term.name,
-            not faults,
-            route,
-            reason,
-            errors["forces"],
-            errors["stress"],
-            jump,
-            seconds,
-            tuple(notes),
-        )
+        return Report(self._term.name, not faults, route, reason, *figures, jump, seconds, tuple(notes))
 
     def _seconds_per_call(self) -> float:
         times: list[float] = []
-        atoms = _atoms(self._given)
+        atoms = self._given.to_atoms()
         while len(times) < 20 and sum(times) < 0.3:
             start = time.perf_counter()
             self._evaluator(atoms, wants_stress=False)
             times.append(time.perf_counter() - start)
         return float(np.median(times))
 
-    def _moved(self, direction: np.ndarray, distance: float) -> np.ndarray:
-        return np.array(
-            self._energy(replace(self._shaken, positions=self._shaken.positions + distance * direction))
-        )
-
-    def _strained(self, strain: np.ndarray, distance: float) -> np.ndarray:
-        start, deformation = self._shaken, np.eye(3) + distance * strain
-        return np.array(
-            self._energy(
-                replace(start, positions=start.positions @ deformation, cell=start.cell @ deformation)
-            )
-        )
-
-    def _derivatives(
-        self, results: Results[np.ndarray], noise: float
-    ) -> list[tuple[str, np.ndarray, np.ndarray, float]]:
-        """Each quantity's name, its values, their differences at two steps, and the divisor to its unit."""
-        shape = self._shaken.positions.shape
-        chosen = np.unique(np.linspace(0, shape[0] - 1, _ATOMS_TO_MOVE).astype(int))
+    def _comparisons(self, results: Results[np.ndarray], checker: Checker) -> dict[str, list[Comparison]]:
+        """Of the forces, and of any stress times the volume."""
+        start, count = self._shaken, len(self._shaken.numbers)
         # One direction moves every atom, so that none goes untested.
-        directions = [
-            np.eye(1, 3 * shape[0], 3 * atom + axis).reshape(shape) for atom in chosen for axis in range(3)
+        moves = [
+            *unit_moves(count, _ATOMS_TO_MOVE),
+            random_direction((count, 3)) / math.sqrt(3 * count),
         ]
-        directions.append(random_direction(shape) / math.sqrt(3 * shape[0]))
-        # The small step is for a kink nearby, as a table has at every knot.
-        steps = (1e-4, 1e-6) if noise < 1e-10 else (3e-3, 1e-5)
-
-        def differences(along: Callable[..., np.ndarray], changes: Any) -> np.ndarray:
-            return np.array(
-                [[refined(partial(along, each), step, noise) for each in changes] for step in steps]
-            )
-
-        derivatives = differences(self._moved, directions)
-        pairs = [
-            ("forces", np.array([np.sum(results.forces * each) for each in directions]), -derivatives, 1.0)
-        ]
-        if self._term.has_stress and results.stress(self._shaken.volume) is not None:
-            derivatives = differences(self._strained, list(map(self._possible, UNIT_STRAINS)))
-            pairs.append(("stress", results.strain_gradients[0], derivatives, self._shaken.volume))
-        return pairs
+        claimed = -np.tensordot(np.array(moves), results.forces)
+        compare = partial(compare_along, checker, self._energy)
+        found = {"forces": compare(partial(displaced, start), moves, claimed)}
+        if self._term.has_stress and results.stress(start.volume) is not None:
+            strains = map(self._possible, UNIT_STRAINS)
+            found["stress"] = compare(partial(strained, start), strains, results.strain_gradients[0])
+        return found
 
     def _broken_symmetries(self, energy: float, noise: float) -> list[str]:
-        start, turn = self._shaken, Rotation.from_rotvec([0.7, -1.1, 0.4]).as_matrix()
-        order = np.arange(len(start.numbers))
-        for number in set(start.numbers):
-            order[start.numbers == number] = np.roll(order[start.numbers == number], 1)
+        start = self._shaken
         changed = {
-            "translation": replace(start, positions=start.positions + [0.37, -0.81, 0.59]),
-            "rotation": replace(start, positions=start.positions @ turn, cell=start.cell @ turn),
-            "permutation": Structure.from_atoms(_atoms(start)[order]),
+            "translation": displaced(start, np.array([0.37, -0.81, 0.59])),
+            "rotation": deformed(start, TURN),
+            "permutation": start.part(cyclic_order(start.numbers)),
         }
-        if (self._possible(turn) != turn).any():
+        if (self._possible(TURN) != TURN).any():
             del changed["rotation"]
         notes = []
         for name, structure in changed.items():
@@ -275,7 +239,3 @@ class _Examination:
                 return None
             steps.append(abs(inside - outside))
         return max(steps)
-
-
-def _atoms(structure: Structure) -> Atoms:
-    return structure.to_atoms(structure.positions, structure.cell)

@@ -92,7 +92,7 @@ class _WholeAtoms(Deferred):
         return self.structure.to_atoms(self.positions, self.cell)
 
     def traced(self, tracer: Tracer, rebind: Rebinder) -> Any:
-        atoms = rebind(self.structure.to_atoms(self.structure.positions, self.structure.cell))
+        atoms = rebind(self.structure.to_atoms())
         atoms.arrays["positions"], atoms.cell.array = tracer.wrap((self.positions, self.cell))
         return atoms
 

@@ -34,7 +34,7 @@ def calculator_of(term: Potential) -> tuple[Calculate, dict[str, Any]] | None:
 
 
 def _calculate(term: WrappedStructure, structure: Structure, with_stress: bool) -> Outcome:
-    atoms = structure.to_atoms(structure.positions, structure.cell)
+    atoms = structure.to_atoms()
     outcome = term.function.run(term.params | {"atoms": atoms, "with_stress": with_stress})
     if np.shape(outcome.gradient) != structure.positions.shape:
         raise InputError(f"{term.name} gives forces of shape {np.shape(outcome.gradient)}")
