@@ -11,6 +11,7 @@ from torch import Tensor
 from mlpot.compiler.values import is_symbolic, values_of
 from mlpot.core.batch import Batch
 from mlpot.core.potential import Potential
+from mlpot.core.verifier import inner_potentials
 from mlpot.errors import InputError
 
 _DISTANCES_TO_CHECK = 12
@@ -49,7 +50,7 @@ class LocalPotential(Potential):
     def check_inputs(self, batch: Batch) -> None:
         super().check_inputs(batch)
         # Their methods are called directly, and check nothing.
-        for part in self.inner_potentials():
+        for part in inner_potentials(self):
             part.check_inputs(batch)
 
     def check_site(self, atom: AtomEnvironment, again: bool = False) -> None:
@@ -224,7 +225,7 @@ class SitePotential(LocalPotential):
             return self._energy_of_site(*self._tensors_of(atom)).item()
 
     def _check_new_site(self, atom: AtomEnvironment, again: bool) -> None:
-        for part in self.inner_potentials():
+        for part in inner_potentials(self):
             if isinstance(part, SitePotential):
                 part.check_site(atom, again)
         # Shaken, since in a perfect lattice the neighbors are alike.

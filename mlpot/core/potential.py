@@ -1,7 +1,8 @@
 """The base class of every energy, and the sum of several."""
 
+import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from numbers import Real
@@ -16,7 +17,7 @@ from mlpot.compiler.values import is_symbolic, outside_transforms, unwrapped
 from mlpot.core.batch import Batch
 from mlpot.core.derivatives import differentiate_term
 from mlpot.core.results import Results, add_up
-from mlpot.core.verifier import Engine, Verifier, Verifiers
+from mlpot.core.verifier import Engine, Verifier, Verifiers, inner_potentials
 from mlpot.errors import InputError
 
 Value = TypeVar("Value")
@@ -59,16 +60,19 @@ class Potential(nn.Module):
 
     name = _default(lambda self: type(self).__name__)
     # Asked anew each time, since wrapped code shows what it has only when it is first called.
-    has_stress = _default(lambda self: all(part.has_stress for part in self.inner_potentials()))
-    has_atom_energies = _default(lambda self: all(part.has_atom_energies for part in self.inner_potentials()))
+    has_stress: bool = _default(lambda self: all(part.has_stress for part in inner_potentials(self)))
+    has_atom_energies: bool = _default(
+        lambda self: all(part.has_atom_energies for part in inner_potentials(self))
+    )
     # Why no graph should be made of its `forward`, if none should.
     why_eager: str | None = _default(
-        lambda self: next(filter(None, (part.why_eager for part in self.inner_potentials())), None)
+        lambda self: next(filter(None, (part.why_eager for part in inner_potentials(self))), None)
     )
     # Whether it may read more of an `Atoms` than a `Batch` shows, so that any change needs a new result.
     reads_details = False
     # The arguments and keywords from which `load` builds it again.
     constructor_call: tuple[tuple[Any, ...], dict[str, Any]]
+    verifier: Verifier
     # Buffers and parameters that `.float()` and `.to(dtype)` leave as they are.
     _kept_in_float64: tuple[str, ...] = ()
     _precision: Tensor
@@ -77,7 +81,19 @@ class Potential(nn.Module):
         # Remembering the call lets `save` store any subclass with no help from its author.
         instance = super().__new__(cls)
         instance.__dict__["constructor_call"] = _copied((args, kwargs))
+        instance.__dict__["verifier"] = Verifier(instance)
         return instance
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # The name that it has in pickles of earlier releases.
+        self.constructor_call = self.__dict__.pop("_constructor_call", self.constructor_call)
+
+    def __copy__(self) -> Self:
+        # The verifier must answer for the copy, which may be given other attributes.
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, verifier=copy.deepcopy(self.verifier, {id(self): twin}))
+        return twin
 
     def __init__(self, cutoff: float | None = None, elements: Iterable[int] | None = None) -> None:
         super().__init__()
@@ -85,7 +101,6 @@ class Potential(nn.Module):
             raise InputError(f"cutoff must be a positive number of Å, not {cutoff!r}")
         self.cutoff: float | None = None if cutoff is None else float(cutoff)
         self.elements = None if elements is None else tuple(sorted({int(number) for number in elements}))
-        self.verifier = Verifier(self)
         self.register_buffer("_precision", torch.empty(0), persistent=False)
 
     @property
@@ -127,7 +142,8 @@ class Potential(nn.Module):
             )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if args and isinstance(args[0], Batch):
+        # Dynamo, in a user's own `torch.compile`, cannot follow the check.
+        if args and isinstance(args[0], Batch) and not torch.compiler.is_dynamo_compiling():
             self._check_if_eager(args[0])
         return super().__call__(*args, **kwargs)
 
@@ -137,14 +153,6 @@ class Potential(nn.Module):
     def __radd__(self, other: int) -> "Potential":
         # The builtin `sum` starts from zero.
         return self if isinstance(other, int) and other == 0 else NotImplemented
-
-    def potentials(self) -> list["Potential"]:
-        """Itself, and those within it at any depth."""
-        return [module for module in self.modules() if isinstance(module, Potential)]
-
-    def inner_potentials(self) -> Iterator["Potential"]:
-        """Those within it that are within no other."""
-        return _outermost_in(self)
 
     def inner_batch(self, batch: Batch) -> Batch | None:
         """What it gives its inner potentials for `batch`, or None if it does not call them."""
@@ -170,11 +178,6 @@ class Potential(nn.Module):
         for name, tensor in exact.items():
             getattr(self, name).data = tensor.to(self._precision.device)
         return self
-
-
-def _outermost_in(module: nn.Module) -> Iterator[Potential]:
-    for child in module.children():
-        yield from [child] if isinstance(child, Potential) else _outermost_in(child)
 
 
 def _copied(value: Any) -> Any:

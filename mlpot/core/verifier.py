@@ -9,10 +9,10 @@ import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mlpot.core.batch import Batch
 from mlpot.core.derivatives import differentiate_term
@@ -56,6 +56,10 @@ class Verifier:
         self.verified: set[Hashable] = set()
         self._warned: set[str] = set()
         self._work_until_recheck = 0.0
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Weights may have changed since, unwatched. Only wrapped code is too costly to check again.
+        return vars(self) if self.wraps_code else vars(self) | {"verified": set()}
 
     @property
     def opaque_route(self) -> Route | None:
@@ -140,7 +144,7 @@ class Verifiers:
 
     def __init__(self, potential: "Potential") -> None:
         self._potential = potential
-        self._all = [part.verifier for part in potential.potentials()]
+        self._all = [part.verifier for part in potentials_in(potential)]
 
     def refresh(self) -> bool:
         return _refresh_all(self._all)
@@ -179,7 +183,7 @@ class Verifiers:
 
 def refresher(terms: Iterable["Potential"]) -> Callable[[], bool]:
     """`refresh` of all within `terms`, in as few calls as can be, since an MD step asks three times."""
-    verifiers = [part.verifier for term in terms for part in term.potentials()]
+    verifiers = [part.verifier for term in terms for part in potentials_in(term)]
     return verifiers[0].refresh if len(verifiers) == 1 else partial(_refresh_all, verifiers)
 
 
@@ -191,9 +195,27 @@ def _refresh_all(verifiers: list[Verifier]) -> bool:
     return changed
 
 
+# These are not methods, since users call their own submodules "potentials" and the like.
+def potentials_in(module: nn.Module) -> list["Potential"]:
+    """Itself, and those within it at any depth."""
+    return list(filter(_is_potential, module.modules()))
+
+
+def inner_potentials(module: nn.Module) -> Iterator["Potential"]:
+    """Those within it that are within no other."""
+    for child in module.children():
+        yield from [child] if _is_potential(child) else inner_potentials(child)
+
+
+def _is_potential(module: nn.Module) -> TypeGuard["Potential"]:
+    return isinstance(vars(module).get("verifier"), Verifier)
+
+
 def _within(potential: "Potential", batch: Batch) -> Iterator[tuple["Potential", Batch]]:
     """The potentials inside it at any depth, each with the batch that it is taken to get."""
-    for part in potential.inner_potentials():
-        if (given := potential.inner_batch(batch)) is not None:
-            yield part, given
-            yield from _within(part, given)
+    for part in inner_potentials(potential):
+        # A model may call a subset only where its atoms exist. If it does call it, that raises again.
+        with suppress(InputError):
+            if (given := potential.inner_batch(batch)) is not None:
+                yield part, given
+                yield from _within(part, given)

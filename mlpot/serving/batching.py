@@ -17,6 +17,7 @@ from mlpot.core.local import is_local
 from mlpot.core.placement import placed_copy
 from mlpot.core.potential import Potential, device_of, differentiate
 from mlpot.core.results import Results
+from mlpot.core.verifier import potentials_in
 from mlpot.errors import CompileError, InputError, MLPotError
 from mlpot.networks.base import Network, featured_term
 from mlpot.serving.evaluator import Evaluator
@@ -131,7 +132,7 @@ class _TermPredictor:
         has_kernels = is_local(term) and compile is not False and device_of(term).type == "cpu"
         # A user's torch model may sum over a whole structure without saying so, so its `reach` is no proof.
         is_confined = is_local(term) or isinstance(term, Network)
-        self._spreads = is_confined and not any(part.reads_details for part in term.potentials())
+        self._spreads = is_confined and not any(part.reads_details for part in potentials_in(term))
         # A function of a whole structure is called once for each anyway, and only then can it be compiled.
         is_whole = isinstance(term, WrappedStructure) or isinstance(innermost(term), OwnResults)
         self._joins = not has_kernels and not is_whole

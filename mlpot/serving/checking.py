@@ -17,7 +17,7 @@ from mlpot.core.geometry import Structure
 from mlpot.core.placement import placed_copy
 from mlpot.core.potential import Potential
 from mlpot.core.results import Results
-from mlpot.core.verifier import BACKENDS
+from mlpot.core.verifier import BACKENDS, potentials_in
 from mlpot.errors import CompileError, MLPotError, WrapError
 from mlpot.func.comparison import Checker, Comparison, random_direction
 from mlpot.func.differences import noise_and_step, refined
@@ -150,7 +150,7 @@ class _Examination:
 
     def _possible(self, strain: np.ndarray) -> np.ndarray:
         """The part of a (3, 3) strain that all wrapped code can be told of."""
-        for part in self._term.potentials():
+        for part in potentials_in(self._term):
             strain = part.possible_strain(strain) if isinstance(part, WrappedStructure) else strain
         return strain
 

@@ -11,7 +11,7 @@ from mlpot.core.neighbors import NeighborCache
 from mlpot.core.potential import Potential, cutoffs_of, device_of
 from mlpot.core.results import Results, add_up
 from mlpot.core.snapshot import Snapshot, State, state_of
-from mlpot.core.verifier import Route, refresher
+from mlpot.core.verifier import Route, potentials_in, refresher
 from mlpot.errors import InputError
 from mlpot.networks.base import featured_term
 from mlpot.serving.network_runner import NetworkRunner
@@ -40,7 +40,7 @@ class Evaluator:
             raise InputError("the committee's models are on different devices: choose one with `device`")
         self.members, self.mode, self._skin = list(members), mode, skin
         terms = [term for member in members for term in member.terms]
-        self.reads_details = any(part.reads_details for term in terms for part in term.potentials())
+        self.reads_details = any(part.reads_details for term in terms for part in potentials_in(term))
         # Whether something that the user's code reads has just been found changed.
         self.refresh = refresher(terms)
         reported: set[str] = set()

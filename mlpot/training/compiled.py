@@ -15,7 +15,7 @@ from mlpot.core.batch import Batch
 from mlpot.core.derivatives import differentiate_term
 from mlpot.core.potential import Potential, device_of
 from mlpot.core.results import Results
-from mlpot.core.verifier import Verifiers
+from mlpot.core.verifier import Verifiers, potentials_in
 from mlpot.terms.regions import RegionBatch
 from mlpot.terms.subset import Subset
 from mlpot.training.loss import Targets, loss_of
@@ -30,7 +30,7 @@ _TOLERANCES = {torch.float32: Tolerance(1e-2, floor=1e-3), torch.float64: Tolera
 
 def can_compile(term: Potential) -> bool:
     """Wrapped functions have few parameters, and their own ways to be checked."""
-    if any(part.verifier.wraps_code for part in term.potentials()) or term.why_eager is not None:
+    if any(part.verifier.wraps_code for part in potentials_in(term)) or term.why_eager is not None:
         return False
     # A graph takes every structure to have a region.
     may_be_empty = isinstance(term, Subset) and term.selection.invert

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from mlpot.compiler.modes import with_autograd
 from mlpot.core.potential import Potential, Sum
+from mlpot.core.verifier import potentials_in
 from mlpot.errors import InputError, WrapError
 from mlpot.serving.metrics import UNITS
 from mlpot.training.optimizer import is_formula
@@ -186,7 +187,7 @@ def _parameters_of(potential: Potential) -> dict[str, Tensor]:
     found = {
         id(tensor): (index, name, tensor)
         for index, term in enumerate(potential.terms)
-        for part in term.potentials()
+        for part in potentials_in(term)
         for name, tensor in _constants_of(part).items()
         if tensor.requires_grad
     }
@@ -201,7 +202,7 @@ def _parameters_of(potential: Potential) -> dict[str, Tensor]:
 
 def _isolate_parameters(potential: Potential) -> dict[str, Tensor]:
     """Those to fit, in float64, with all others frozen."""
-    for part in potential.potentials():
+    for part in potentials_in(potential):
         if isinstance(part, WrappedFunction) or is_formula(part):
             part.double()
     parameters = _parameters_of(potential)

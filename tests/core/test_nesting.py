@@ -1,5 +1,6 @@
 """Checks find wrapped code and networks at any depth."""
 
+import copy
 import warnings
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ from ase.calculators.emt import EMT
 import mlpot
 from mlpot.core import verifier
 from mlpot.terms.offsets import Offsets
-from tests.helpers import evaluate, network, silicon_carbide
+from tests.helpers import Gaussians, assert_same, evaluate, network, silicon_carbide
 from tests.user_terms import Halved, Yukawa
 
 DEPTH = 1.0
@@ -131,3 +132,59 @@ def test_a_model_may_set_its_own_name_and_flags():
     model.name, model.has_stress = "mine", False
     with pytest.raises(NotImplementedError, match="mine has no stress"):
         mlpot.MLPotCalculator(model, compile=False).get_stress(silicon_carbide())
+
+
+class Mixture(mlpot.Potential):
+    def __init__(self, *parts):
+        super().__init__(4.5)
+        self.potentials, self.inner_potentials = (
+            torch.nn.ModuleList(parts[:1]),
+            torch.nn.ModuleList(parts[1:]),
+        )
+        self.scale = 1.0
+
+    def forward(self, batch):
+        return self.scale * sum(part(batch) for part in (*self.potentials, *self.inner_potentials))
+
+
+def test_a_model_may_call_its_parts_potentials():
+    parts, atoms = (network().double(), Yukawa().double()), silicon_carbide()
+    assert_same(evaluate(Mixture(*parts), atoms), evaluate(sum(parts), atoms))
+    with pytest.raises(mlpot.MLPotError, match="atom 3 is O"):
+        evaluate(Mixture(*parts), with_oxygen())
+
+
+@pytest.mark.filterwarnings("error:.*stopped agreeing")
+def test_a_shallow_copy_is_evaluated_and_not_its_original():
+    model = Mixture(mlpot.wrap_pair(decay, 4.0)).double()
+    doubled = copy.copy(model)
+    doubled.scale = 2.0
+    first, second = (evaluate(each, silicon_carbide())["forces"] for each in (model, doubled))
+    assert second == pytest.approx(2 * first)
+
+
+def test_a_model_may_call_a_subset_only_where_there_are_tags():
+    class IfTagged(Halved):
+        def forward(self, batch):
+            return super().forward(batch) if "tags" in batch.structures[0].arrays else batch.numbers * 1.0
+
+    subset, atoms = mlpot.Subset(mlpot.wrap_pair(decay, 4.0), tags=1), silicon_carbide()
+    assert evaluate(IfTagged(subset), atoms)["energy"] == atoms.numbers.sum()
+    with pytest.raises(mlpot.MLPotError, match="set_tags"):
+        evaluate(Halved(subset), atoms)
+
+
+def test_a_model_that_the_last_release_pickled_runs_and_is_saved(tmp_path):
+    model = Gaussians(3.5).double()
+    state = {name: value for name, value in vars(model).items() if name != "verifier"}
+    state["_constructor_call"] = state.pop("constructor_call")
+    unpickled = Gaussians.__new__(Gaussians)
+    unpickled.__setstate__(state)
+    mlpot.save(unpickled, tmp_path / "model.mlpot")
+    for each in (unpickled, mlpot.load(tmp_path / "model.mlpot", trust_code=True)):
+        assert_same(evaluate(each, silicon_carbide()), evaluate(model, silicon_carbide()))
+
+
+def test_a_users_model_is_one_graph_to_dynamo():
+    model, batch = Gaussians(3.5), mlpot.Batch.from_atoms(silicon_carbide(), 3.5)
+    assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(batch), model(batch))

@@ -12,7 +12,7 @@ from mlpot.core.geometry import Structure
 from mlpot.core.local import LocalPotential, is_local
 from mlpot.core.placement import placed_copy
 from mlpot.core.potential import Potential
-from mlpot.core.verifier import Verifiers
+from mlpot.core.verifier import Verifiers, potentials_in
 from mlpot.errors import InputError, WrapError
 from mlpot.kernels.external import ExternalNeighbors
 from mlpot.terms.offsets import Offsets
@@ -35,7 +35,7 @@ def require_local(potential: Potential) -> None:
 def _require_local_term(term: Potential) -> None:
     if isinstance(term, Subset):
         raise _refusal(term, "it applies to a subset, and LAMMPS does not pass on which atom is which")
-    parts = term.potentials()
+    parts = potentials_in(term)
     if any(isinstance(part, WrappedPairSum) and part.may_read_charges for part in parts) or any(
         isinstance(part, LocalPotential) and part.reads_charges for part in parts
     ):
