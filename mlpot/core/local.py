@@ -64,11 +64,11 @@ class LocalPotential(Potential):
         """One atom's energy in eV, less `element_energies`, from the most trusted form of the code."""
         raise NotImplementedError
 
-    def _require_same(self, found: Tensor, expected: Tensor, fault: str) -> None:
-        one, other = found.numpy(force=True), expected.numpy(force=True)
-        tolerance = 1e-10 if self.dtype == torch.float64 else 1e-4
-        floor = tolerance * np.abs(other[np.isfinite(other)]).max(initial=1e-2)
-        if not np.allclose(one, other, tolerance, floor, equal_nan=True):
+    def _require_same(self, found: np.ndarray, expected: np.ndarray, fault: str, precision: float) -> None:
+        """`precision` is relative, and holds in float64."""
+        tolerance = precision if self.dtype == torch.float64 else 1e-4
+        floor = tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=1e-2)
+        if not np.allclose(found, expected, tolerance, floor, equal_nan=True):
             raise InputError(f"{self.name} {fault}")
 
 
@@ -133,17 +133,24 @@ class PairPotential(LocalPotential):
 
     def _check_pair(self, pair: tuple[int, int], charges: np.ndarray | None, numbers: np.ndarray) -> None:
         """For two elements of a structure that has these (atoms,) charges and numbers."""
-        r = self._precision.new_tensor(self.cutoff * np.linspace(0.35, 0.99, _DISTANCES_TO_CHECK))
-        first, second = (torch.full(r.shape, number, device=r.device) for number in pair)
-        both = 0.4 + 0 * r, -0.7 + 0 * r
-        with torch.no_grad():
-            expected = self.energies_of_pairs(r, first, second, *both)
-            swapped = self.energies_of_pairs(r, second, first, *both[::-1])
-            some = self.energies_of_pairs(*(column[1::3] for column in (r, first, second, *both)))
-        self._require_same(some, expected[1::3], "is not a pair energy: one pair's depends on the others")
-        self._require_same(
-            swapped, expected, "changes when the two atoms swap places, but a pair has no order"
-        )
+        distances = self.cutoff * np.linspace(0.35, 0.99, _DISTANCES_TO_CHECK)
+
+        def energies(rows: slice, order: int) -> np.ndarray:
+            r = self._precision.new_tensor(distances[rows].copy())
+            both = [torch.full(r.shape, number, device=r.device) for number in pair[::order]]
+            with torch.no_grad():
+                return values_of(self.energies_of_pairs(r, *both, *(q + 0 * r for q in (0.4, -0.7)[::order])))
+
+        self._require_pair_energy(energies, True)
+
+    def _require_pair_energy(self, energies: Callable[[slice, int], np.ndarray], reads_atoms: bool) -> None:
+        """`energies` are of some rows of a sample of pairs, whose atoms swap places at an order of -1."""
+        expected, some = energies(slice(None), 1), slice(None, None, -3)
+        fault = "is not a pair energy: its result for one distance depends on the others"
+        self._require_same(energies(some, 1), expected[some], fault, 1e-10)
+        if reads_atoms:
+            fault = "changes when the two atoms swap places, but a pair has no order"
+            self._require_same(energies(slice(None), -1), expected, fault, 1e-10)
 
     def _sum_over_pairs(self, energy: Callable[..., Tensor], batch: Batch, dtype: torch.dtype) -> Tensor:
         """(atoms,) eV. Only a graph evaluates the padding, since it cannot leave it out."""
@@ -221,27 +228,24 @@ class SitePotential(LocalPotential):
             self.verifier.verified.add(key)
 
     def reference_energy(self, atom: AtomEnvironment) -> float:
+        vectors = self._precision.new_tensor(atom.vectors)
+        number, others = (torch.tensor(x, device=vectors.device).long() for x in (atom.number, atom.numbers))
         with torch.no_grad():
-            return self._energy_of_site(*self._tensors_of(atom)).item()
+            return self._energy_of_site(vectors, number, others).item()
 
     def _check_new_site(self, atom: AtomEnvironment, again: bool) -> None:
         for part in inner_potentials(self):
             if isinstance(part, SitePotential):
                 part.check_site(atom, again)
         # Shaken, since in a perfect lattice the neighbors are alike.
-        random = np.random.default_rng(0)
-        vectors, number, others = self._tensors_of(
-            atom._replace(vectors=atom.vectors * random.uniform(0.9, 1, (len(atom.vectors), 1)))
-        )
-        order = random.permutation(len(vectors))[::-1].tolist()
-        with torch.no_grad():
-            found, expected = (self._energy_of_site(vectors[x], number, others[x]) for x in (order, ...))
-        self._require_same(found, expected, "depends on the order of the neighbors, and they have none")
+        factors = np.random.default_rng(0).uniform(0.9, 1, (len(atom.vectors), 1))
+        self._require_no_order(atom._replace(vectors=atom.vectors * factors))
 
-    def _tensors_of(self, atom: AtomEnvironment) -> tuple[Tensor, Tensor, Tensor]:
-        vectors = self._precision.new_tensor(atom.vectors)
-        number, others = (torch.tensor(x, device=vectors.device).long() for x in (atom.number, atom.numbers))
-        return vectors, number, others
+    def _require_no_order(self, atom: AtomEnvironment) -> None:
+        order = np.random.default_rng(0).permutation(len(atom.vectors))[::-1]
+        reordered = atom._replace(vectors=atom.vectors[order], numbers=atom.numbers[order])
+        found, expected = (np.array(self.reference_energy(each)) for each in (reordered, atom))
+        self._require_same(found, expected, "depends on the order of the neighbors, and they have none", 1e-9)
 
     def _energy_of_site(self, vectors: Tensor, number: Tensor, neighbor_numbers: Tensor) -> Tensor:
         energy = self.site_energy(vectors, number, neighbor_numbers)

@@ -58,7 +58,7 @@ class WrappedFunction(Potential):
     @property
     def params(self) -> dict[str, Any]:
         """The present value of each parameter that was given or trained, in the function's own units."""
-        return copy.deepcopy(self._initial) | self._numbers(self._fitted_values())
+        return copy.deepcopy(self._params_at(self._fitted_values()))
 
     def extra_repr(self) -> str:
         values = (
@@ -137,10 +137,10 @@ class WrappedFunction(Potential):
     def _fitted_values(self) -> dict[str, np.ndarray]:
         return {name: tensor.numpy(force=True).astype(float) for name, tensor in self.fitted().items()}
 
-    def _numbers(self, variables: Mapping[str, Any]) -> dict[str, Any]:
-        """The trainable parameters among `variables`, as the function takes them."""
+    def _params_at(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """As the function takes them, with the trainable ones from `variables`."""
         chosen = {name: variables[name] for name in self.trainable}
-        return {
+        return self._initial | {
             name: v.item() if isinstance(v, np.ndarray | np.generic) and not v.ndim else v
             for name, v in chosen.items()
         }

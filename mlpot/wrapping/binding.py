@@ -1,8 +1,9 @@
 """Which of a function's arguments are filled from the structure, and with what."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from inspect import Parameter
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,15 @@ from mlpot.wrapping.user_function import Deferred, UserFunction
 COORDINATES = ("positions", "flat_positions", "transposed_positions", "x", "y", "z", "atoms")
 BOXES = ("cell", "box_lengths", "box_edge")
 SOURCES = (*COORDINATES, *BOXES, "pbc", "numbers", "symbols", "charges", "masses", "atom_count")
+# From the positions or the cell, as arrays or as tensors.
+_FORMS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(["positions", "cell"], lambda whole: whole),
+    **{name: itemgetter((slice(None), axis)) for axis, name in enumerate("xyz")},
+    "flat_positions": lambda positions: positions.reshape(-1),
+    "transposed_positions": lambda positions: positions.T,
+    "box_lengths": lambda cell: cell.diagonal(),
+    "box_edge": lambda cell: cell.diagonal().mean(),
+}
 
 # By name, without case or underscores: the sources that it may mean, the likeliest first.
 _POSITIONS = ("positions", "flat_positions")
@@ -34,6 +44,11 @@ _USUAL_NAMES = {
 # These may mean anything, so they are filled only where they have no default.
 _SHORT_NAMES = {"L": _USUAL_NAMES["box"], "Z": ("numbers",), "q": ("charges",)}
 _OF_ATOMS = ("atoms", "structure", "system", "molecule", "mol", "frame", "image")
+
+
+def in_unit(lengths: Any, unit: float) -> Any:
+    """From Å. A graph is spared a division by one."""
+    return lengths if unit == 1 else lengths / unit
 
 
 def possible_sources(
@@ -115,26 +130,8 @@ class Binding:
     def _value(self, source: str, structure: Structure, positions: Any, cell: Any) -> Any:
         if source == "atoms":
             return _WholeAtoms(structure, positions, cell)
-        if source in COORDINATES:
-            scaled = positions if self._length_unit == 1 else positions / self._length_unit
-            if source in ("x", "y", "z"):
-                return scaled[:, "xyz".index(source)]
-            return (
-                scaled.reshape(-1)
-                if source == "flat_positions"
-                else scaled
-                if source == "positions"
-                else scaled.T
-            )
-        if source in BOXES:
-            scaled = cell / self._length_unit
-            return (
-                scaled
-                if source == "cell"
-                else scaled.diagonal()
-                if source == "box_lengths"
-                else scaled.diagonal().mean()
-            )
+        if source in (*COORDINATES, *BOXES):
+            return _FORMS[source](in_unit(cell if source in BOXES else positions, self._length_unit))
         if source == "symbols":
             return [chemical_symbols[number] for number in structure.numbers]
         if source == "masses":
@@ -142,27 +139,19 @@ class Binding:
         return len(structure.numbers) if source == "atom_count" else getattr(structure, source)
 
     def require_fit(self, structure: Structure) -> None:
-        """Raise if the structure lacks what is bound, or has a cell that the function cannot be told of."""
-        if self.uses("charges"):
-            structure.require_charges(self._name)
-        if self.uses("box_lengths", "box_edge"):
-            lengths = structure.cell.diagonal()
-            wanted = np.diag(lengths) if self.uses("box_lengths") else np.eye(3) * lengths.mean()
-            if (
-                not (lengths > 0)[structure.pbc | ~structure.pbc.any()].all()
-                or np.abs(structure.cell - wanted).max() > 1e-10 * lengths.max()
-            ):
-                shape = (
-                    "three box lengths, so the cell must be orthorhombic"
-                    if self.uses("box_lengths")
-                    else "one box length, so the cell must be cubic"
-                )
-                raise InputError(
-                    f"{self._name} takes {shape} and along the axes, but it is {structure.cell.tolist()}"
-                )
+        """Raise if the structure has a cell that the function cannot be told of."""
+        if not self.uses("box_lengths", "box_edge"):
+            return
+        cell, lengths = structure.cell, structure.cell.diagonal()
+        is_open = not (lengths > 0)[structure.pbc | ~structure.pbc.any()].all()
+        if is_open or np.abs(cell - self.possible(cell)).max() > 1e-10 * lengths.max():
+            shape = "one box length, so the cell must be cubic"
+            if self.uses("box_lengths"):
+                shape = "three box lengths, so the cell must be orthorhombic"
+            raise InputError(f"{self._name} takes {shape} and along the axes, but it is {cell.tolist()}")
 
     def possible(self, strain: np.ndarray) -> np.ndarray:
-        """The part of a (3, 3) strain or deformation that the function can be told of."""
+        """The part of a (3, 3) strain, deformation or cell that the function can be told of."""
         if self.uses("box_lengths"):
             return np.diag(strain.diagonal())
         return np.eye(3) * strain.trace() / 3 if self.uses("box_edge") else strain

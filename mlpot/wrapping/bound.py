@@ -8,7 +8,7 @@ import numpy as np
 from mlpot.core.geometry import Structure
 from mlpot.errors import WrapError
 from mlpot.wrapping.base import WrappedFunction
-from mlpot.wrapping.binding import Binding, possible_sources
+from mlpot.wrapping.binding import BOXES, Binding, possible_sources
 from mlpot.wrapping.forms import Sources
 from mlpot.wrapping.results import Outcome
 
@@ -20,6 +20,16 @@ class BoundFunction(WrappedFunction):
         super().__init__(*args, bind=bind, **settings)
         self._options = possible_sources(self.function, {*self._initial, *self.function.preset}, bind)
         self.reads_details = any({"atoms", "masses"} & set(sources) for sources in self._options.values())
+
+    def _options_for(self, structure: Structure, has_box: bool = True) -> dict[str, tuple[str, ...]]:
+        """An argument with a default keeps it where the structure has nothing to give it."""
+        lacking = BOXES * (not has_box) + ("charges",) * (structure.charges is None)
+        arguments = self.function.signature.parameters
+        required = [name for name, argument in arguments.items() if argument.default is argument.empty]
+        options = {k: each for k, each in self._options.items() if each[0] not in lacking or k in required}
+        if ("charges",) in options.values():
+            structure.require_charges(self.name)
+        return options
 
     def _bound(self, sources: Sources) -> Binding:
         return Binding(self.function, sources, self._units.length)
@@ -35,7 +45,7 @@ class BoundFunction(WrappedFunction):
         """One real call. `variables` has the trainable parameters, and any positions or cell to use."""
         positions = variables.get("positions", structure.positions)
         cell = variables.get("cell", structure.cell)
-        arguments = self._initial | self._numbers(variables) | binding.arguments(structure, positions, cell)
+        arguments = self._params_at(variables) | binding.arguments(structure, positions, cell)
         result = self.function.run(arguments | options, invalid)
         if isinstance(result, Outcome):
             return result

@@ -91,17 +91,7 @@ class WrappedPairSum(PairSum, BoundFunction):
         charged = structure.charges is not None
         if charged == self._bound_with_charges:
             return
-        parameters = self.function.signature.parameters
-        options = {
-            name: sources
-            for name, sources in self._options.items()
-            if charged
-            or sources != ("charges",)
-            or name not in parameters
-            or parameters[name].default is parameters[name].empty
-        }
-        if ("charges",) in options.values():
-            structure.require_charges(self.name)
+        options = self._options_for(structure)
         cluster = small_cluster(structure, 7, self.cutoff, self._proof.cell, seed=0)
         try:
             sources, _ = choose_sources(self.function, options, cluster, self._attempt)
@@ -185,7 +175,7 @@ class WrappedPairSum(PairSum, BoundFunction):
         def arguments(distance: Tensor, *row: Tensor) -> dict[str, Any]:
             dimer = self._few(pair, torch.stack(row) if row else None)
             positions = torch.stack([along[0], distance * along[1]])
-            return self._initial | self._numbers(variables) | self._binding.arguments(dimer, positions, cell)
+            return self._params_at(variables) | self._binding.arguments(dimer, positions, cell)
 
         return (
             self._trace_rows(pair, [distances, *charges], arguments, self._returns.energy)

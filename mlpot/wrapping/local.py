@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from inspect import Parameter
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from mlpot.core.batch import Batch, search_batch
@@ -11,6 +12,7 @@ from mlpot.core.geometry import Structure
 from mlpot.core.local import LocalPotential
 from mlpot.core.results import Results
 from mlpot.errors import WrapError
+from mlpot.func.comparison import close
 from mlpot.wrapping.base import WrappedFunction
 from mlpot.wrapping.user_function import FunctionSource
 
@@ -32,6 +34,10 @@ class LocalFunction(WrappedFunction, LocalPotential):
     def agrees(self, batch: Batch, results: Results[Tensor]) -> bool:
         difference = self._real_energies(batch) - results.energies.detach()
         return difference.abs().sum().item() <= self.verifier.tolerance(results)
+
+    def _require_same(self, found: np.ndarray, expected: np.ndarray, fault: str, precision: float) -> None:
+        if not close(found, expected, precision):
+            raise WrapError(f"{self.name} {fault}")
 
     def _arguments_to_fill(self, known: Sequence[str], meaning: str) -> tuple[str, tuple[str, ...]]:
         """The first argument, which takes `meaning`, and those of `known` that it has. Others need values."""

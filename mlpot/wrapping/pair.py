@@ -13,8 +13,8 @@ from mlpot.compiler.values import is_symbolic, values_of
 from mlpot.core.batch import Batch
 from mlpot.core.local import AtomEnvironment, PairPotential
 from mlpot.errors import WrapError
-from mlpot.func.comparison import close
 from mlpot.tracer.branches import Paths
+from mlpot.wrapping.binding import in_unit
 from mlpot.wrapping.local import LocalFunction
 from mlpot.wrapping.opaque import OpaquePairs
 from mlpot.wrapping.results import Outcome
@@ -148,39 +148,26 @@ class PairSum(LocalFunction, PairPotential):
     def _check_pair(self, pair: tuple[int, int], charges: np.ndarray | None, numbers: np.ndarray) -> None:
         def facts(count: int, order: int = 1) -> dict[str, np.ndarray]:
             random = np.random.default_rng(0)
-            columns: dict[str, np.ndarray] = {}
+            columns: list[tuple[str, np.ndarray]] = []
             if self.reads_numbers:
-                columns |= dict(
-                    zip(FACTS[:2], (np.full(count, number) for number in pair[::order]), strict=True)
-                )
+                columns += zip(FACTS[:2], [np.full(count, number) for number in pair][::order], strict=True)
             if charges is not None and self.reads_charges:
-                pools = [charges[(numbers == number) | (number == 0)] for number in pair]
-                columns |= dict(
-                    zip(FACTS[2:], [random.choice(pool, count) for pool in pools][::order], strict=True)
-                )
-            return columns
+                drawn = [random.choice(charges[(numbers == each) | (each == 0)], count) for each in pair]
+                columns += zip(FACTS[2:], drawn[::order], strict=True)
+            return dict(columns)
 
-        def real(distances: np.ndarray, columns: Facts | None = None) -> np.ndarray:
-            return self._run(
-                columns or facts(len(distances)), {"distances": distances} | self._fitted_values()
-            ).energies
-
-        def trace(variables: Mapping[str, Tensor]) -> Tensor:
-            return self._trace(
-                {k: torch.from_numpy(v) for k, v in facts(len(variables["distances"])).items()}, variables
-            )
+        def real(distances: np.ndarray, rows: slice = slice(None), order: int = 1) -> np.ndarray:
+            columns = {name: column[rows] for name, column in facts(len(distances), order).items()}
+            return self._run(columns, {"distances": distances[rows]} | self._fitted_values()).energies
 
         distances = self._usable_distances(real)
-        columns = facts(len(distances))
-        start = {"distances": distances} | self._fitted_values()
+        columns, start = facts(len(distances)), {"distances": distances} | self._fitted_values()
+
+        def trace(variables: Mapping[str, Tensor]) -> Tensor:
+            return self._trace({name: torch.tensor(column) for name, column in columns.items()}, variables)
+
         self.verifier.verify(Probe(self.name, start, partial(self._run, columns), trace, each=True))
-        expected = real(distances)
-        if not close(real(distances[::-3], {k: v[::-3] for k, v in columns.items()}), expected[::-3], 1e-10):
-            raise WrapError(
-                f"{self.name} is not a pair energy: its result for one distance depends on the others"
-            )
-        if columns and not close(real(distances, facts(len(distances), -1)), expected, 1e-10):
-            raise WrapError(f"{self.name} changes when the two atoms swap places, but a pair has no order")
+        self._require_pair_energy(partial(real, distances), bool(columns))
         if self._shift and not np.isfinite(real(np.full(2, self.cutoff * (1 - 1e-15)))).all():
             raise WrapError(f"{self.name} is NaN or infinite at the cutoff, so it cannot be shifted")
         self.verifier.verified.add(pair)
@@ -215,15 +202,10 @@ class WrappedPair(PairSum):
             self._check_pair((0, 0), None, np.zeros(0, int))
 
     def _arguments(self, facts: Facts, variables: Mapping[str, Any]) -> dict[str, Any]:
-        distances = variables["distances"]
-        distances = distances if self._units.length == 1 else distances / self._units.length
+        distances = in_unit(variables["distances"], self._units.length)
         first = distances * distances if self._first in _SQUARED_NAMES else distances
-        return (
-            self._initial
-            | self._numbers(variables)
-            | {name: facts[name] for name in self._taken}
-            | {self._first: first}
-        )
+        taken = {name: facts[name] for name in self._taken}
+        return self._params_at(variables) | taken | {self._first: first}
 
     def _run_once(self, facts: Facts, variables: Mapping[str, Any]) -> Outcome:
         shape = np.shape(variables["distances"])

@@ -12,7 +12,8 @@ from mlpot.compiler.values import has_values, is_symbolic, values_of
 from mlpot.core.batch import Batch
 from mlpot.core.local import AtomEnvironment, SitePotential
 from mlpot.errors import WrapError
-from mlpot.func.comparison import close, random_direction
+from mlpot.func.comparison import random_direction
+from mlpot.wrapping.binding import in_unit
 from mlpot.wrapping.local import LocalFunction
 from mlpot.wrapping.opaque import OpaqueSite
 from mlpot.wrapping.results import Outcome
@@ -51,15 +52,10 @@ class WrappedSite(LocalFunction, SitePotential):
         self.reads_numbers = bool(self._taken)
 
     def _arguments(self, number: Any, neighbor_numbers: Any, variables: Mapping[str, Any]) -> dict[str, Any]:
-        vectors = (
-            variables["vectors"] if self._units.length == 1 else variables["vectors"] / self._units.length
-        )
-        facts = {
-            name: value
-            for name, value in zip(_FACTS, (number, neighbor_numbers), strict=True)
-            if name in self._taken
-        }
-        return self._initial | self._numbers(variables) | facts | {self._first: vectors}
+        facts = dict(zip(_FACTS, (number, neighbor_numbers), strict=True))
+        vectors = in_unit(variables["vectors"], self._units.length)
+        taken = {name: facts[name] for name in self._taken}
+        return self._params_at(variables) | taken | {self._first: vectors}
 
     def _run(self, number: int, neighbor_numbers: np.ndarray, variables: Mapping[str, Any]) -> Outcome:
         result = self.function.run(self._arguments(number, neighbor_numbers, variables))
@@ -137,12 +133,7 @@ class WrappedSite(LocalFunction, SitePotential):
             return Probe(self.name, {"vectors": vectors} | self._fitted_values(), run, trace)
 
         self.verifier.verify(first := probe(0), partial(probe, 1))
-        order = np.random.default_rng(0).permutation(len(atom.vectors))[::-1]
-        reordered = self._run(
-            atom.number, atom.numbers[order], first.start | {"vectors": first.start["vectors"][order]}
-        )
-        if not close(reordered.energies, first.real(first.start).energies):
-            raise WrapError(f"{self.name} depends on the order of the neighbors, and they have none")
+        self._require_no_order(atom._replace(vectors=first.start["vectors"]))
         if again:
             self.verifier.require_compilable()
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from inspect import Parameter
 from typing import Any
 
 import numpy as np
@@ -75,21 +74,10 @@ class WrappedStructure(BoundFunction):
             self.code_reference, self.constructor_call[1]["params"] = calculator.recipe()
 
     def _binding(self, structure: Structure) -> Binding:
-        """An argument with a default keeps it where the structure has nothing to give it."""
-        no_box = not (structure.pbc.any() or (structure.cell.any() and ("pbc",) in self._options.values()))
-        lacking = (*BOXES,) * no_box + ("charges",) * (structure.charges is None)
-        names = tuple(
-            name
-            for name, sources in self._options.items()
-            if sources[0] not in lacking
-            or getattr(self.function.signature.parameters.get(name), "default", None) is Parameter.empty
-        )
+        has_box = structure.pbc.any() or (structure.cell.any() and ("pbc",) in self._options.values())
+        names = tuple(options := self._options_for(structure, bool(has_box)))
         if names not in self._bindings:
-            options = {name: self._options[name] for name in names}
-            likeliest = self._bound({name: sources[0] for name, sources in options.items()})
-            if likeliest.uses("charges"):
-                structure.require_charges(self.name)
-            self._refuse_endless(likeliest, structure)
+            self._refuse_endless(self._bound({name: each[0] for name, each in options.items()}), structure)
             sources, settled = choose_sources(self.function, options, structure, self._attempt)
             binding = self._bound(sources)
             self._unsettled += [names] * (not settled)
@@ -122,7 +110,7 @@ class WrappedStructure(BoundFunction):
     def _trace(self, binding: Binding, structure: Structure, variables: Mapping[str, Tensor]) -> Tensor:
         positions = variables["positions"]
         cell = variables["cell"] if "cell" in variables else torch.tensor(structure.cell)
-        arguments = self._initial | self._numbers(variables) | binding.arguments(structure, positions, cell)
+        arguments = self._params_at(variables) | binding.arguments(structure, positions, cell)
         return self._traced(arguments, positions, self._returns.energy).flatten()
 
     def _each_structure(

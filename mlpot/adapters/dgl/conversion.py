@@ -9,7 +9,7 @@ from ase import Atoms
 from ase.data import chemical_symbols
 from torch import Tensor
 
-from mlpot.adapters.dgl.fields import OF_EDGES, EdgeList, Quantities, numbers_of, quantity_in
+from mlpot.adapters.dgl.fields import OF_EDGES, EdgeList, Quantities, distinct_numbers, quantity_in
 from mlpot.adapters.dgl.library import import_dgl
 from mlpot.core.batch import Batch
 from mlpot.errors import InputError
@@ -43,7 +43,7 @@ def to_dgl(
     import_dgl()
     if not isinstance(batch, Batch):
         raise InputError(f"expected a Batch, not a {type(batch).__name__}: use mlpot.Batch.from_atoms")
-    quantities = Quantities(None if elements is None else numbers_of(elements))
+    quantities = Quantities(distinct_numbers(elements))
     if quantities.elements is not None:
         for number in sorted(set(batch.numbers.tolist()).difference(quantities.elements)):
             raise InputError(f"the batch holds {chemical_symbols[number]}, which is not among `elements`")
@@ -90,7 +90,7 @@ def from_dgl(
     """
     if not isinstance(graph, import_dgl().DGLGraph) or len(graph.ntypes) != 1:
         raise InputError(f"expected a DGLGraph with one type of node, not {graph!r:.80}")
-    quantities = Quantities(None if elements is None else numbers_of(elements))
+    quantities = Quantities(distinct_numbers(elements))
     if ndata is None:
         ndata = {name: name for name in _NDATA if name in graph.ndata or name in ("numbers", "positions")}
     found = {}

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any, Literal
 
 import torch
-from ase.data import atomic_numbers, chemical_symbols
 from torch import Tensor
 
 from mlpot.core.batch import Batch, Components
 from mlpot.errors import InputError
+from mlpot.terms.charges import numbers_of
 
 Place = Literal["ndata", "edata", "arguments"]
 
@@ -152,13 +151,9 @@ def quantity_in(text: str) -> str:
     return text.replace(" ", "").removesuffix(_COLUMN)
 
 
-def numbers_of(elements: Iterable[int | str]) -> tuple[int, ...]:
+def distinct_numbers(elements: Iterable[int | str] | None) -> tuple[int, ...] | None:
     """Atomic numbers from numbers or symbols, in the order given."""
-    given = list(elements) if isinstance(elements, Iterable) and not isinstance(elements, str) else []
-    numbers = [atomic_numbers.get(each) if isinstance(each, str) else each for each in given]
-    known = all(
-        isinstance(number, Integral) and 0 <= int(number) < len(chemical_symbols) for number in numbers
-    )
-    if not (numbers and known and len(set(numbers)) == len(numbers)):
+    numbers = None if elements is None else tuple(numbers_of(elements))
+    if numbers is not None and not 0 < len(numbers) == len(set(numbers)):
         raise InputError(f"elements must be distinct chemical symbols or atomic numbers, not {elements!r}")
-    return tuple(int(number) for number in numbers)  # type: ignore[arg-type]
+    return numbers

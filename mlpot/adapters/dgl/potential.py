@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from mlpot.adapters.dgl.calling import Call, Interface
 from mlpot.adapters.dgl.examination import examine, sample_energies
-from mlpot.adapters.dgl.fields import EdgeList, Quantities, numbers_of
+from mlpot.adapters.dgl.fields import EdgeList, Quantities, distinct_numbers
 from mlpot.adapters.dgl.library import import_dgl
 from mlpot.adapters.dgl.stand_in import Rows
 from mlpot.adapters.dgl.taped import Taped
@@ -85,7 +85,7 @@ class DGLPotential(Potential):
     ) -> None:
         # Before the user's file does, which would be noisy.
         import_dgl()
-        numbers, sizes = None if elements is None else numbers_of(elements), Units.named(units)
+        numbers, sizes = distinct_numbers(elements), Units.named(units)
         super().__init__(cutoff, numbers)
         if self.cutoff is None:
             raise InputError("a DGL module needs a cutoff in Å, up to which its graph gets edges")
