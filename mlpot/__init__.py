@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from mlpot.serving.calculator import MLPotCalculator
     from mlpot.serving.checking import check
     from mlpot.terms.subset import Subset
+    from mlpot.training.workflow import fit
+    from mlpot.uncertainty.evaluation import evaluate
     from mlpot.wrapping.pair import wrap_pair
     from mlpot.wrapping.site import wrap_site
     from mlpot.wrapping.wrap import wrap
@@ -35,6 +37,8 @@ __all__ = [
     "check",
     "elastic_constants",
     "estimate_laplacian",
+    "evaluate",
+    "fit",
     "hessian",
     "hessian_vector_product",
     "laplacian",
@@ -58,6 +62,8 @@ _HOMES = {
     "check": "serving.checking",
     "elastic_constants": "hessians.elasticity",
     "estimate_laplacian": "hessians.hessians",
+    "evaluate": "uncertainty.evaluation",
+    "fit": "training.workflow",
     "hessian": "hessians.hessians",
     "hessian_vector_product": "hessians.hessians",
     "laplacian": "hessians.hessians",

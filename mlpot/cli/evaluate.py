@@ -1,9 +1,8 @@
 """`mlpot evaluate`"""
 
 import argparse
-import json
-from dataclasses import fields
 
+import mlpot
 from mlpot.files import require_output
 from mlpot.simulation.outputs import claimed
 
@@ -43,22 +42,5 @@ def run(arguments: list[str]) -> None:
 
 
 def _evaluate(options: argparse.Namespace) -> None:
-    from mlpot.core.placement import placed_copy
-    from mlpot.core.store import load
-    from mlpot.data.options import ReadOptions
-    from mlpot.serving import metrics
-    from mlpot.uncertainty.suspects import find_suspects, format_suspects
-
-    potential = placed_copy(load(options.model, trust_code=options.trust_code), options.device)
-    reading = ReadOptions(**{field.name: getattr(options, field.name) for field in fields(ReadOptions)})
-    comparisons = metrics.compare_files(potential, options.data, reading)
-    overall, groups = metrics.errors(comparisons), metrics.errors_by_group(comparisons)
-    suspects = find_suspects(comparisons)
-    if options.json:
-        report = {"units": metrics.UNITS, "overall": overall, "config_types": groups}
-        print(json.dumps(report | {"suspects": [suspect.to_json() for suspect in suspects]}, indent=2))
-    else:
-        print(metrics.format_table([*groups.items(), ("overall", overall)]))
-        print(f"\n{format_suspects(suspects)}")
-    if options.plot:
-        metrics.write_parity_plot(comparisons, options.plot)
+    keywords = dict(vars(options))
+    print(mlpot.evaluate(keywords.pop("model"), keywords.pop("data"), **keywords))

@@ -2,7 +2,6 @@
 
 import io
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,24 +12,11 @@ import torch
 from torch import Tensor
 
 from mlpot.core.potential import Potential, device_of
-from mlpot.data.labelled import Frames, labelled
-from mlpot.data.options import ReadOptions
-from mlpot.data.reading import iterate
-from mlpot.data.survey import Survey
 from mlpot.errors import InputError
 from mlpot.files import write_atomically
 from mlpot.networks.base import featured_term
 from mlpot.networks.last_layer import Calibration
-from mlpot.serving.samples import (
-    LazySamples,
-    Sample,
-    Values,
-    chunks,
-    join_samples,
-    join_values,
-    predict,
-    spread,
-)
+from mlpot.serving.samples import Sample, Values, chunks, join_samples, join_values, predict, spread
 
 UNITS = {"energy": "eV/atom", "forces": "eV/Å", "stress": "eV/Å³"}
 # A row of `error_rows` takes no more than these, which pins its errors down to a percent or two.
@@ -51,22 +37,6 @@ class Comparison(NamedTuple):
     def force_errors(self) -> np.ndarray:
         """(atoms,) eV/Å: the length of each atom's, or NaN without a label."""
         return (self.predictions.forces - self.labels.forces).norm(dim=1).numpy()
-
-
-def compare(potential: Potential, frames: Frames) -> list[Comparison]:
-    """With the uncertainties, if the potential has any."""
-    network = featured_term(potential)
-    calibration = None if network is None else network.calibration()
-    return list(compare_samples(potential, LazySamples(frames, potential), calibration))
-
-
-def compare_files(potential: Potential, files: Sequence[str], options: ReadOptions) -> list[Comparison]:
-    """`compare`, with a warning of whatever looks wrong in the files as a whole."""
-    survey = Survey()
-    frames = Frames.held(labelled(iterate(files, options, survey), ", ".join(files)))
-    for message in survey.warnings():
-        warnings.warn(message, stacklevel=2)
-    return compare(potential, frames)
 
 
 def compare_samples(
@@ -178,6 +148,15 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
+def plot_format(path: str | os.PathLike[str]) -> str:
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    suffix = Path(path).suffix.removeprefix(".").lower() or "png"
+    if suffix not in FigureCanvasBase.get_supported_filetypes():
+        raise InputError(f"cannot write a plot as {path}: use .png, .pdf or .svg")
+    return suffix
+
+
 def write_parity_plot(comparisons: Sequence[Comparison], path: str | os.PathLike[str]) -> None:
     """One panel per quantity, in the format that the suffix of `path` names."""
     from matplotlib.figure import Figure
@@ -185,12 +164,8 @@ def write_parity_plot(comparisons: Sequence[Comparison], path: str | os.PathLike
     scores, found = errors(comparisons), zip(UNITS, _pairs(*_joined(comparisons)), strict=True)
     pairs = {name: pair for name, pair in found if f"{name}_rmse" in scores}
     figure = Figure(figsize=(4 * len(pairs), 4), layout="constrained")
-    suffix = Path(path).suffix.removeprefix(".").lower() or "png"
-    if suffix not in figure.canvas.get_supported_filetypes():
-        raise InputError(f"cannot write a plot as {path}: use .png, .pdf or .svg")
-    for axes, (name, (label, prediction)) in zip(
-        figure.subplots(1, len(pairs), squeeze=False)[0], pairs.items(), strict=True
-    ):
+    panels = figure.subplots(1, len(pairs), squeeze=False)[0]
+    for axes, (name, (label, prediction)) in zip(panels, pairs.items(), strict=True):
         axes.axline((label[0].item(),) * 2, slope=1, color="0.6", linewidth=1)
         axes.plot(label.numpy(), prediction.numpy(), ".", markersize=4, alpha=0.6, rasterized=True)
         axes.locator_params(nbins=5)
@@ -198,5 +173,5 @@ def write_parity_plot(comparisons: Sequence[Comparison], path: str | os.PathLike
         axes.set_ylabel(f"predicted {name} ({UNITS[name]})")
         axes.set_title(f"RMSE {1000 * scores[f'{name}_rmse']:.2f} m{UNITS[name]}")
     image = io.BytesIO()
-    figure.savefig(image, format=suffix, dpi=150)
+    figure.savefig(image, format=plot_format(path), dpi=150)
     write_atomically(path, image.getvalue(), keep_earlier=True)

@@ -7,8 +7,6 @@ from typing import Any
 import pytorch_lightning as pl
 from pytorch_lightning.callbacks import Checkpoint
 
-from mlpot.training.checkpoints import checkpoint_file
-
 # Up to each step, the interval. A run that the clock ends may turn out short, so they start small.
 _INTERVALS = ((20, 10), (250, 50), (2000, 250), (math.inf, 1000))
 
@@ -50,12 +48,12 @@ class LatestCheckpoint(Checkpoint):
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._has_validated = True
 
-    def on_before_backward(self, trainer: pl.Trainer, *args: Any) -> None:
+    def on_before_backward(self, trainer: pl.Trainer, pl_module: Any, loss: Any) -> None:
         # Not sooner: only now are the weights known to give a finite loss.
         has_stepped, self._step = trainer.global_step > self._step, trainer.global_step
         if has_stepped and (self._has_validated or is_due(self._step, trainer.estimated_stepping_batches)):
             self._has_validated = False
-            checkpoint_file(trainer).write(trainer)
+            pl_module.checkpoint_file.write(trainer)
 
-    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        checkpoint_file(trainer).write(trainer)
+    def on_train_end(self, trainer: pl.Trainer, pl_module: Any) -> None:
+        pl_module.checkpoint_file.write(trainer)

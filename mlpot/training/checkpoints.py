@@ -27,7 +27,7 @@ from mlpot.training.logs import log_folder
 _CODE_KEYS = ("class_path", "_class_path", "_instantiator", "function")
 
 
-class CheckpointFile(pl.Callback):
+class CheckpointFile:
     """The one checkpoint that a run keeps replacing.
 
     Attributes:
@@ -69,11 +69,6 @@ class CheckpointFile(pl.Callback):
                     stacklevel=1,
                 )
         return self.written
-
-
-def checkpoint_file(trainer: pl.Trainer) -> CheckpointFile:
-    """That of the `PotentialModule` which `trainer` fits."""
-    return next(each for each in trainer.callbacks if isinstance(each, CheckpointFile))  # type: ignore[attr-defined]
 
 
 class DirectCheckpointIO(TorchCheckpointIO):

@@ -4,16 +4,20 @@ import inspect
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from mlpot.core.potential import Potential, Sum
+from mlpot.core.potential import Potential
 from mlpot.core.references import find_code
-from mlpot.core.store import load
+from mlpot.core.store import potential_from
 from mlpot.errors import InputError
+from mlpot.files import files_named_in
 from mlpot.training.calibration import last_network
 from mlpot.training.module import PotentialModule
 from mlpot.training.presets import preset_named
+from mlpot.training.reference_energies import sum_of
 from mlpot.wrapping.pair import wrap_pair
 from mlpot.wrapping.site import wrap_site
 from mlpot.wrapping.wrap import wrap
+
+_WRAPPERS: dict[str, Any] = {"pair": wrap_pair, "site": wrap_site, "structure": wrap}
 
 
 @dataclass
@@ -46,13 +50,15 @@ class Term:
     bind: dict[str, str] = field(default_factory=dict)
 
     def build(self) -> Potential:
+        if self.kind not in (*_WRAPPERS, "potential"):
+            raise InputError(f"a term's kind must be pair, site, structure or potential, not {self.kind!r}")
         return self._constructed() if self.kind == "potential" else self._wrapped()
 
     def _constructed(self) -> Potential:
         plain = Term(self.function, self.kind, params=self.params)
         for name in (name for name, value in vars(self).items() if value != getattr(plain, name)):
             raise InputError(f"term {self.function}: {name} does not apply to `kind: potential`; use params")
-        constructor = find_code(self.function)[0]
+        constructor = self.function if callable(self.function) else find_code(self.function)[0]
         try:
             inspect.signature(constructor).bind(**self.params)
         except TypeError as error:
@@ -63,10 +69,8 @@ class Term:
         return potential
 
     def _wrapped(self) -> Potential:
-        wrapper: Any = {"pair": wrap_pair, "site": wrap_site, "structure": wrap}[self.kind]
-        options = {
-            name: value for name, value in vars(self).items() if value and name not in ("function", "kind")
-        }
+        wrapper, settings = _WRAPPERS[self.kind], vars(self).items()
+        options = {name: value for name, value in settings if value and name not in ("function", "kind")}
         for name in options.keys() - inspect.signature(wrapper).parameters.keys():
             raise InputError(f"term {self.function}: {name} does not apply to `kind: {self.kind}`")
         return wrapper(self.function, **options | {"cutoff": self.cutoff})
@@ -88,20 +92,19 @@ class ConfiguredModule(PotentialModule):
         trust_code: bool = False,
         **kwargs: Any,
     ) -> None:
-        parts = [term.build() for term in terms or ()]
-        if start_from is not None:
-            parts.append(load(start_from, trust_code=trust_code))
-            if (network := last_network(parts[-1])) is not None:
-                if preset not in (None, "none") and not isinstance(network, preset_named(preset).network):
-                    raise InputError(f"the network in {start_from} is not that of --preset {preset}")
-                if kwargs.get("cutoff") not in (None, network.cutoff):
-                    raise InputError(
-                        f"the network in {start_from} must keep its cutoff of {network.cutoff:g} Å"
-                    )
-                preset = None
-        elif preset is None:
-            preset = "fast"
+        # From Python, a term may also be a potential or a model's path, and `start_from` a potential.
+        given: list[Any] = [*(terms or ()), *([] if start_from is None else [start_from])]
+        parts = [x.build() if isinstance(x, Term) else potential_from(x, trust_code) for x in given]
+        if start_from is None:
+            preset = preset or "fast"
+        elif (network := last_network(parts[-1])) is not None:
+            name = "start_from" if start_from is parts[-1] else start_from
+            if preset not in (None, "none") and not isinstance(network, preset_named(preset).network):
+                raise InputError(f"the network in {name} is not that of --preset {preset}")
+            if kwargs.get("cutoff") not in (None, network.cutoff):
+                raise InputError(f"the network in {name} must keep its cutoff of {network.cutoff:g} Å")
+            preset = None
         if preset == "none" and not parts:
             raise InputError("with --preset none there is no network, so model.terms must name a function")
-        baseline = Sum(parts) if len(parts) > 1 else next(iter(parts), None)
-        super().__init__(baseline, None if preset == "none" else preset, **kwargs)
+        super().__init__(sum_of(parts) if parts else None, None if preset == "none" else preset, **kwargs)
+        self.input_files = list(files_named_in([x.params if isinstance(x, Term) else x for x in given]))

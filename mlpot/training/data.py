@@ -95,13 +95,13 @@ class StructureDataModule(pl.LightningDataModule):
         for name, count in counts.items():
             if count < 0:
                 raise InputError(f"{name} must be at least 0, not {count}")
+        self._options = ReadOptions(energy_key, forces_key, stress_key, units, stress_unit, elements, format)
         given = {"train": train, "validation": validation, "test": test}
         self._items = {
-            name: paths_or_atoms(source, name)
+            name: paths_or_atoms(source, name, self._options)
             for name, source in given.items()
             if source is not None or name == "train"
         }
-        self._options = ReadOptions(energy_key, forces_key, stress_key, units, stress_unit, elements, format)
         self._cache = None if cache is None else Path(cache)
         self._validation_fraction, self._split_seed = validation_fraction, split_seed
         self.batch_size, self._workers, self._shuffle_seed = batch_size, num_workers, shuffle_seed

@@ -1,4 +1,4 @@
-"""How many processes a launcher has started for a run, and what SLURM's variables mean for it.
+"""The trainer of a run, with as many processes as a launcher has started, and what SLURM means for it.
 
 Lightning takes any SLURM job for one whose tasks are all running, though in a batch script only `srun`
 starts them. It also resumes any hpc_ckpt_*.ckpt that it finds there, whichever job left it.
@@ -14,6 +14,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytorch_lightning as pl
+import torch
+from pytorch_lightning.callbacks import ProgressBar
+from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.plugins.environments import (
     ClusterEnvironment,
     LightningEnvironment,
@@ -23,12 +26,64 @@ from pytorch_lightning.plugins.environments import (
 )
 
 from mlpot.errors import InputError
+from mlpot.training.cadence import LatestCheckpoint, StepCadence
 from mlpot.training.checkpoints import read_checkpoint
+from mlpot.training.logs import MetricsLog
+from mlpot.training.module import require_precision
+from mlpot.training.progress import RunProgressBar
 
 # Of all ranks and of those on this node: Open MPI's, then MPICH's and Intel MPI's.
 _MPI_COUNTS = (("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"), ("PMI_SIZE", "MPI_LOCALNRANKS"))
 # From here up, SLURM numbers what is no step of `srun`, such as the shell of `salloc`.
 _SPECIAL_STEPS = 0xFFFFFFF0
+
+
+def trainer_defaults() -> dict[str, Any]:
+    """Where they differ from Lightning's."""
+    launch = current_launch()
+    return {
+        # Not "auto", which picks Apple's MPS, where there is no float64 for the positions.
+        "accelerator": "cuda" if torch.cuda.is_available() else "cpu",
+        "devices": launch.per_node if launch else 1,
+        "num_nodes": launch.nodes if launch else 1,
+        "check_val_every_n_epoch": None,
+        "num_sanity_val_steps": 0,
+        "enable_model_summary": False,
+    }
+
+
+def new_trainer(**options: Any) -> pl.Trainer:
+    """From Lightning's arguments, with mlpot's own callbacks wherever they leave room for them."""
+    options, launch = trainer_defaults() | options, current_launch()
+    require_precision(options.get("precision"))
+    if launch and str(options["devices"]) in ("auto", "-1"):
+        options["devices"] = launch.per_node
+    callbacks, plugins = (_as_list(options.get(name)) for name in ("callbacks", "plugins"))
+    has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+    if options.get("enable_progress_bar") is not False and not has_bar:
+        callbacks.append(RunProgressBar())
+    if options["check_val_every_n_epoch"] is None:
+        if (interval := options.get("val_check_interval")) is None:
+            callbacks.append(StepCadence())
+        elif isinstance(interval, float):
+            # Lightning takes a share of an epoch only along with a count of epochs.
+            options["check_val_every_n_epoch"] = 1
+    if options.get("enable_checkpointing") is not False and not options.get("barebones"):
+        callbacks.append(LatestCheckpoint())
+    if not any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
+        plugins += _as_list(_cluster_environment(launch))
+    options.update(callbacks=callbacks, plugins=plugins)
+    with without_slurm_detection():
+        trainer = pl.Trainer(**options)
+        _require_counts(trainer, launch)
+    is_default = options.get("logger") in (None, True) and isinstance(trainer.logger, CSVLogger)
+    if is_default and trainer.is_global_zero:
+        trainer.logger = MetricsLog.in_new_folder(trainer.default_root_dir)
+    return trainer
+
+
+def _as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
 
 
 class Launch(NamedTuple):
@@ -120,7 +175,7 @@ class _OneTask(LightningEnvironment, _Slurm):
     """Starts its own processes, as outside SLURM, but can still be requeued."""
 
 
-def cluster_environment(launch: Launch | None) -> ClusterEnvironment | None:
+def _cluster_environment(launch: Launch | None) -> ClusterEnvironment | None:
     """For the trainer's plugins. None where Lightning's own choice is right."""
     if launch is not None:
         return _SrunTasks() if launch.launcher == "srun" else None
@@ -141,7 +196,7 @@ def without_slurm_detection() -> Iterator[None]:
         os.environ.update({} if name is None else {"SLURM_JOB_NAME": name})
 
 
-def require_counts(trainer: pl.Trainer, launch: Launch | None) -> None:
+def _require_counts(trainer: pl.Trainer, launch: Launch | None) -> None:
     """Raise unless the trainer expects just the processes that there will be: it would wait for others."""
     devices, nodes = trainer.num_devices, trainer.num_nodes
     if launch is not None:
@@ -177,13 +232,13 @@ class Job(pl.Callback):
     """Marks checkpoints with the SLURM job and the run, so that a requeued job finds its own and no other.
 
     Args:
-        settings: Any text that tells this run from the others of its job.
-        output: The model file, which all ranks must agree on.
+        settings: Any text that tells this run from the others of its job. With none, it is never resumed.
+        output: The model file, if any, which all ranks must agree on.
     """
 
-    def __init__(self, settings: str, output: Path) -> None:
+    def __init__(self, settings: str, output: object) -> None:
         job = os.environ.get("SLURM_JOB_ID")
-        self._mark = job and f"{job} {hashlib.sha256(settings.encode()).hexdigest()}"
+        self._mark = job and settings and f"{job} {hashlib.sha256(settings.encode()).hexdigest()}"
         self._output = str(output)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:

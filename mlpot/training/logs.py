@@ -45,7 +45,7 @@ class MetricsLog(CSVLogger):
 
 
 def begin_logs(trainer: pl.Trainer, folder: Path, config: str, inputs: Sequence[Path]) -> None:
-    """Write the run's whole `config` into its `log_folder`. For the first rank, before `fit`.
+    """Write the run's whole `config`, if any, into its `log_folder`. For the first rank, before `fit`.
 
     With no logger, or with one of a fixed version, the folder is also that of earlier runs.
     """
@@ -56,7 +56,8 @@ def begin_logs(trainer: pl.Trainer, folder: Path, config: str, inputs: Sequence[
     path = folder / "config.yaml"
     if path.resolve() in {source.resolve() for source in inputs}:
         path = path.with_name("config.full.yaml")
-    write_atomically(path, config.encode(), keep_earlier=True)
+    if config:
+        write_atomically(path, config.encode(), keep_earlier=True)
 
 
 def log_folder(trainer: pl.Trainer) -> Path:

@@ -30,6 +30,7 @@ from mlpot.training.checkpoints import (
 from mlpot.training.data import StructureDataModule
 from mlpot.training.loss import Objective, loss_of, targets_of
 from mlpot.training.optimizer import Penalty, RotatedAdam
+from mlpot.training.per_structure import require_potential
 from mlpot.training.presets import recipe_for
 from mlpot.training.ranges import network_share, record_range, warn_of_short_cutoffs
 from mlpot.training.reference_energies import refit_zeros
@@ -107,8 +108,8 @@ class PotentialModule(pl.LightningModule):
         compile: CompileMode = "auto",
     ) -> None:
         super().__init__()
-        if potential is not None and not isinstance(potential, Potential):
-            raise InputError(f"expected a Potential, not a {type(potential).__name__}: use mlpot.wrap first")
+        if potential is not None:
+            require_potential(potential)
         selection = None if region is None and region_tags is None else Selection.of(region, region_tags)
         preset = "fast" if potential is None and preset is None else preset
         self._assembly = Assembly(preset, cutoff, selection, electrostatic_cutoff, freeze)
@@ -180,9 +181,9 @@ class PotentialModule(pl.LightningModule):
             return []
         self._averaging, self._annealing = WeightAveraging(self), EarlyAnnealing()
         self._signals = StopSignals()
-        self._checkpoint, self.model_step = CheckpointFile(), 0
+        self.checkpoint_file, self.model_step = CheckpointFile(), 0
         self.has_started = self._has_finished = self._has_other_data = False
-        return [self._averaging, self._signals, self._annealing, self._checkpoint]
+        return [self._averaging, self._signals, self._annealing]
 
     def configure_optimizers(self) -> RotatedAdam:
         if not any(parameter.requires_grad for parameter in self.parameters()):
@@ -241,9 +242,9 @@ class PotentialModule(pl.LightningModule):
     def _stop(self, cause: int) -> NoReturn:
         """On all ranks at once, before the step has changed anything."""
         safe_step = self._averaging.retreat() if cause == DIVERGED else self.global_step
-        checkpoint = self._checkpoint.write(self.trainer) if self.global_step else None
+        checkpoint = self.checkpoint_file.write(self.trainer) if self.global_step else None
         model_step = min(safe_step, self.finish())
-        raise TrainingStopped(describe_stop(cause, self.global_step), model_step, checkpoint)
+        raise TrainingStopped(describe_stop(cause, self.global_step), model_step, checkpoint, self.potential)
 
     def finish(self) -> int:
         """Give the potential its final weights, if it lacks them. Returns the step that they are from."""

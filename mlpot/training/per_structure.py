@@ -1,9 +1,8 @@
 """The gradient of each structure's own loss, as the rows of one matrix."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
-from typing import TypeAlias
 
 import torch
 from ase import Atoms
@@ -17,9 +16,8 @@ from mlpot.data.labels import labels_of, weights_of
 from mlpot.data.reading import read
 from mlpot.errors import InputError
 from mlpot.func.per_sample import empty_rows, gradient_row
-from mlpot.serving.samples import LazySamples, Sample, Values, predict
+from mlpot.serving.samples import LazySamples, Sample, Source, Values, naming, predict
 
-Source: TypeAlias = Atoms | Iterable[Atoms] | str | os.PathLike[str]
 Quantities = dict[str, Tensor]
 
 
@@ -78,10 +76,8 @@ def frames_of(source: Source) -> Frames:
     for atoms, place in numbered([source] if isinstance(source, Atoms) else source, name):
         if not isinstance(atoms, Atoms):
             raise InputError(f"{place} is a {type(atoms).__name__}: frames must be Atoms, or one file's path")
-        try:
+        with naming([place]):
             frames.append(Frame(Structure.from_atoms(atoms), labels_of(atoms), weights_of(atoms), place))
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from error
     return Frames.held(frames)
 
 

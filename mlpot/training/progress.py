@@ -56,13 +56,3 @@ def _status(trainer: pl.Trainer) -> str:
         else f"loss {metrics.get('train_loss', float('nan')):.4f}"
     )
     return f"epoch {trainer.current_epoch}, {detail}"
-
-
-def progress_callbacks(configured: Any) -> list[pl.Callback]:
-    """This bar, unless the user's callbacks, as parsed from the options, bring their own."""
-    entries = configured if isinstance(configured, list) else [configured]
-    return (
-        []
-        if any("ProgressBar" in getattr(entry, "class_path", "") for entry in entries)
-        else [RunProgressBar()]
-    )

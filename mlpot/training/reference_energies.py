@@ -13,6 +13,7 @@ from mlpot.terms.offsets import Offsets
 from mlpot.terms.subset import innermost
 from mlpot.training.calibration import element_counts, holder_of, last_network, refit_offsets, residuals
 from mlpot.training.data import StructureDataModule
+from mlpot.training.optimizer import is_formula
 
 _logger = logging.getLogger("mlpot.training")
 
@@ -49,18 +50,18 @@ def with_needed_offsets(
 ) -> Potential:
     """With fitted offsets, if it has or needs such a term. `agreed` turns a rank's verdict into that of all.
 
-    Wrapped functions alone get none: their few constants are fitted for what they mean.
+    Wrapped code and formulas alone get none: their few constants are fitted for what they mean.
     """
     network = last_network(potential)
     if offsets_in(potential) is None:
-        learners = [term for term in potential.terms if term not in frozen_terms(potential)]
-        are_wrapped = all(innermost(term).verifier.wraps_code for term in learners)
-        if network in potential.terms or (network is None and are_wrapped):
+        learners = [innermost(term) for term in potential.terms if term not in frozen_terms(potential)]
+        are_formulas = all(term.verifier.wraps_code or is_formula(term) for term in learners)
+        if network in potential.terms or (network is None and are_formulas):
             return potential
         samples = data.representative_samples(potential)
         _, size, scatter = _lacking(potential, samples, Offsets(data.elements()))
         # With few frames, constants would also fit some of what is only yet to be learned.
-        can_learn = network is None and not all(isinstance(innermost(term), Coulomb) for term in learners)
+        can_learn = network is None and not all(isinstance(term, Coulomb) for term in learners)
         if not agreed(size > (_LEARNABLE if can_learn else max(_NEGLIGIBLE, 2 * scatter))):
             return potential
         _logger.warning(

@@ -12,6 +12,7 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
+from mlpot.core.potential import Potential
 from mlpot.errors import MLPotError
 
 # Above every signal's number, so that it wins where ranks have different causes.
@@ -21,16 +22,23 @@ _ECHO_SECONDS = 2.0
 
 
 class TrainingStopped(MLPotError):
-    """Ctrl-C, SIGTERM or a loss that is not finite ended a run. The module holds its best weights.
+    """Ctrl-C, SIGTERM or a loss that is not finite ended a run. Its best weights are kept.
 
     Attributes:
         model_step: The step that those weights are from; 0 if they are untrained.
         checkpoint: The file to resume from, if there is one.
+        potential: The model with those weights.
     """
 
-    def __init__(self, message: str, model_step: int = 0, checkpoint: Path | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        model_step: int = 0,
+        checkpoint: Path | None = None,
+        potential: Potential | None = None,
+    ) -> None:
         super().__init__(message)
-        self.model_step, self.checkpoint = model_step, checkpoint
+        self.model_step, self.checkpoint, self.potential = model_step, checkpoint, potential
 
 
 def describe_stop(cause: int, step: int) -> str:

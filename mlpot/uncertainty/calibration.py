@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Sequence
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import scipy.linalg
@@ -16,7 +16,9 @@ from mlpot.networks.base import Network, featured_term
 from mlpot.networks.last_layer import Calibration
 from mlpot.serving.metrics import Comparison, compare_samples
 from mlpot.serving.samples import Sample, chunks, join_samples, spread
-from mlpot.training.data import StructureDataModule
+
+if TYPE_CHECKING:
+    from mlpot.training.data import StructureDataModule
 
 # Beyond the training data errors grow somewhat faster than the distance. Within a mixed set they grow more
 # slowly, and its validation frames overrule this power once their log distances vary by more than that.
@@ -32,7 +34,7 @@ _VALIDATION_ATOMS, _FEWEST_FRAMES = 10_000, 10
 _SYMMETRIC_ERROR, _SYMMETRIC_SHARE, _OUTLIER = 1e-5, 0.05, 6.0
 
 
-def calibrate(potential: Potential, data: StructureDataModule) -> Potential:
+def calibrate(potential: Potential, data: "StructureDataModule") -> Potential:
     """A copy of `potential` that gives `uncertainties`, through `MLPotCalculator` and once it is saved.
 
     Args:
@@ -42,7 +44,7 @@ def calibrate(potential: Potential, data: StructureDataModule) -> Potential:
     """
     if not isinstance(potential, Potential):
         raise InputError(f"expected a Potential, not a {type(potential).__name__}: use mlpot.load first")
-    if not isinstance(data, StructureDataModule):
+    if not hasattr(data, "representative_samples"):
         raise InputError(f"data must be an mlpot.training.StructureDataModule, not a {type(data).__name__}")
     if (network := featured_term(potential)) is None:
         raise InputError("only a network that sees all atoms has an uncertainty of its own: use a committee")
