@@ -138,7 +138,7 @@ def test_a_users_formula_is_recovered_and_not_compiled(kind, factors, monkeypatc
     monkeypatch.setattr("mlpot.training.runner.CompiledLoss", lambda term: pytest.fail("it was compiled"))
     monkeypatch.setattr("mlpot.training.module.seconds_left", lambda *_: np.inf)
     start = kind(*(factor * value for factor, value in zip(factors, TRUE.values(), strict=True)))
-    fitted = mlpot.fit(yukawa_frames(), terms=start, preset="none", max_steps=500, validation_fraction=0)
+    fitted = mlpot.fit(yukawa_frames(), terms=start, preset="none", max_steps=300, validation_fraction=0)
     assert type(fitted) is kind and values(fitted) == pytest.approx(TRUE, rel=1e-3)
     assert least_squares(start, yukawa_frames()).params == pytest.approx(TRUE, rel=1e-6)
 
