@@ -17,6 +17,7 @@ import mlpot
 from mlpot.core.potential import differentiate
 from mlpot.serving.batching import BatchPredictor, labelled
 from mlpot.terms import Coulomb, Dispersion
+from mlpot.terms.dispersion import _LibraryEnergy
 from mlpot.terms.offsets import Offsets
 from mlpot.training import PotentialModule, StructureDataModule
 from tests import user_terms
@@ -123,7 +124,24 @@ def test_calculator(potential, kind, place):
     assert energy == pytest.approx(alone * {"in_a_model": 0.5, "deep": 0.25}.get(place, 1), rel=1e-12)
 
 
-def test_hessian(potential, kind):
+_D3_RESULTS = {}
+
+
+@pytest.fixture
+def d3_once(monkeypatch):
+    """The cases ask the library again and again for the same few hundred geometries."""
+    calculate = _LibraryEnergy._calculate
+
+    def remembered(self, *geometry):
+        key = id(self._parameters), *(array.tobytes() for array in (self._numbers, *geometry))
+        if key not in _D3_RESULTS:
+            _D3_RESULTS[key] = calculate(self, *geometry)
+        return copy.deepcopy(_D3_RESULTS[key])
+
+    monkeypatch.setattr(_LibraryEnergy, "_calculate", remembered)
+
+
+def test_hessian(potential, kind, d3_once):
     atoms = silicon_carbide()
     direction = np.random.default_rng(0).normal(size=(len(atoms), 3))
     calculator = mlpot.MLPotCalculator(potential, compile=False)

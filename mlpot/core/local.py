@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import combinations_with_replacement
-from typing import NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -41,10 +41,17 @@ class LocalPotential(Potential):
             raise InputError("a pair or site potential needs a cutoff, in Å")
         super().__init__(cutoff, elements)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("element_energies", "reference_energy"):
+            raise InputError(f"{name} is a method that kernels call: give yours in {self.name} another name")
+        super().__setattr__(name, value)
+
     @property
     def is_local(self) -> bool:
         """False once a subclass or a hook changes `forward`, of which a kernel would know nothing."""
-        is_own = getattr(self.forward, "__module__", "").startswith("mlpot.")
+        # A user's own `element_energies` is in the energy already, and a kernel would add it again.
+        methods = self.forward, self.element_energies
+        is_own = all(getattr(method, "__module__", "").startswith("mlpot.") for method in methods)
         return is_own and not self._forward_hooks and not self._forward_pre_hooks
 
     def check_inputs(self, batch: Batch) -> None:

@@ -6,7 +6,7 @@ a term, so that wrapped code and networks are checked alike at any depth.
 
 import time
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
@@ -92,6 +92,8 @@ class Verifier:
 
     def compared(self, agrees: bool) -> bool:
         """Told whether a kernel gave the code's own energy. False if no rebuilt kernel would, either."""
+        for part in potentials_in(self._potential):
+            part.verifier.remember()
         return agrees
 
     def graph_key(self, batch: Batch) -> Hashable | None:
@@ -181,8 +183,10 @@ class Verifiers:
         return (len(batch.numbers), *keys) if keys else None
 
 
-def refresher(terms: Iterable["Potential"]) -> Callable[[], bool]:
+def refresher(terms: Sequence["Potential"]) -> Callable[[], bool]:
     """`refresh` of all within `terms`, in as few calls as can be, since an MD step asks three times."""
+    for term in terms:
+        _warn_of_hidden_potentials(term)
     verifiers = [part.verifier for term in terms for part in potentials_in(term)]
     return verifiers[0].refresh if len(verifiers) == 1 else partial(_refresh_all, verifiers)
 
@@ -207,8 +211,20 @@ def inner_potentials(module: nn.Module) -> Iterator["Potential"]:
         yield from [child] if _is_potential(child) else inner_potentials(child)
 
 
-def _is_potential(module: nn.Module) -> TypeGuard["Potential"]:
-    return isinstance(vars(module).get("verifier"), Verifier)
+def _warn_of_hidden_potentials(term: "Potential") -> None:
+    """A plain list hides them from torch, and so from every check but that of an eager call."""
+    known = potentials_in(term)
+    for name, value in (entry for module in term.modules() for entry in vars(module).items()):
+        items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
+        if any(_is_potential(item) and item not in known for item in items):
+            term.verifier.warn(
+                f"keeps potentials in the plain {type(value).__name__} `{name}`, where they are neither "
+                "checked nor watched for changes, so results may be stale: use nn.ModuleList or nn.ModuleDict"
+            )
+
+
+def _is_potential(value: Any) -> TypeGuard["Potential"]:
+    return isinstance(value, nn.Module) and isinstance(vars(value).get("verifier"), Verifier)
 
 
 def _within(potential: "Potential", batch: Batch) -> Iterator[tuple["Potential", Batch]]:

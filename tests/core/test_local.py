@@ -146,3 +146,33 @@ def test_weights_that_came_to_tell_the_two_atoms_apart_are_refused():
     potential.table.data[6, 14] = 3
     with pytest.raises(mlpot.MLPotError, match="swap places"):
         evaluate(potential, silicon_carbide())
+
+
+def test_counting_its_calls_does_not_rebuild_the_kernel_at_every_step():
+    class Counting(Yukawa):
+        calls = 0
+
+        def pair_energy(self, r, numbers_i, numbers_j):
+            self.calls += 1
+            return super().pair_energy(r, numbers_i, numbers_j)
+
+    calculator, atoms = mlpot.MLPotCalculator(Counting().double(), compile=True), silicon_carbide()
+    for _ in range(5):
+        atoms.positions += 0.01
+        assert calculator.get_potential_energies(atoms) == pytest.approx(pair_energies(atoms))
+    assert used_kernels(calculator) and calculator.evaluator.members[0].verifier.version == 0
+
+
+def test_names_that_kernels_use_are_refused_or_kept_from_them():
+    class Shifted(Embedded):
+        def element_energies(self, numbers):
+            return 0.5 * numbers
+
+        def site_energy(self, vectors, number, neighbor_numbers):
+            return super().site_energy(vectors, number, neighbor_numbers) + self.element_energies(number)
+
+    atoms = silicon_carbide()
+    found = mlpot.MLPotCalculator(Shifted().double(), compile=True).get_potential_energies(atoms)
+    assert found == pytest.approx(site_energies(atoms) + 0.5 * atoms.numbers)
+    with pytest.raises(mlpot.MLPotError, match="another name"):
+        Embedded().element_energies = torch.nn.Embedding(20, 1)

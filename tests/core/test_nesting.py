@@ -188,3 +188,11 @@ def test_a_model_that_the_last_release_pickled_runs_and_is_saved(tmp_path):
 def test_a_users_model_is_one_graph_to_dynamo():
     model, batch = Gaussians(3.5), mlpot.Batch.from_atoms(silicon_carbide(), 3.5)
     assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(batch), model(batch))
+
+
+def test_potentials_in_a_plain_container_are_warned_of():
+    model = Halved(Yukawa())
+    del model.held
+    model.held = {"inner": Yukawa()}
+    with pytest.warns(UserWarning, match="plain dict `held`"):
+        evaluate(model, silicon_carbide())
