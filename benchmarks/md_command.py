@@ -12,13 +12,17 @@ import warnings
 
 import numpy as np
 import torch
+from ase import units
 from ase.build import bulk
+from ase.md.nose_hoover_chain import IsotropicMTKNPT
 
 import mlpot
 from mlpot.calculators.lennard_jones import pair_energy
+from mlpot.signals import StopRequest
+from mlpot.simulation.inputs import Inputs
 from mlpot.simulation.md.records import RunFiles
-from mlpot.simulation.md.run import Run, Source
-from mlpot.simulation.md.signals import StopRequest
+from mlpot.simulation.md.report import Progress
+from mlpot.simulation.md.run import Run
 
 ROUNDS = 5
 # Cubic cells along each side, and steps in one round.
@@ -31,19 +35,24 @@ CASES = {
 }
 
 
-def seconds(calculator: mlpot.MLPotCalculator, repeat: int, name: str, bare: bool) -> float:
+def seconds(potential: mlpot.Potential, repeat: int, name: str, bare: bool) -> float:
     """For one step, without the start and the plot."""
     options, output = CASES[name]
     steps = SIZES[repeat] // (2 if name == "npt" else 1)
     given = options | {"steps": steps, "temperature": 80.0, "timestep": 5.0}
     crystal = bulk("Ar", a=5.3, cubic=True).repeat(repeat)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
-        run = Run(Source(calculator, "", ["float64"]), crystal, given, RunFiles(f"{folder}/{output}"), None)
+        files = RunFiles(f"{folder}/{output}")
+        run = Run(Inputs(potential, crystal, compile=True), given, files)
         start = time.process_time()
-        if bare:
+        if bare and name == "npt":
+            settings = 5 * units.fs, 80.0, units.bar, 100 * units.fs, 1000 * units.fs
+            IsotropicMTKNPT(run.atoms, *settings).run(steps)
+        elif bare:
             run._integrator.run(steps)
         else:
-            assert run._record(StopRequest()) is None
+            with contextlib.closing(run._opened(files)) as records:
+                assert run._advance(records, Progress(0, run.settings, True), StopRequest(), ()) is None
         return (time.process_time() - start) / steps
 
 
@@ -51,11 +60,10 @@ def main() -> None:
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", ".*does not vanish")
     potential = mlpot.wrap_pair(pair_energy, 8.5, params={"epsilon": 0.0104, "sigma": 3.4}, shift=True)
-    calculator = mlpot.MLPotCalculator(potential, compile=True)
     for repeat in SIZES:
         for name in CASES:
             times = np.array(
-                [[seconds(calculator, repeat, name, bare) for bare in (False, True)] for _ in range(ROUNDS)]
+                [[seconds(potential, repeat, name, bare) for bare in (False, True)] for _ in range(ROUNDS)]
             )
             ratios = times[:, 0] / times[:, 1]
             print(

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from mlpot.hessians.hessians import estimate_laplacian, hessian, hessian_vector_product, laplacian
     from mlpot.serving.calculator import MLPotCalculator
     from mlpot.serving.checking import check
+    from mlpot.simulation.workflows import md, predict, relax, select
     from mlpot.terms.subset import Subset
     from mlpot.training.workflow import fit
     from mlpot.uncertainty.evaluation import evaluate
@@ -43,8 +44,12 @@ __all__ = [
     "hessian_vector_product",
     "laplacian",
     "load",
+    "md",
+    "predict",
     "read",
+    "relax",
     "save",
+    "select",
     "wrap",
     "wrap_pair",
     "wrap_site",
@@ -68,8 +73,12 @@ _HOMES = {
     "hessian_vector_product": "hessians.hessians",
     "laplacian": "hessians.hessians",
     "load": "core.store",
+    "md": "simulation.workflows",
+    "predict": "simulation.workflows",
     "read": "data.reading",
+    "relax": "simulation.workflows",
     "save": "core.store",
+    "select": "simulation.workflows",
     "wrap": "wrapping.wrap",
     "wrap_site": "wrapping.site",
     "wrap_pair": "wrapping.pair",

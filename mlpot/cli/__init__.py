@@ -1,6 +1,7 @@
 """The `mlpot` command. Each subcommand is imported only when it is run, so that `--help` is instant."""
 
 import argparse
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ from mlpot import __version__
 from mlpot.errors import MLPotError
 from mlpot.simulation.outputs import LeftToAnotherTask
 
+# A shell reports a process that a signal has ended as this plus the signal's number.
+SIGNALLED = 128
 _COMMANDS = {
     "check": "say how a NumPy function or a model runs, and whether its forces are right",
     "fit": "train a potential on labelled structures",
@@ -38,6 +41,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except LeftToAnotherTask as reason:
         print(f"mlpot {command}: this task has nothing to do: {reason}", file=sys.stderr)
         return 0
+    except KeyboardInterrupt:
+        print(f"mlpot {command}: interrupted", file=sys.stderr)
+        return SIGNALLED + signal.SIGINT
     except (MLPotError, OSError) as error:
         print(f"mlpot {command}: error: {error}", file=sys.stderr)
         return 1

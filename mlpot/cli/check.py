@@ -2,7 +2,7 @@
 
 import argparse
 
-from mlpot.cli.potentials import add_source_arguments, potential_from
+from mlpot.cli.options import add_source_arguments, inputs_of
 
 
 def run(arguments: list[str]) -> int:
@@ -19,6 +19,6 @@ def run(arguments: list[str]) -> int:
     from mlpot.serving.checking import check
 
     atoms = read_structure(options.structure)
-    report = check(potential_from(options), atoms, compile=not options.no_compile)
+    report = check(inputs_of(options).only_potential(), atoms, compile=not options.no_compile)
     print(report)
     return 0 if report.ok else 1

@@ -3,8 +3,9 @@
 import argparse
 from pathlib import Path
 
-from mlpot.cli.potentials import add_source_arguments, is_model, potential_files, potential_from
+from mlpot.cli.options import add_source_arguments, inputs_of
 from mlpot.files import require_output
+from mlpot.simulation.inputs import is_model
 from mlpot.simulation.outputs import claimed, require_no_code
 
 
@@ -31,17 +32,17 @@ def run(arguments: list[str]) -> None:
     )
     options = parser.parse_args(arguments)
 
-    (name,), inputs = options.potential, [*potential_files(options), *filter(None, [options.data])]
+    (name,), inputs = options.potential, inputs_of(options)
     is_function = not is_model(name)
     stem = _function_stem(name) if is_function else Path(name).stem
     output = options.output or Path(f"{stem}.lammps.pkl")
     model = output.with_name(f"{output.name}.mlpot") if is_function else Path(name)
     for path in (output, model) if is_function else (output,):
-        require_output(path, inputs)
+        require_output(path, [*inputs.files(), *filter(None, [options.data])])
     with claimed(output, options):
         from mlpot.adapters.lammps.export import export
 
-        potential = potential_from(options)
+        potential = inputs.only_potential()
         require_no_code(output)
         lines = export(
             potential,

@@ -4,113 +4,74 @@ import argparse
 import signal
 import sys
 import time
-from collections import deque
-from dataclasses import fields
+from functools import partial
 
-from mlpot.cli.frames import frames_from
-from mlpot.cli.potentials import (
-    add_potential_arguments,
-    calculator_from,
-    potential_files,
-    potential_identity,
-    potentials_from,
-)
-from mlpot.simulation.md.settings import BAROSTATS, DEFAULT_MAX_UNCERTAINTY, ENSEMBLES, THERMOSTATS, Settings
+from mlpot.cli import SIGNALLED
+from mlpot.cli.options import add_input_arguments, add_option, inputs_of
+from mlpot.simulation.md.settings import Settings
+from mlpot.simulation.options import given_to
+from mlpot.simulation.workflows import md
 
-# A shell reports a process that a signal has ended as this plus the signal's number.
-_SIGNALLED = 128
+# Each setting with the word that stands for its value.
+_GROUPS: dict[str, dict[str, str | None]] = {
+    "the run": {"ensemble": None, "steps": "N", "timestep": "fs", "new_velocities": None, "seed": "N"},
+    "temperature": {"temperature": "K", "thermostat": None, "thermostat_time": "fs"},
+    "pressure": {"pressure": "GPa", "barostat": "WHAT", "barostat_time": "fs"},
+    "when to give up; inf for never": {"max_temperature": "K", "max_uncertainty": "eV/Å"},
+    "output": {"trajectory_every": "STEPS", "log_every": "STEPS", "checkpoint_seconds": "s"},
+}
 
 
 def run(arguments: list[str]) -> int:
-    options = _parser().parse_args(arguments)
+    parser = argparse.ArgumentParser(
+        prog="mlpot md",
+        usage="%(prog)s [options] potential [potential ...] structure",
+        description="Molecular dynamics. Exits with 1 if the run goes wrong, and with 130 or 143 if Ctrl-C "
+        "or SIGTERM stops it.",
+    )
+    start = "its last frame, with velocities and constraints"
+    add_input_arguments(parser, committee=True, nargs=1, metavar="structure", help=start)
+    for title, metavars in _GROUPS.items():
+        group = parser.add_argument_group(title)
+        for name, metavar in metavars.items():
+            # With no default, since a restart must tell what has been typed.
+            add_option(group, md, Settings, name, metavar, default=None)
+    files = "the trajectory, .traj or .xyz; the other files take its name. md.traj by default"
+    group.add_argument("--output", default="md.traj", metavar="FILE", help=files)
+    add = partial(add_option, group.add_mutually_exclusive_group(), md, md)
+    add("restart")
+    add("overwrite")
     try:
-        stopped_by = _simulate(options)
+        stopped_by = _simulate(parser.parse_args(arguments))
     except KeyboardInterrupt:
         print("mlpot md: interrupted; --restart goes on from the last checkpoint", file=sys.stderr)
         stopped_by = signal.SIGINT
-    return _SIGNALLED + stopped_by if stopped_by else 0
+    return SIGNALLED + stopped_by if stopped_by else 0
 
 
 def _simulate(options: argparse.Namespace) -> signal.Signals | None:
     began = time.monotonic()
-    from mlpot.data.sources import source_files
-    from mlpot.simulation.md.checkpoint import stored_run
-    from mlpot.simulation.md.records import RunFiles
+    from mlpot.simulation.md import report
+    from mlpot.simulation.md.run import prepared_run
 
-    typed = {field.name: getattr(options, field.name) for field in fields(Settings)}
-    files = RunFiles(options.output)
-    with files.claimed([*potential_files(options), *source_files(options.structures)], options):
-        checkpoint = stored_run(files, restart=options.restart, overwrite=options.overwrite)
-        from mlpot.simulation.md.run import Run, Source
-
-        structure = deque(frames_from(options), maxlen=1)[0].atoms
-        potentials = potentials_from(options)
-        source = Source.of(potentials, calculator_from(options, potentials), potential_identity(options))
-        given = {name: value for name, value in typed.items() if value is not None}
-        return Run(source, structure, given, files, checkpoint, began).finish()
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="mlpot md",
-        usage="%(prog)s [options] potential [potential ...] structure",
-        description="Molecular dynamics on ASE's integrators. Exits with 1 if the run goes wrong, and with "
-        "130 or 143 if Ctrl-C or SIGTERM stops it.",
-    )
-    add_potential_arguments(parser, committee=True)
-    parser.add_argument(
-        "structures", nargs=1, metavar="structure", help="its last frame, with velocities and constraints"
-    )
-
-    add = parser.add_argument_group("the run").add_argument
-    add("--ensemble", choices=ENSEMBLES, type=str.lower, help="nvt by default, or npt if --pressure is given")
-    add("--steps", type=int, metavar="N", help=f"in all, from the start; {Settings.steps} by default")
-    add("--timestep", type=float, metavar="fs", help="1 by default, or 0.5 where there is hydrogen")
-    add(
-        "--temperature",
-        type=float,
-        metavar="K",
-        help=f"of the thermostat and of new velocities; {Settings.temperature:g} by default",
-    )
-    add("--new-velocities", action="store_true", default=None, help="draw them even if the file has some")
-    add("--seed", type=int, metavar="N", help=f"for velocities and noise; {Settings.seed} by default")
-    add("--thermostat", choices=THERMOSTATS, help="for nvt; langevin by default. npt has Nosé-Hoover chains")
-    add("--thermostat-time", type=float, metavar="fs", help=f"{Settings.thermostat_time:g} by default")
-    add("--pressure", type=float, metavar="GPa", help="one atmosphere by default; 1 bar is 0.0001 GPa")
-    add(
-        "--barostat",
-        choices=BAROSTATS,
-        metavar="WHAT",
-        help="isotropic, the default, keeps the cell's shape; full frees it; or the axes to move, such as ab",
-    )
-    add("--barostat-time", type=float, metavar="fs", help=f"{Settings.barostat_time:g} by default")
-
-    add = parser.add_argument_group("when to give up; inf for never").add_argument
-    add("--max-temperature", type=float, metavar="K", help="by default ten times the start's, 5000 at least")
-    add(
-        "--max-uncertainty",
-        type=float,
-        metavar="eV/Å",
-        help=f"of any one force, where the potential has one; {DEFAULT_MAX_UNCERTAINTY:g} by default",
-    )
-
-    group = parser.add_argument_group("output")
-    add = group.add_argument
-    add(
-        "--output",
-        default="md.traj",
-        metavar="FILE",
-        help="the trajectory, .traj or .xyz; the other files take its name. md.traj by default",
-    )
-    add("--trajectory-every", type=int, metavar="STEPS", help=f"{Settings.trajectory_every} by default")
-    add("--log-every", type=int, metavar="STEPS", help=f"{Settings.log_every} by default")
-    add("--checkpoint-seconds", type=float, metavar="s", help=f"{Settings.checkpoint_seconds:g} by default")
-    add = group.add_mutually_exclusive_group().add_argument
-    add("--restart", action="store_true", help="continue the run at --output, or begin it if there is none")
-    add("--overwrite", action="store_true", help="replace the run at --output")
-
-    add = parser.add_argument_group("reading the structure").add_argument
-    add("--data-units", metavar="UNITS", help="where a file needs them, as in Hartree,Bohr")
-    add("--elements", help="for a file with type numbers, in their order, such as O,H")
-    add("--format", help="where it is not recognized")
-    return parser
+    given, mode = given_to(Settings, vars(options)), (options.restart, options.overwrite)
+    with prepared_run(inputs_of(options), given, options.output, *mode, began) as run:
+        first, files, lines = run.step, run.files, []
+        assert files is not None
+        print(report.heading(run.atoms, run.settings, first), flush=True)
+        try:
+            run.finish(logs_progress=True)
+            if not run.signal:
+                lines = [f"Made {run.step - first:,} steps" if run.step > first else "No steps were left"]
+                lines += report.summary(run.log, run.settings, len(run.atoms))
+        finally:
+            for line in (*lines, *(f"Warning: {doubt}" for doubt in run.doubts())):
+                print(line, flush=True)
+    if run.signal:
+        cause = "Ctrl-C" if run.signal == signal.SIGINT else run.signal.name
+        print(f"Stopped by {cause} at step {run.step}. Add --restart to continue.", file=sys.stderr)
+        return run.signal
+    print(f"Wrote {files.trajectory}, {files.last}, {files.log}, {files.plot} and {files.restart}")
+    if run.step > first:
+        print(run.stopwatch.line(run.settings.timestep))
+    return None

@@ -1,42 +1,29 @@
 """`mlpot predict`"""
 
 import argparse
-import signal
-import sys
 
-from mlpot.cli.frames import add_frame_arguments, frames_from, print_label_store, require_frame_output
-from mlpot.cli.potentials import add_potential_arguments, potential_from
+from mlpot.cli.options import add_input_arguments, inputs_of, print_outcome
 from mlpot.errors import InputError
-from mlpot.simulation.outputs import claimed_by_first_rank
 
 
-def run(arguments: list[str]) -> int:
+def run(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="mlpot predict",
         description="Label every frame with a potential's energy, forces and stress, in place of old labels. "
         "Exits with 1 if a frame fails.",
     )
-    add_potential_arguments(parser)
-    add_frame_arguments(parser)
+    add_input_arguments(parser)
     parser.add_argument(
         "--output", default="predicted.xyz", metavar="FILE", help=".xyz or .traj; predicted.xyz by default"
     )
     options = parser.parse_args(arguments)
 
-    require_frame_output(options)
-    try:
-        from mlpot.simulation.labelling import label_to_file
+    from mlpot.simulation.frame_jobs import Labelling
 
-        potential = potential_from(options)
-        with claimed_by_first_rank(options.output, options) as path:
-            done = label_to_file(frames_from(options), potential, path, options.compile)
-            print_label_store(done.store)
-            print(f"Labelled {done.labelled:,} frame{'s' * (done.labelled > 1)}: wrote {options.output}")
-    except KeyboardInterrupt:
-        print("mlpot predict: interrupted", file=sys.stderr)
-        # A shell reports a process that a signal has ended as 128 plus its number.
-        return 128 + signal.SIGINT
-    if done.failed:
-        again = ". The same command tries those alone again" * done.store.path.exists()
-        raise InputError(f"{done.problem().rstrip('.')}. The output has each cause as predict_error{again}")
-    return 0
+    job = Labelling(inputs_of(options), options.output)
+    job.run()
+    count = job.counts["labelled"]
+    print_outcome(job, f"Labelled {count:,} frame{'s' * (count > 1)}", options.output)
+    if job.problem():
+        again = ". The same command tries those alone again" * bool(job.store and job.store.path.exists())
+        raise InputError(f"{job.problem().rstrip('.')}. The output has each cause as predict_error{again}")

@@ -45,6 +45,13 @@ def labelled(atoms: Atoms, results: Results[np.ndarray]) -> Atoms:
     atoms.calc = SinglePointCalculator(
         atoms, energy=energy, free_energy=energy, forces=results.forces, stress=stress
     )
+    return with_uncertainties(atoms, results.uncertainties)
+
+
+def with_uncertainties(atoms: Atoms, uncertainties: np.ndarray | None) -> Atoms:
+    """The same `atoms`, now with each atom's and the largest, if there are any."""
+    if uncertainties is not None:
+        atoms.arrays["uncertainties"], atoms.info["uncertainty"] = uncertainties, float(uncertainties.max())
     return atoms
 
 

@@ -75,6 +75,10 @@ class Evaluator:
         """Of each term, in the calls so far."""
         return [runner.route() for runner in self.runners]
 
+    def builds(self) -> list[tuple[Any, ...]]:
+        """For each term, a value that changes whenever something is built for it, and is empty until then."""
+        return [runner.builds() for runner in self.runners]
+
     def __call__(self, atoms: Atoms, wants_stress: bool, state: State | None = None) -> Results[np.ndarray]:
         """`state` is that of `atoms`, if the caller has it."""
         self.refresh()

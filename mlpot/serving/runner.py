@@ -67,6 +67,10 @@ class TermRunner:
         """How many distinct graphs or kernels it has used."""
         return self._graph_count + (len(self.local.codes) if self.local else 0)
 
+    def builds(self) -> tuple[object, ...]:
+        kernels = self.local.force_loop.kernels.values() if self.local else ()
+        return (self.compilations, *kernels) if self.compilations else ()
+
     def route(self) -> Route:
         """That of the calls so far."""
         if (route := self._verifiers.opaque_route()) is not None:

@@ -1,1 +1,1 @@
-"""What the simulation commands do, on ASE's integrators and optimizers."""
+"""Molecular dynamics, relaxation, labelling and selection. `workflows.py` has the public functions."""

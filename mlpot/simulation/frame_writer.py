@@ -21,7 +21,7 @@ from ase.stress import voigt_6_to_full_3x3_stress
 
 from mlpot.data.formats.common import plain_name
 from mlpot.errors import InputError
-from mlpot.files import naming_errors, publish
+from mlpot.files import StrPath, naming_errors, publish
 
 _IN_TRAJ = {"numbers", "positions", "masses", "tags", "momenta", "initial_magmoms", "initial_charges"}
 _LAYOUT = ("lattice", "properties", "pbc")
@@ -30,7 +30,7 @@ _COLUMN_TYPES = {"f": "R", "i": "I", "u": "I", "b": "L"}
 Write = Callable[[Atoms], None]
 
 
-def holds_labels(path: str) -> bool:
+def holds_labels(path: StrPath) -> bool:
     """Whether `path` names one of the two formats that keep many frames, their info and every digit."""
     return _is_xyz(Path(path)) or Path(path).suffix.lower() == ".traj"
 
@@ -51,7 +51,7 @@ def require_format_for(path: str, atoms: Atoms) -> None:
             raise InputError(f"cannot write {path} ({type(error).__name__}: {error}): try .xyz") from error
 
 
-def _ase_format(path: str) -> str:
+def _ase_format(path: StrPath) -> str:
     # Absolute, because ASE takes a name that begins with "postgres" for a server's address.
     name = filetype(str(Path(path).absolute()), read=False)
     if name not in ioformats or not ioformats[name].can_write or name == "bundletrajectory":
@@ -67,11 +67,14 @@ def _write_with_ase(path: Path, atoms: Atoms, kind: str) -> None:
 
 
 @contextmanager
-def writing_frames(path: str) -> Iterator[Write]:
+def writing_frames(path: StrPath | None) -> Iterator[Write]:
     """Formats other than those of `holds_labels` take one frame. An earlier file is kept as a backup.
 
     An exception leaves `path` as it was. Labelled frames then stay in a partial file, which a warning names.
     """
+    if path is None:
+        yield lambda atoms: None
+        return
     # Visible, and of the same format, since it is what remains after a kill.
     partial = Path(path).resolve().with_name(f"partial-{uuid.uuid4().hex[:8]}-{Path(path).name}")
     count = labelled = 0
@@ -99,7 +102,7 @@ def writing_frames(path: str) -> Iterator[Write]:
     _remove_beginnings(path)
 
 
-def _opened(partial: Path, path: str) -> tuple[Write, Callable[[], None]]:
+def _opened(partial: Path, path: StrPath) -> tuple[Write, Callable[[], None]]:
     """How to add a frame, and how to close the file."""
     if _is_xyz(partial) and plain_name(partial) == partial:
         plain = partial.open("xb", buffering=0)
@@ -124,7 +127,7 @@ def _append_whole(stream: io.FileIO, content: bytes) -> None:
         raise
 
 
-def _remove_beginnings(path: str) -> None:
+def _remove_beginnings(path: StrPath) -> None:
     """The partial files of earlier runs, if the finished one holds all that is in them."""
     target = Path(path).resolve()
     for partial in target.parent.glob(f"partial-{'[0-9a-f]' * 8}-{glob.escape(Path(path).name)}"):
@@ -135,17 +138,9 @@ def _remove_beginnings(path: str) -> None:
                 partial.unlink()
 
 
-def with_uncertainties(atoms: Atoms, uncertainties: np.ndarray | None, path: str) -> Atoms:
-    """The same `atoms`, now with as much of them as the format of `path` holds."""
-    if uncertainties is not None:
-        atoms.info["uncertainty"] = uncertainties.max()
-        if _is_xyz(Path(path)):
-            atoms.arrays["uncertainties"] = uncertainties
-    return atoms
-
-
 def _noting_lost_arrays(atoms: Atoms) -> Atoms:
-    for name in atoms.arrays.keys() - _IN_TRAJ:
+    # The largest uncertainty is in the info.
+    for name in atoms.arrays.keys() - _IN_TRAJ - {"uncertainties"}:
         warnings.warn(f"a .traj file has no place for each atom's {name}; an .xyz file has", stacklevel=1)
     return atoms
 

@@ -15,7 +15,8 @@ import numpy as np
 
 from mlpot.core.geometry import Structure
 from mlpot.files import files_named_in, naming_errors
-from mlpot.simulation.outputs import loaded_files, mpi_world
+from mlpot.launchers import mpi_rank
+from mlpot.simulation.outputs import loaded_files
 from mlpot.tracer.context import CALCULATORS_FOLDER
 from mlpot.wrapping.own_results import Calculate
 from mlpot.wrapping.results import Outcome
@@ -55,7 +56,7 @@ class LabelStore:
         for name in (*named, *self._user_modules()):
             self._digest(name)
         # Only the first rank has the file, and a call that it alone skipped would leave the others waiting.
-        if mpi_world() is None:
+        if mpi_rank() is None:
             self._read_index()
 
         def kept(structure: Structure, with_stress: bool) -> Outcome:

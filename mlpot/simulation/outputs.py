@@ -3,26 +3,27 @@
 import hashlib
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from mlpot.errors import MLPotError
 from mlpot.files import StrPath, locked, naming_errors, require_output
-
-# Of torchrun, srun and the two kinds of mpirun: what gives a task's number, and how many there are.
-_LAUNCHERS = {
-    "RANK": "WORLD_SIZE",
-    "SLURM_PROCID": "SLURM_NTASKS",
-    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
-    "PMI_RANK": "PMI_SIZE",
-}
-_LAUNCH_NAMES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "TORCHELASTIC_RUN_ID")
+from mlpot.launchers import launch_and_task, mpi_rank
 
 
-class LeftToAnotherTask(Exception):
-    """No failure, since a launcher ends all its tasks when one fails."""
+class IncompleteError(MLPotError):
+    """A workflow failed part of the way. `frames` has the `Atoms` that it had by then."""
+
+    def __init__(self, message: str, frames: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.frames = list(frames)
+
+
+class LeftToAnotherTask(MLPotError):
+    """No failure of a command, since a launcher ends all its tasks when one fails."""
 
 
 def loaded_files() -> list[str]:
@@ -32,9 +33,9 @@ def loaded_files() -> list[str]:
     return [file for file in files if isinstance(file, str)]
 
 
-def require_no_code(path: StrPath) -> None:
+def require_no_code(path: StrPath | None) -> None:
     """Raise if `path` is a Python file that a potential has loaded, by its name or through an import."""
-    if Path(path).resolve().suffix == ".py":
+    if path and Path(path).resolve().suffix == ".py":
         require_output(path, loaded_files())
 
 
@@ -56,22 +57,14 @@ def claimed(path: StrPath, command: object = None, lock_name: str | None = None)
         yield
 
 
-def mpi_world() -> Any:
-    """The ranks that a loaded calculator runs on together, as GPAW's does. None if there is only one."""
-    for module, name in (("mpi4py.MPI", "COMM_WORLD"), ("gpaw.mpi", "world")):
-        if (world := getattr(sys.modules.get(module), name, None)) is not None and world.size > 1:
-            return world
-    return None
-
-
 @contextmanager
 def claimed_by_first_rank(path: str, command: object) -> Iterator[str]:
     """`claimed`, once a potential is loaded. Gives the path to write to.
 
     A calculator that runs on several ranks needs the same calls on each, so the others write to scratch.
     """
-    if (world := mpi_world()) is not None and world.rank > 0:
-        with TemporaryDirectory() as folder, redirect_stdout(None):
+    if mpi_rank():
+        with TemporaryDirectory() as folder:
             yield os.path.join(folder, Path(path).name)
     else:
         with claimed(path, command):
@@ -81,13 +74,11 @@ def claimed_by_first_rank(path: str, command: object) -> Iterator[str]:
 @contextmanager
 def _first_task(target: Path, stem: str, command: object) -> Iterator[None]:
     """By making a file, which only one can do even where locks are missing, or hold on one node only."""
-    sizes = [os.environ.get(size, "1") if rank in os.environ else "1" for rank, size in _LAUNCHERS.items()]
-    if set(sizes) == {"1"}:
+    if (names := launch_and_task()) is None:
         yield
         return
-    launch = repr([command, sizes, *map(os.environ.get, _LAUNCH_NAMES)])
-    claim = target.with_name(f"{stem}.task-{hashlib.sha256(launch.encode()).hexdigest()[:16]}")
-    task = repr(list(map(os.environ.get, _LAUNCHERS))).encode()
+    launch, task = repr([command, names[0]]).encode(), names[1].encode()
+    claim = target.with_name(f"{stem}.task-{hashlib.sha256(launch).hexdigest()[:16]}")
     try:
         with naming_errors(target):
             claim.touch(exist_ok=False)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from ase import Atoms
+from ase import Atoms, units
 from ase.filters import Filter, FrechetCellFilter
 from ase.optimize import LBFGS
 from ase.stress import full_3x3_to_voigt_6_stress, voigt_6_to_full_3x3_stress
@@ -17,8 +17,6 @@ from mlpot.serving.batching import BatchPredictor, Found, as_error, labelled
 from mlpot.simulation.bfgs import InverseBFGS, longest_row
 from mlpot.simulation.model_hessian import model_hessian
 
-# How many atoms are relaxed together. Their optimizers then take 200 MB at most.
-ATOMS_IN_LOCKSTEP = 4000
 # BFGS keeps a matrix of (3 atoms)², so larger structures get ASE's limited-memory form.
 _LARGEST_FOR_BFGS = 300
 _MARKS = ("relax_status", "relax_error", "relax_steps", "relax_max_force")
@@ -26,10 +24,21 @@ _MARKS = ("relax_status", "relax_error", "relax_steps", "relax_max_force")
 
 @dataclass(frozen=True)
 class Goal:
-    fmax: float = 0.01  # eV/Å
-    steps: int = 1000
-    pressure: float | None = None  # eV/Å³; None keeps the cell fixed
-    guesses_hessian: bool = True  # for free molecules, in place of ASE's uniform one
+    """`mlpot.relax` describes each."""
+
+    fmax: float
+    steps: int
+    cell: bool
+    plain_bfgs: bool
+    pressure: float | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 < self.fmax < math.inf or self.steps < 0 or not math.isfinite(self.pressure or 0):
+            raise InputError("--fmax must be positive, --steps zero or more, and --pressure a finite number")
+
+    @property
+    def moves_cell(self) -> bool:
+        return self.cell or self.pressure is not None
 
 
 class _Found:
@@ -52,7 +61,7 @@ class Relaxation:
         self._start, self._goal = start, goal
         self.atoms = start.copy()
         self.atoms.calc = self._found = _Found()
-        self._moves_cell = goal.pressure is not None and bool(start.pbc.any())
+        self._moves_cell = goal.moves_cell and bool(start.pbc.any())
         self._target: Atoms | Filter = self.atoms
         self._optimizer: Any = None
         self.status, self.error = "interrupted", ""
@@ -101,7 +110,7 @@ class Relaxation:
             self._target = FrechetCellFilter(self.atoms)
         if len(self.atoms) > _LARGEST_FOR_BFGS:
             self._optimizer = LBFGS(self._target, logfile=None)
-        elif self._goal.guesses_hessian and not (self.atoms.pbc.any() or self.atoms.constraints):
+        elif not (self._goal.plain_bfgs or self.atoms.pbc.any() or self.atoms.constraints):
             self._optimizer = InverseBFGS(self._target, model_hessian(self.atoms))
         else:
             self._optimizer = InverseBFGS(self._target)
@@ -113,7 +122,7 @@ class Relaxation:
             cause = "a cell of three vectors" if flat else "a potential that has stress"
             raise InputError(f"relaxing the cell needs {cause}")
         if self.atoms.pbc.all():
-            return stress + np.repeat([self._goal.pressure, 0], 3)
+            return stress + np.repeat([(self._goal.pressure or 0) * units.GPa, 0], 3)
         periodic = self.atoms.cell.array[self.atoms.pbc]
         projection = np.linalg.pinv(periodic) @ periodic
         return full_3x3_to_voigt_6_stress(projection @ voigt_6_to_full_3x3_stress(stress) @ projection)
@@ -134,12 +143,11 @@ class Relaxation:
 
 
 def relax_together(
-    relaxations: Sequence[Relaxation],
+    moving: Sequence[Relaxation],
     predictor: BatchPredictor,
-    after_step: Callable[[Sequence[Relaxation]], None] = lambda moving: None,
+    after_step: Callable[[Sequence[Relaxation]], None],
 ) -> None:
     """Until none is left moving. `after_step` is given those that still are."""
-    moving = relaxations
     while moving:
         found = predictor([each.atoms for each in moving])
         moving = [each for each, prediction in zip(moving, found, strict=True) if each.advance(prediction)]

@@ -7,10 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms
+from ase.calculators.calculator import PropertyNotImplementedError
 
 from mlpot.core.batch import Batch
+from mlpot.data.structures import Frame
 from mlpot.errors import InputError
 from mlpot.networks.basis import envelope, radial_basis
+from mlpot.serving.batching import with_uncertainties
 from mlpot.serving.calculator import MLPotCalculator
 
 # An atom counts in its frame's summary with this power of its uncertainty, so that one odd site in a large
@@ -30,25 +33,14 @@ class Scores(NamedTuple):
     failures: list[str]  # of the others: the place and the cause
 
 
-class Pick(NamedTuple):
-    atoms: Atoms  # with `source_file` and `source_frame` in its info
-    place: str
-    uncertainties: np.ndarray  # (atoms,) eV/Å
-
-
 def select_frames(
-    calculator: MLPotCalculator,
-    read: Callable[[], Iterable[tuple[Atoms, str]]],
-    count: int,
-    most_uncertainty: float = np.inf,
-) -> tuple[list[Pick], int]:
+    calculator: MLPotCalculator, read: Callable[[], Iterable[Frame]], count: int, most_uncertainty: float
+) -> tuple[list[Frame], int]:
     """The frames most worth labelling, best first, and how many there were to choose from.
 
-    `read` gives the frames with their places. It is called twice, since a trajectory need not fit in memory.
+    `read` gives copies, which are then marked. It is called twice, since a trajectory need not fit in memory.
     A frame that the potential cannot take, such as one with a NaN, is named in a warning and passed over.
     """
-    if "uncertainties" not in calculator.implemented_properties:
-        raise InputError(calculator._why_missing("uncertainties"))
     scores = score_frames(calculator, read())
     if not len(scores.indices):
         raise InputError(
@@ -68,18 +60,20 @@ def select_frames(
     frames = {k: frame for k, frame in enumerate(islice(read(), max(picked) + 1)) if k in wanted}
     if len(frames) < len(picked):
         raise InputError("the structures changed while they were being read")
-    return [_pick(calculator, *frames[k]) for k in picked], len(scores.indices) + len(scores.failures)
+    return [_marked(calculator, *frames[k]) for k in picked], len(scores.indices) + len(scores.failures)
 
 
-def _pick(calculator: MLPotCalculator, atoms: Atoms, place: str) -> Pick:
-    file, _, number = place.rpartition(", frame ")
-    marked = atoms.copy()
-    marked.info |= {"source_file": file, "source_frame": int(number)}
-    return Pick(marked, place, calculator.get_property("uncertainties", atoms))
+def _marked(calculator: MLPotCalculator, atoms: Atoms, place: str) -> Frame:
+    file, _, number = place.rpartition("frame ")
+    with_uncertainties(atoms, calculator.get_property("uncertainties", atoms))
+    atoms.info |= {"source_file": file.removesuffix(", "), "source_frame": int(number)}
+    if not file:
+        del atoms.info["source_file"]
+    return Frame(atoms, place)
 
 
-def score_frames(calculator: MLPotCalculator, frames: Iterable[tuple[Atoms, str]]) -> Scores:
-    """`frames` come with the words that say where they are from. None of them is kept."""
+def score_frames(calculator: MLPotCalculator, frames: Iterable[Frame]) -> Scores:
+    """None of the `frames` is kept."""
     indices, largest, summaries, failures = [], [], [], []
     # Less these, a summary tells what the uncertain atoms' surroundings are like, not only their element.
     references: dict[int, np.ndarray] = {}
@@ -89,6 +83,8 @@ def score_frames(calculator: MLPotCalculator, frames: Iterable[tuple[Atoms, str]
             descriptors = _descriptors(calculator, atoms)
             if not np.isfinite(uncertainties.sum() + descriptors.sum()):
                 raise InputError("its uncertainty is NaN or infinite")
+        except PropertyNotImplementedError as error:
+            raise InputError(str(error)) from error
         except InputError as error:
             failures.append(f"{place}: {error}")
             continue
@@ -110,7 +106,7 @@ def _descriptors(calculator: MLPotCalculator, atoms: Atoms) -> np.ndarray:
     return (radial_basis(fractions, _RADIAL) * (envelope(fractions) * neighbors.mask)[:, None]).sum(2).numpy()
 
 
-def in_order_of_worth(scores: Scores, most_uncertainty: float = np.inf) -> Iterator[int]:
+def in_order_of_worth(scores: Scores, most_uncertainty: float) -> Iterator[int]:
     """Rows of `scores`: the most uncertain, then each time the most uncertain after a discount for likeness.
 
     The discount is the square of the distance to a frame already picked, over a radius at which frames

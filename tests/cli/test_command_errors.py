@@ -120,6 +120,7 @@ def test_help_does_not_import_torch():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert "--timestep fs" in done.stdout and "Stop below this force" in done.stdout
     assert all(f"usage: {' '.join(['mlpot', *command])} " in done.stdout for command in commands)
 
 

@@ -1,14 +1,10 @@
 """`mlpot md`: its physics, its limits and its refusals."""
 
-import json
 import re
-import subprocess
-import sys
 
 import ase.io
 import numpy as np
 import pytest
-import safetensors.torch
 from ase import Atoms, units
 from ase.calculators.lj import LennardJones
 from ase.constraints import ExternalForce, FixAtoms, FixBondLengths, FixCartesian, FixScaled
@@ -16,7 +12,6 @@ from ase.md.verlet import VelocityVerlet
 
 import mlpot
 from mlpot.calculators.lennard_jones import pair_energy
-from tests.helpers import ROOT, network, silicon_carbide
 from tests.simulation.md_helpers import argon, error_line, frames, log, md, on, workspace  # noqa: F401
 
 pytestmark = [pytest.mark.usefixtures("workspace"), pytest.mark.filterwarnings("ignore:.*does not vanish")]
@@ -230,27 +225,3 @@ def test_mistakes_get_one_line_and_write_nothing(tmp_path, capsys, structure, op
     ase.io.write("start.traj", structure())
     assert md(options, on("start.traj")) == 1
     assert message in error_line(capsys) and not list(tmp_path.glob("md.*"))
-
-
-def test_bad_files_get_one_line(tmp_path, capsys):
-    mlpot.save(network(), "model.mlpot")
-    ase.io.write("carbide.xyz", silicon_carbide())
-    (tmp_path / "damaged.mlpot").write_bytes((tmp_path / "model.mlpot").read_bytes()[:-9])
-    safetensors.torch.save_file({}, "newer.mlpot", {"mlpot": json.dumps({"format_version": 999})})
-    for model, structure, message in (
-        ("missing.mlpot", "carbide.xyz", "missing.mlpot"),
-        ("model.mlpot", "missing.xyz", "missing.xyz"),
-        ("damaged.mlpot", "carbide.xyz", "damaged"),
-        ("newer.mlpot", "carbide.xyz", "upgrade mlpot"),
-        ("model.mlpot", "argon.xyz", "is Ar, an element"),
-    ):
-        assert md("", [model, structure]) == 1
-        assert message in error_line(capsys) and not list(tmp_path.glob("md.*"))
-
-
-def test_help_needs_no_torch():
-    script = (
-        "import sys, mlpot.cli\ntry: mlpot.cli.main(['md', '--help'])\nfinally: print('torch' in sys.modules)"
-    )
-    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT).stdout
-    assert "--timestep fs" in printed and printed.endswith("False\n")

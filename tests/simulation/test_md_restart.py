@@ -16,7 +16,7 @@ from ase.constraints import FixBondLengths
 
 import mlpot
 from mlpot.simulation.md.checkpoint import read_checkpoint
-from mlpot.simulation.md.observer import Observer
+from mlpot.simulation.md.monitor import Monitor
 from mlpot.simulation.md.records import RunFiles
 from mlpot.simulation.md.run import Run
 from tests.helpers import ROOT, network, silicon_carbide
@@ -48,8 +48,8 @@ def assert_same_run(name, unbroken, suffix=".traj"):
 
 
 def at_step(patch, wanted, action):
-    check = Observer.check
-    patch.setattr(Observer, "check", lambda self, step: (step == wanted and action(), check(self, step)))
+    check = Monitor.check
+    patch.setattr(Monitor, "check", lambda self, step: (step == wanted and action(), check(self, step)))
 
 
 class Killed(BaseException):

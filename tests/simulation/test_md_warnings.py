@@ -181,10 +181,9 @@ def test_the_last_line_has_the_steady_speed(capsys):
 
 
 def test_builds_and_the_eager_steps_before_them_are_kept_apart(monkeypatch):
-    clock, kernels = SimpleNamespace(now=100.0), {}
+    clock, built = SimpleNamespace(now=100.0), []
     monkeypatch.setattr(speed, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    runner = SimpleNamespace(compilations=0, local=None)
-    stopwatch = speed.Stopwatch(SimpleNamespace(evaluator=SimpleNamespace(runners=[runner])), began=96.0)
+    stopwatch = speed.Stopwatch(SimpleNamespace(builds=lambda: [tuple(built)]), began=96.0)
 
     def steps(count, seconds):
         for _ in range(count):
@@ -192,11 +191,11 @@ def test_builds_and_the_eager_steps_before_them_are_kept_apart(monkeypatch):
             stopwatch.lap(1)
 
     steps(6, 0.5)
-    runner.compilations, runner.local = 1, SimpleNamespace(force_loop=SimpleNamespace(kernels=kernels))
+    built.append("a library")
     steps(1, 10)
     steps(300, 0.001)
     # A kernel for a new count of neighbors, from a library that is there already.
-    kernels[13] = object()
+    built.append("a kernel")
     steps(1, 2)
     steps(99, 0.001)
     # A slow step that builds nothing is a step.

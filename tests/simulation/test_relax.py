@@ -16,11 +16,10 @@ from scipy.optimize import minimize_scalar
 
 import mlpot
 from mlpot.calculators import lennard_jones
-from mlpot.cli import frames as frame_options
 from mlpot.cli import main
 from mlpot.serving.batching import BatchPredictor
 from mlpot.serving.evaluator import Evaluator
-from mlpot.simulation import relaxation, relaxing_files
+from mlpot.simulation import frame_jobs, relaxation
 from mlpot.simulation.bfgs import InverseBFGS
 from mlpot.simulation.model_hessian import model_hessian
 from tests.helpers import ARGON, ETHANOL_TEST, ROOT, evaluate, network, numerical_gradient
@@ -140,8 +139,8 @@ def test_molecules_reach_ases_minima_in_fewer_steps_and_calls(ethanol_model, mon
 
 
 def test_many_groups_keep_their_order_info_and_ases_minima(monkeypatch, capsys):
-    monkeypatch.setattr(relaxing_files, "ATOMS_IN_LOCKSTEP", 30)
-    monkeypatch.setattr(frame_options, "_ATOMS_HELD", 20)
+    monkeypatch.setattr(frame_jobs, "_ATOMS_AT_ONCE", 30)
+    monkeypatch.setattr(frame_jobs, "_ATOMS_HELD", 20)
     crystal = bulk("Ar", a=5.3, cubic=True)
     crystal.rattle(0.1)
     starts = [cluster(0), cluster(1, 4), crystal, Atoms("Ar"), cluster(2, 7), cluster(3), cluster(4, 2)]
@@ -251,7 +250,7 @@ def test_a_signal_keeps_what_is_done_and_the_output_goes_on(number, monkeypatch)
             signal.raise_signal(number)
         return predict(self, frames)
 
-    monkeypatch.setattr(relaxing_files, "ATOMS_IN_LOCKSTEP", 20)
+    monkeypatch.setattr(frame_jobs, "_ATOMS_AT_ONCE", 20)
     monkeypatch.setattr(BatchPredictor, "__call__", interrupted)
     status, kept = relax(starts, "--fmax", "1e-5")
     assert status == 128 + number and statuses(kept) == ["converged", "interrupted", "interrupted"]

@@ -1,1 +1,1 @@
-"""`mlpot md`: one of ASE's integrators, with its output, its limits and an exact restart."""
+"""Molecular dynamics: an integrator, with its output, its limits and an exact restart."""

@@ -18,7 +18,7 @@ from mlpot.files import write_atomically
 from mlpot.simulation.md.records import Mark, RunFiles
 from mlpot.simulation.md.settings import Settings
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Checkpoint:
 
     step: int
     settings: Settings
-    potential: Any  # what the command was given, as JSON
+    potential: Any  # `Inputs.identity`
     dtypes: list[str]  # of each term
     structure: str  # `fingerprint` of the start
     trajectory_suffix: str

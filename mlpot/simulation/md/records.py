@@ -118,7 +118,7 @@ class Records:
     """The open log and trajectory, continued from their marks."""
 
     def __init__(self, files: RunFiles, marks: dict[str, Mark], columns: Iterable[str]) -> None:
-        self._files = files
+        self.files = files
         _cut_back(files.log, marks["log"])
         _cut_back(files.trajectory, marks["trajectory"])
         self._log = files.log.open("a", encoding="ascii", newline="")
@@ -131,7 +131,7 @@ class Records:
         self._rows.append(",".join([f"{value:.14g}" for value in values]) + "\n")
 
     def add_frame(self, frame: Atoms) -> None:
-        with naming_errors(self._files.trajectory):
+        with naming_errors(self.files.trajectory):
             if self._binary:
                 self._frames.write(frame)
             else:
@@ -140,18 +140,18 @@ class Records:
 
     def flush(self) -> None:
         rows, self._rows = self._rows, []
-        with naming_errors(self._files.log):
+        with naming_errors(self.files.log):
             self._log.write("".join(rows))
             self._log.flush()
 
     def marks(self) -> dict[str, Mark]:
         self.flush()
-        return {"log": _mark_of(self._files.log), "trajectory": _mark_of(self._files.trajectory)}
+        return {"log": _mark_of(self.files.log), "trajectory": _mark_of(self.files.trajectory)}
 
     def close(self) -> None:
-        with naming_errors(self._files.trajectory):
+        with naming_errors(self.files.trajectory):
             self._frames.close()
-        with naming_errors(self._files.log), self._log:
+        with naming_errors(self.files.log), self._log:
             self.flush()
 
 

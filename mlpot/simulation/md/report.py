@@ -29,10 +29,10 @@ _PANELS = {
 
 
 class Progress:
-    """A bar on a terminal, and now and then a line anywhere else."""
+    """A bar on a terminal, and anywhere else now and then a line if it `logs`."""
 
-    def __init__(self, step: int, settings: Settings) -> None:
-        self._steps, self._timestep = max(settings.steps, 1), settings.timestep
+    def __init__(self, step: int, settings: Settings, logs: bool) -> None:
+        self._steps, self._timestep, self._logs = max(settings.steps, 1), settings.timestep, logs
         self._shown = step, time.monotonic()
         self._bar: tqdm[Any] | None = None
         if sys.stderr.isatty():
@@ -42,7 +42,8 @@ class Progress:
     def show(self, step: int, temperature: float) -> None:
         (earlier, then), now = self._shown, time.monotonic()
         new_tenth = 10 * step // self._steps > 10 * earlier // self._steps
-        if step == earlier or not (self._bar is not None or new_tenth or now - then > _LINE_SECONDS):
+        is_due = self._bar is not None or (self._logs and (new_tenth or now - then > _LINE_SECONDS))
+        if step == earlier or not is_due:
             return
         self._shown = step, now
         speed = ns_per_day((step - earlier) * self._timestep, now - then)

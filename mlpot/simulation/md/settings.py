@@ -2,13 +2,11 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from mlpot.errors import InputError
+from mlpot.simulation.options import flag
 
-ENSEMBLES = ("nve", "nvt", "npt")
-THERMOSTATS = ("langevin", "bussi")
-BAROSTATS = ("isotropic", "full", "abc", "ab", "ac", "bc", "a", "b", "c")
 # In eV/Å: the strength of a bond. The worst atom of a sound silicon melt passes 1 now and then.
 DEFAULT_MAX_UNCERTAINTY = 5.0
 
@@ -29,16 +27,16 @@ _HYDROGEN_MASS = 3.5
 
 @dataclass(frozen=True)
 class Settings:
-    """Named as the command's options are, and stored under these names in the restart file."""
+    """`mlpot.md` describes each. They are stored under these names in the restart file."""
 
-    ensemble: str = "nvt"
+    ensemble: Literal["nve", "nvt", "npt"] = "nvt"
     steps: int = 10_000
     timestep: float = 1.0  # fs
     temperature: float = 300.0  # K
-    thermostat: str = "langevin"
+    thermostat: Literal["langevin", "bussi"] = "langevin"
     thermostat_time: float = 100.0  # fs
     pressure: float = 1.01325e-4  # GPa
-    barostat: str = "isotropic"
+    barostat: Literal["isotropic", "full", "abc", "ab", "ac", "bc", "a", "b", "c"] = "isotropic"
     barostat_time: float = 1000.0  # fs
     seed: int = 0
     new_velocities: bool = False
@@ -51,25 +49,29 @@ class Settings:
     def __post_init__(self) -> None:
         for name in (*_POSITIVE, *_NOT_NEGATIVE, "pressure"):
             if not math.isfinite(getattr(self, name)):
-                raise InputError(f"{_option(name)} must be a finite number, not {getattr(self, name)}")
+                raise InputError(f"{flag(name)} must be a finite number, not {getattr(self, name)}")
         for name in (*_POSITIVE, "max_temperature", "max_uncertainty"):
             if getattr(self, name) is not None and not getattr(self, name) > 0:
-                raise InputError(f"{_option(name)} must be above zero, not {getattr(self, name):g}")
+                raise InputError(f"{flag(name)} must be above zero, not {getattr(self, name):g}")
         for name in _NOT_NEGATIVE:
             if getattr(self, name) < 0:
-                raise InputError(f"{_option(name)} must not be negative, as {getattr(self, name):g} is")
+                raise InputError(f"{flag(name)} must not be negative, as {getattr(self, name):g} is")
         if self.temperature == 0 and self.rescales_velocities:
             raise InputError("--temperature must be above zero, but for NVE and the Langevin thermostat")
         for name in ("thermostat_time", "barostat_time"):
             if self.ensemble in _ONLY_FOR[name] and getattr(self, name) < 2 * self.timestep:
                 raise InputError(
-                    f"{_option(name)} is in fs, and {getattr(self, name):g} is too short for steps of "
+                    f"{flag(name)} is in fs, and {getattr(self, name):g} is too short for steps of "
                     f"{self.timestep:g} fs"
                 )
 
     @property
     def is_langevin(self) -> bool:
         return self.ensemble == "nvt" and self.thermostat == "langevin"
+
+    @property
+    def moving_axes(self) -> list[bool]:
+        return [self.barostat in ("isotropic", "full") or axis in self.barostat for axis in "abc"]
 
     @property
     def rescales_velocities(self) -> bool:
@@ -90,7 +92,7 @@ def continued_settings(stored: Settings, given: dict[str, Any]) -> Settings:
     for name, value in given.items():
         if name not in _ADJUSTABLE and value != getattr(stored, name):
             raise InputError(
-                f"{_option(name)} was {getattr(stored, name)} in this run, and cannot become {value}. "
+                f"{flag(name)} was {getattr(stored, name)} in this run, and cannot become {value}. "
                 "Leave it out, or start a new run from the last frame with another --output."
             )
     return _applicable(replace(stored, **given), given)
@@ -99,9 +101,5 @@ def continued_settings(stored: Settings, given: dict[str, Any]) -> Settings:
 def _applicable(settings: Settings, given: dict[str, Any]) -> Settings:
     for name, ensembles in _ONLY_FOR.items():
         if name in given and settings.ensemble not in ensembles:
-            raise InputError(f"{_option(name)} does not apply to --ensemble {settings.ensemble}")
+            raise InputError(f"{flag(name)} does not apply to --ensemble {settings.ensemble}")
     return settings
-
-
-def _option(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -1,21 +1,12 @@
 """Telling a run's steady speed from the time that went into compiling and other start-up."""
 
 import time
-from typing import Any
 
-from mlpot.serving.calculator import MLPotCalculator
+from mlpot.serving.evaluator import Evaluator
 from mlpot.simulation.md.report import ns_per_day
 
 # No build is as quick, so after a quicker step there is no need to look for one.
 _QUICKER_THAN_A_BUILD = 5e-4
-
-
-def _built(calculator: MLPotCalculator) -> list[tuple[int, list[Any]]]:
-    """For each term, how many graphs or libraries it has, and its kernel for each count of neighbors."""
-    return [
-        (runner.compilations, [*runner.local.force_loop.kernels.values()] if runner.local else [])
-        for runner in calculator.evaluator.runners
-    ]
 
 
 class Stopwatch:
@@ -27,8 +18,8 @@ class Stopwatch:
         began: When the start-up did, by `time.monotonic()`.
     """
 
-    def __init__(self, calculator: MLPotCalculator, began: float | None = None) -> None:
-        self._calculator, self._built, self._last = calculator, _built(calculator), time.monotonic()
+    def __init__(self, evaluator: Evaluator, began: float | None) -> None:
+        self._evaluator, self._built, self._last = evaluator, evaluator.builds(), time.monotonic()
         self._compiling, self._starting = 0.0, 0.0 if began is None else self._last - began
         self._steps, self._stepping = 0, 0.0
 
@@ -36,8 +27,8 @@ class Stopwatch:
         """Count the time since the last lap, in which 0 or 1 steps were made. Gives `time.monotonic()`."""
         now = time.monotonic()
         seconds, self._last = now - self._last, now
-        if seconds > _QUICKER_THAN_A_BUILD and (built := _built(self._calculator)) != self._built:
-            if any(new and not old for (new, _), (old, _) in zip(built, self._built, strict=True)):
+        if seconds > _QUICKER_THAN_A_BUILD and (built := self._evaluator.builds()) != self._built:
+            if any(new and not old for new, old in zip(built, self._built, strict=True)):
                 self._starting, self._steps, self._stepping = self._starting + self._stepping, 0, 0.0
             self._built, self._compiling = built, self._compiling + seconds
         elif steps:
@@ -52,7 +43,7 @@ class Stopwatch:
         if not self._steps:
             return f"No steady speed yet, after {apart}"
         rate = self._steps / max(self._stepping, 1e-9)
-        eager = ", not compiled" * (not any(count for count, _ in self._built))
+        eager = ", not compiled" * (not any(self._built))
         digits = ",.0f" if rate >= 100 else ".3g"
         return (
             f"Steady speed: {ns_per_day(rate * timestep, 1.0)} ({rate:{digits}} steps/s over {self._steps:,} "

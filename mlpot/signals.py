@@ -1,8 +1,9 @@
-"""Ctrl-C and SIGTERM, put off until the step is complete, since half a step cannot be continued."""
+"""Ctrl-C and SIGTERM, put off until the work is at a point where it can stop."""
 
 import signal
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
 from typing import Self
 
@@ -15,7 +16,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None
-        self._time = 0.0
+        self._time, self._may_abandon = 0.0, False
 
     def __enter__(self) -> Self:
         # Python lets only the main thread have handlers.
@@ -28,8 +29,22 @@ class StopRequest:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    def attempt(self, work: Callable[[], None]) -> None:
+        """Do `work` unless a signal has come. One that comes meanwhile cuts it short at once."""
+        try:
+            self._may_abandon = True
+            if self.signal is None:
+                work()
+            self._may_abandon = False
+        except KeyboardInterrupt:
+            self.signal = self.signal or signal.SIGINT
+        finally:
+            self._may_abandon = False
+
     def _note(self, number: int, frame: FrameType | None) -> None:
         if self.signal is None:
             self.signal, self._time = signal.Signals(number), time.monotonic()
+            if self._may_abandon:
+                raise KeyboardInterrupt
         elif number == signal.SIGINT and time.monotonic() - self._time > _ECHO_SECONDS:
             raise KeyboardInterrupt

@@ -10,6 +10,7 @@ from ase.calculators.calculator import PropertyNotImplementedError
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from mlpot.errors import InputError, MLPotError
+from mlpot.serving.batching import with_uncertainties
 from mlpot.simulation.md.ensembles import conserved_energy
 from mlpot.simulation.md.settings import DEFAULT_MAX_UNCERTAINTY, Settings
 from mlpot.simulation.md.start import RIGID_BONDS, constraint_names
@@ -31,7 +32,7 @@ class _Labels(SinglePointCalculator):
         return []
 
 
-class Observer:
+class Monitor:
     """Made at step 0, whose temperature sets the default limit."""
 
     def __init__(self, integrator: Any, settings: Settings) -> None:
@@ -127,11 +128,14 @@ class Observer:
         frame = self._bare_frame(step, atoms.positions, atoms.get_momenta(), atoms.cell.array)
         names = ["energy", "forces", *["stress"] * self._has_pressure]
         results = {name: atoms.calc.get_property(name, atoms) for name in names}
-        if self._has_uncertainty:
-            frame.arrays["uncertainties"] = self._uncertainties()
-            frame.info["uncertainty"] = float(frame.arrays["uncertainties"].max())
         frame.calc = _Labels(frame, **results)
-        return frame
+        return with_uncertainties(frame, self._uncertainties() if self._has_uncertainty else None)
+
+    def snapshot(self, step: int) -> Atoms:
+        """A `frame` to keep: it shares nothing with the run, and its labels end when it is changed."""
+        copy = (frame := self.frame(step)).copy()
+        copy.calc = SinglePointCalculator(copy, **frame.calc.results)
+        return copy
 
     def recent_frames(self) -> list[Atoms]:
         """The last steps that passed their check."""

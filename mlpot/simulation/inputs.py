@@ -1,0 +1,124 @@
+"""The potential and the structures that a workflow is given. Torch is imported only once they are loaded."""
+
+import hashlib
+import inspect
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from ase import Atoms
+
+import mlpot
+from mlpot.errors import InputError
+from mlpot.files import files_named_in
+
+if TYPE_CHECKING:
+    from mlpot.data.structures import Frame
+
+
+@dataclass
+class Inputs:
+    """`mlpot.predict` describes each. The first two become lists."""
+
+    potential: Any
+    structures: Any = ()
+    trust_code: bool = False
+    kind: Literal["structure", "pair", "site"] | None = None
+    cutoff: float | None = None
+    shift: bool = False
+    units: Sequence[str | float] | None = None
+    returns: str | None = None
+    param: Any = ()
+    bind: Any = ()
+    dtype: Any = None
+    device: Any = None
+    compile: Any = "auto"
+    data_units: Any = None
+    elements: Any = None
+    format: str | None = None
+
+    def __post_init__(self) -> None:
+        models = self.potential if isinstance(self.potential, list | tuple) else [self.potential]
+        self.potential = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in models]
+        is_one = isinstance(self.structures, Atoms | str) or not isinstance(self.structures, Iterable)
+        self.structures = [self.structures] if is_one else list(self.structures)
+
+    def frames(self) -> Iterator["Frame"]:
+        """Copies without their old results, read anew at each call."""
+        from mlpot.data.options import ReadOptions
+        from mlpot.data.structures import unlabelled_frames
+
+        try:
+            reading = ReadOptions(units=self.data_units, elements=self.elements, format=self.format)
+            yield from unlabelled_frames(self.structures, reading)
+        except InputError as error:
+            # --units is a wrapped function's.
+            message = str(error).replace("the units option", "--data-units").replace('units="', '"')
+            raise InputError(message) from error
+
+    def files(self) -> list[str | Path]:
+        """The models, Python files, parameters' files and structures named, which no output may replace."""
+        from mlpot.data.sources import source_files
+
+        names = [name for name in self.potential if isinstance(name, str)]
+        paths = [each for each in self.structures if isinstance(each, str | os.PathLike)]
+        code = [name if is_model(name) else name.rpartition(":")[0] for name in names]
+        return [*code, *files_named_in(dict(self.param)), *(source_files(paths) if paths else ())]
+
+    def identity(self) -> list[str] | None:
+        """The same for the same models, or functions and settings, wherever their files are."""
+        if not all(isinstance(name, str) for name in self.potential):
+            return None
+        settings = json.dumps([self.kind or "structure", self._wrapping()], sort_keys=True, default=str)
+        return [
+            hashlib.sha256(Path(name).read_bytes()).hexdigest()
+            if is_model(name)
+            else f"{name.rpartition(':')[2]} {settings}"
+            for name in self.potential
+        ]
+
+    def calculator(self) -> "mlpot.MLPotCalculator":
+        """Of one potential, or of a committee."""
+        return mlpot.MLPotCalculator([self._placed(each) for each in self.potential], compile=self.compile)
+
+    def only_potential(self) -> "mlpot.Potential":
+        if len(self.potential) != 1:
+            raise InputError(
+                f"expected one potential, not {len(self.potential)}: a committee has no use here"
+            )
+        return self._placed(self.potential[0])
+
+    def _placed(self, model: Any) -> "mlpot.Potential":
+        from mlpot.core.placement import placed_copy
+
+        potential = self._loaded(model)
+        return placed_copy(potential, self.device, self.dtype) if self.device or self.dtype else potential
+
+    def _loaded(self, model: Any) -> "mlpot.Potential":
+        from mlpot.core.store import potential_from
+
+        settings = self._wrapping()
+        if isinstance(model, str) and Path(model).suffix == ".py":
+            raise InputError(f"name the function too, as in {model}:energy")
+        if not isinstance(model, str) or is_model(model):
+            if isinstance(model, str | mlpot.Potential) and (settings or self.kind):
+                raise InputError(
+                    "a saved model holds its own settings, so it takes none of a function's options"
+                )
+            return potential_from(model, self.trust_code)
+        wrapper: Any = {"pair": mlpot.wrap_pair, "site": mlpot.wrap_site}.get(self.kind or "", mlpot.wrap)
+        for setting in settings.keys() - inspect.signature(wrapper).parameters.keys():
+            raise InputError(f"--{setting} does not apply to --kind {self.kind}")
+        return wrapper(model, **settings | {"cutoff": self.cutoff})
+
+    def _wrapping(self) -> dict[str, Any]:
+        given = {name: getattr(self, name) for name in ("units", "returns", "cutoff", "shift")}
+        given |= {"params": dict(self.param), "bind": dict(self.bind)}
+        return {setting: value for setting, value in given.items() if value}
+
+
+def is_model(name: str) -> bool:
+    return ":" not in name or Path(name).is_file()

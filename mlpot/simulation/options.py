@@ -1,0 +1,50 @@
+"""An option is a parameter of a function or a dataclass. Its annotation serves the command's parser too."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Mapping
+from numbers import Real
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from mlpot.errors import InputError
+
+
+class UnknownOptionError(InputError, TypeError):
+    """Also what Python itself raises for a wrong keyword."""
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def type_and_choices(annotation: Any) -> tuple[Any, tuple[str, ...] | None]:
+    """Of a union, the first member counts."""
+    if get_origin(annotation) in (Union, UnionType):
+        annotation = get_args(annotation)[0]
+    return (str.lower, get_args(annotation)) if get_origin(annotation) is Literal else (annotation, None)
+
+
+def given_to(owner: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the `options` that `owner` takes, and that are not None."""
+    names = inspect.signature(owner).parameters
+    return {name: value for name, value in options.items() if name in names and value is not None}
+
+
+def checked(options: Mapping[str, Any], *owners: Callable[..., Any]) -> dict[str, Any]:
+    """Keywords as a parser would give them, if one of the `owners` takes each. None means the default."""
+    known = {name: each for owner in owners for name, each in inspect.signature(owner).parameters.items()}
+    converted = {}
+    for name, value in options.items():
+        if name not in known:
+            similar = "".join(f": did you mean {each}?" for each in difflib.get_close_matches(name, known, 1))
+            raise UnknownOptionError(f"there is no option {name}{similar}")
+        if value is None and known[name].default is not inspect.Parameter.empty:
+            continue
+        kind, choices = type_and_choices(known[name].annotation)
+        if choices and str(value).lower() not in choices:
+            raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        if kind in (int, float) and (not isinstance(value, Real) or (kind is int and value % 1 != 0)):
+            raise InputError(f"{name} must be a {'whole ' * (kind is int)}number, not {value!r}")
+        converted[name] = kind(value) if choices or kind in (int, float, bool) else value
+    return converted
