@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from numbers import Real
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
-from ase.data import chemical_symbols
 from torch import Tensor, nn
 
 from mlpot.compiler.values import is_symbolic, outside_transforms, unwrapped
@@ -20,22 +19,19 @@ from mlpot.core.results import Results, add_up
 from mlpot.core.verifier import Engine, Verifier, Verifiers, inner_potentials
 from mlpot.errors import InputError
 
-Value = TypeVar("Value")
 
-
-class _Default(Generic[Value]):
+class _Default:
     """A property that an instance may overwrite, as it could a plain attribute of its class."""
 
-    def __init__(self, function: Callable[[Any], Value]) -> None:
-        self._function, self.__doc__ = function, function.__doc__
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function = function
 
     def __get__(self, instance: Any, owner: type) -> Any:
         return self if instance is None else self._function(instance)
 
 
-def _default(function: Callable[[Any], Value]) -> Value:
-    """To a type checker, the plain attribute that it stands for."""
-    return _Default(function)  # type: ignore[return-value]
+# To a type checker, the plain attribute that it stands for.
+_default: Any = _Default
 
 
 class Potential(nn.Module):
@@ -58,7 +54,7 @@ class Potential(nn.Module):
             is True unless a potential within it has it False.
     """
 
-    name = _default(lambda self: type(self).__name__)
+    name: str = _default(lambda self: type(self).__name__)
     # Asked anew each time, since wrapped code shows what it has only when it is first called.
     has_stress: bool = _default(lambda self: all(part.has_stress for part in inner_potentials(self)))
     has_atom_energies: bool = _default(
@@ -129,17 +125,7 @@ class Potential(nn.Module):
         It runs before eager and compiled calls alike, outside all tracing, so an override may branch on
         values. Kernels call it only when the elements, the charges or the cell change.
         """
-        known = set(self.elements or ())
-        if self.elements is None or all(known.issuperset(each.elements) for each in batch.structures):
-            return
-        # By the tensor, since a model may have put other numbers in it for the potentials that it holds.
-        numbers, owners = batch.numbers.numpy(force=True), batch.structure_index.numpy(force=True)
-        for atom in np.flatnonzero(~np.isin(numbers, self.elements))[:1]:
-            raise InputError(
-                f"atom {atom - np.searchsorted(owners, owners[atom])} is {chemical_symbols[numbers[atom]]}, "
-                f"an element that {self.name} does not know: it has "
-                f"{', '.join(chemical_symbols[number] for number in self.elements)}"
-            )
+        self.verifier.require_known_elements(batch)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Dynamo, in a user's own `torch.compile`, cannot follow the check.
@@ -166,7 +152,7 @@ class Potential(nn.Module):
             if was_inside:
                 vectors = batch.pair_vectors and tuple(map(unwrapped, batch.pair_vectors))
                 batch = replace(batch.map(unwrapped), pair_vectors=vectors)
-            self.check_inputs(batch)
+            self.verifier.check(batch)
 
     def _differentiate(self, batch: Batch, engine: Engine) -> Results[Tensor]:
         """The hook for a term that has its derivatives from elsewhere than `engine`."""

@@ -11,7 +11,9 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
+import numpy as np
 import torch
+from ase.data import chemical_symbols
 from torch import Tensor, nn
 
 from mlpot.core.batch import Batch
@@ -69,6 +71,24 @@ class Verifier:
     def explain(self, route: Route) -> Route:
         """`route`, with a better reason if it knows one."""
         return route
+
+    def check(self, batch: Batch) -> None:
+        self._potential.check_inputs(batch)
+        # An override may not have passed the call on.
+        self.require_known_elements(batch)
+
+    def require_known_elements(self, batch: Batch) -> None:
+        known = self._potential.elements
+        if known is None or all(set(known).issuperset(each.elements) for each in batch.structures):
+            return
+        # By the tensor, since a model may have put other numbers in it for the potentials that it holds.
+        numbers, owners = batch.numbers.numpy(force=True), batch.structure_index.numpy(force=True)
+        for atom in np.flatnonzero(~np.isin(numbers, known))[:1]:
+            raise InputError(
+                f"atom {atom - np.searchsorted(owners, owners[atom])} is {chemical_symbols[numbers[atom]]}, "
+                f"an element that {self._potential.name} does not know: it has "
+                f"{', '.join(chemical_symbols[number] for number in known)}"
+            )
 
     def refresh(self) -> bool:
         """Whether something that the code reads has just been found changed, so that no result holds."""
@@ -165,10 +185,10 @@ class Verifiers:
     def check(self, batch: Batch) -> None:
         """Raise unless every part can be trusted on `batch`. A graph or a kernel checks nothing itself."""
         self.refresh()
-        self._potential.check_inputs(batch)
+        self._potential.verifier.check(batch)
         try:
             for part, given in _within(self._potential, batch):
-                part.check_inputs(given)
+                part.verifier.check(given)
             return
         except InputError:
             pass

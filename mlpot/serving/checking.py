@@ -103,7 +103,7 @@ def check(potential: Potential | Any, atoms: Atoms, *, compile: bool = True) -> 
         return sum(values) if values else None
 
     return Report(
-        " + ".join(term.name for term in terms),
+        " + ".join(str(term.name) for term in terms),
         all(term.ok for term in terms),
         max((term.route for term in terms), key=BACKENDS.index),
         f"{worst.name}: {worst.reason}",

@@ -70,14 +70,10 @@ class RegionBatch(Batch):
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "RegionBatch":
         # The whole structures need no table, so five tensors are theirs.
-        positions, numbers, charges, structure_index, cells, members, *rest = tensors
+        members, *rest = tensors[5:]
         return replace(
             self,
-            positions=positions,
-            numbers=numbers,
-            charges=charges,
-            structure_index=structure_index,
-            cells=cells,
+            **fields_of(super().with_tensors(tensors[:5])),
             members=members,
             neighbors=self.neighbors and NeighborTable(*rest[:4]),
             surroundings=self.surroundings and NeighborTable(*rest[-4:]),

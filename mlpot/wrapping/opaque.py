@@ -44,6 +44,9 @@ class _OpaqueCode(BlackBox):
         self.first = self.first or self._last
         return self._last[1]
 
+    def evaluate(self, inputs: Arrays) -> np.ndarray:
+        return self.outcome(inputs).energies
+
     def steps(self, inputs: Arrays, index: int) -> np.ndarray:
         values = np.abs(inputs[index]).ravel()
         scale = 1.0 if index < len(self._geometry) else np.where(values > 0, values, 1.0)
@@ -56,9 +59,6 @@ class OpaquePairs(_OpaqueCode):
     rowwise = True
     _geometry = ("distances",)
 
-    def evaluate(self, inputs: Arrays) -> np.ndarray:
-        return self.outcome(inputs).energies
-
     def jacobian(self, inputs: Arrays, index: int) -> np.ndarray:
         own = self.outcome(inputs).gradient if index == 0 else None
         return super().jacobian(inputs, index) if own is None else own[:, None]
@@ -68,9 +68,6 @@ class OpaqueSite(_OpaqueCode):
     """From the vectors to an atom's neighbors to its energy."""
 
     _geometry = ("vectors",)
-
-    def evaluate(self, inputs: Arrays) -> np.ndarray:
-        return self.outcome(inputs).energies
 
 
 class OpaqueStructure(_OpaqueCode):

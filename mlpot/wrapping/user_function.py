@@ -46,18 +46,18 @@ class Rows(NamedTuple):
     paths: Paths | None  # as `on_rows` takes them
 
 
+def code_and_reference(source: FunctionSource) -> tuple[Any, CodeReference | None]:
+    """The reference is None if no other process could import the code."""
+    if isinstance(source, CodeReference):
+        return source.resolve(), source
+    return find_code(source) if isinstance(source, str) else (source, reference_to(source))
+
+
 class UserFunction:
     """Takes a callable, an ASE calculator, a "file.py:name", or a reference from a model file."""
 
     def __init__(self, source: FunctionSource) -> None:
-        function: Any
-        self.reference: CodeReference | None
-        if isinstance(source, CodeReference):
-            function, self.reference = source.resolve(), source
-        elif isinstance(source, str):
-            function, self.reference = find_code(source)
-        else:
-            function, self.reference = source, reference_to(source)
+        function, self.reference = code_and_reference(source)
         self._source, self.calls = function, 0
         if is_calculator(function):
             function = CalculatorFunction(function)

@@ -192,7 +192,7 @@ def test_energies_left_on_the_graph():
         ("Base", {}, "KeyError: 'Z'.*name the fields"),
         ("Base", {"ndata": {"Z": "distances"}}, "choose from numbers"),
         ("Base", {"ndata": {"Z": "types"}}, "needs `elements`"),
-        ("Base", {"elements": ["Xx"]}, "chemical symbols"),
+        ("Base", {"elements": ["Xx"]}, "neither the symbol of an element nor an atomic number"),
         ("Base", {"params": {"depth": 3}}, "calling Base failed.*depth"),
         ("Base", FIELDS | {"output": "e"}, "no output 'e'"),
         ("OwnForces", FIELDS | {"output": "forces"}, r"shape \(11, 3\)"),

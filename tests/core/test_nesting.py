@@ -196,3 +196,15 @@ def test_potentials_in_a_plain_container_are_warned_of():
     model.held = {"inner": Yukawa()}
     with pytest.warns(UserWarning, match="plain dict `held`"):
         evaluate(model, silicon_carbide())
+
+
+def test_a_check_of_the_users_own_does_not_replace_that_of_the_elements():
+    class Careless(Gaussians):
+        def check_inputs(self, batch):
+            pass
+
+    model = Careless(3.5)
+    model.elements = (6, 14)
+    for potential in (model, Halved(model)):
+        with pytest.raises(mlpot.MLPotError, match="atom 3 is O"):
+            evaluate(potential, with_oxygen())

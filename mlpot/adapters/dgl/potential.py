@@ -21,10 +21,11 @@ from mlpot.compiler.modes import with_autograd
 from mlpot.compiler.values import is_symbolic
 from mlpot.core.batch import Batch
 from mlpot.core.potential import Potential
-from mlpot.core.references import CodeReference, find_code, reference_to
+from mlpot.core.references import CodeReference, reference_to
 from mlpot.core.units import Units
 from mlpot.core.verifier import Route, Verifier
 from mlpot.errors import InputError, NotOneGraphError, WrapError
+from mlpot.wrapping.user_function import code_and_reference
 
 _NDATA, _EDATA = {"numbers": "numbers"}, {"distances": "distances", "vectors": "vectors"}
 _EAGERLY = "it runs on real DGL, because "
@@ -115,7 +116,6 @@ class DGLPotential(Potential):
         self.verifier = _GraphVerifier(
             self, self._findings.why_real_graph or self._findings.why_not_trainable
         )
-        self._tried_elements: set[int] = set()
         if type(self) is DGLPotential:
             # Defaults are spelled out, since a model file must outlive a change of them.
             settings = {
@@ -178,9 +178,8 @@ class DGLPotential(Potential):
             raise WrapError(f"the structure is periodic, and {reason}")
         # Compiled code cannot say what an index out of range means, so each element is first run eagerly.
         cutoff = self._findings.interface.cutoff
-        for number in {
-            n for structure in batch.structures for n in structure.elements
-        } - self._tried_elements:
+        present = {number for structure in batch.structures for number in structure.elements}
+        for number in present - self.verifier.verified:
             dimer = Atoms([number] * 2, [[0, 0, 0], [0, 0, cutoff / 2]], cell=[9 * cutoff] * 3)
             try:
                 with with_autograd():
@@ -188,7 +187,7 @@ class DGLPotential(Potential):
                     self._call({}).on_real_graph(edges)
             except WrapError as error:
                 raise WrapError(f"for the element {chemical_symbols[number]}, {error}") from error
-            self._tried_elements.add(number)
+            self.verifier.verified.add(number)
 
     @property
     def code_reference(self) -> CodeReference:
@@ -223,13 +222,7 @@ def _module_from(source: Any, params: Mapping[str, Any]) -> tuple[nn.Module, Cod
     """With the code that builds it, if another process could import that."""
     if isinstance(source, nn.Module):
         return source, reference_to(type(source))
-    reference: CodeReference | None
-    if isinstance(source, str):
-        code, reference = find_code(source)
-    elif isinstance(source, CodeReference):
-        code, reference = source.resolve(), source
-    else:
-        code, reference = source, reference_to(source)
+    code, reference = code_and_reference(source)
     if isinstance(code, nn.Module) and not params:
         # Two potentials loaded from one file must not share their weights.
         return copy.deepcopy(code), reference
