@@ -59,7 +59,7 @@ def many_steps(model: str) -> bool:
         dynamics.run(100)
         memory.append(resident_megabytes())
     compilations = [runner.compilations for runner in calculator.evaluator.runners]
-    widths = calculator.evaluator.runners[0].local.force_loop.kernels
+    widths = calculator.evaluator.runners[0].local.kernels.by_count
     growth = memory[-1] - memory[50]
     print(
         f"{dynamics.nsteps:,} steps with {min(widths)} to {max(widths)} neighbors: compilations per "

@@ -161,8 +161,8 @@ class PairPotential(LocalPotential):
 
     def _sum_over_pairs(self, energy: Callable[..., Tensor], batch: Batch, dtype: torch.dtype) -> Tensor:
         """(atoms,) eV. Only a graph evaluates the padding, since it cannot leave it out."""
-        neighbors, is_graph = batch.neighborhood(self.cutoff, dtype), is_symbolic(batch.positions)
-        mask, indices = neighbors.mask, neighbors.indices
+        neighbors = batch.neighborhood(self.cutoff, dtype)
+        mask, indices, is_graph = neighbors.mask, neighbors.indices, is_symbolic(neighbors.distances)
         columns = [neighbors.distances]
         for values in [batch.numbers, *([batch.charges.to(dtype)] if self.reads_charges else [])]:
             columns += [values[:, None].expand(indices.shape), values[indices]]

@@ -47,10 +47,12 @@ class Verifier:
     Attributes:
         version: Goes up when the graphs and kernels that were built so far no longer hold.
         verified: Whatever the potential has been found sound for, such as pairs of elements.
+        built: What has been compiled for its Hessians. A copy or a pickle is made without it.
     """
 
     # Whether the potential stands for other code, with which it must be compared.
     wraps_code = False
+    built: Any = None
 
     def __init__(self, potential: "Potential") -> None:
         self._potential, self._watch = potential, ModuleWatch()
@@ -61,7 +63,7 @@ class Verifier:
 
     def __getstate__(self) -> dict[str, Any]:
         # Weights may have changed since, unwatched. Only wrapped code is too costly to check again.
-        return vars(self) if self.wraps_code else vars(self) | {"verified": set()}
+        return vars(self) | {"built": None, "verified": self.verified if self.wraps_code else set()}
 
     @property
     def opaque_route(self) -> Route | None:

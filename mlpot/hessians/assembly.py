@@ -1,7 +1,6 @@
 """Summing blocks or rows into a Hessian, or into its trace alone."""
 
 from collections.abc import Iterable
-from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,12 +12,6 @@ _BLOCKS_BEFORE_MERGING = 500_000
 Blocks = Iterable[tuple[np.ndarray, np.ndarray]]
 # Consecutive rows of the whole matrix, each (rows, 3 atoms).
 Rows = Iterable[np.ndarray]
-
-
-class Assembly(Protocol):
-    def from_blocks(self, blocks: Blocks, atoms: int) -> Any: ...
-
-    def from_rows(self, rows: Rows, atoms: int) -> Any: ...
 
 
 class Dense:
@@ -66,6 +59,9 @@ class Trace:
         for each in rows:
             total, start = total + float(np.trace(each, start)), start + len(each)
         return total
+
+
+Assembly = Dense | Sparse | Trace
 
 
 def _add_rows(total: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:

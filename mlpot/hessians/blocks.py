@@ -12,14 +12,13 @@ from typing import NamedTuple, cast
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from mlpot.compiler.lanes.kernel import REFERENCE_COUNTS, Kernel, Recording, record
+from mlpot.compiler.lanes.kernel import Kernel
 from mlpot.core.batch import Batch
-from mlpot.core.local import AtomEnvironment, LocalPotential, PairPotential, SitePotential
+from mlpot.core.local import AtomEnvironment, LocalPotential, PairPotential
 from mlpot.errors import NotOneGraphError
-from mlpot.hessians.memory import Built
 from mlpot.hessians.smoothness import is_contradicted
+from mlpot.kernels.kernel_set import KernelSet, gradient_of
 
 _ENTRIES_AT_ONCE = 200_000
 
@@ -35,31 +34,29 @@ class Group(NamedTuple):
         return Group(*(values[rows] for values in self))
 
 
-# From (sites, count, 3) directions: each energy's slope along its own, and its Hessian times that.
+# From (sites, count, 3) directions: each energy's directional derivative, and its Hessian times its own.
 Multiply = Callable[[Group, np.ndarray], list[np.ndarray]]
 
 
 class LocalCurvature:
-    """Raises `NotOneGraphError` for a term or a geometry that needs the general route."""
+    """Raises `NotOneGraphError` for a term or a geometry that needs the general route.
 
-    def __init__(self, term: LocalPotential, batch: Batch, built: Built, may_build: bool) -> None:
-        self._term, self._built, self._may_build = term, built, may_build
-        self._numbers, self._charges = batch.numbers.numpy(), batch.charges.numpy()
-        self._real = np.float64 if term.dtype == torch.float64 else np.float32
-        elements = batch.structures[0].elements
-        # One element's number is built into the kernels, which turns every table into a constant.
-        self._only = elements[0] if len(elements) == 1 or not term.reads_numbers else None
-        pairs = isinstance(term, PairPotential)
-        self._threads = 1 if pairs else torch.get_num_threads()
-        self._groups: list[tuple[Group, Multiply]] = [
-            (group, self._multiply_pairs if pairs else partial(self._multiply_sites, self._kernel(group)))
-            for group in _groups(batch, term)
-        ]
-        if not term.is_smooth:
-            for group, multiply in self._groups:
+    `kernels` are of the second order, and prepared for `batch`. A pair potential has none.
+    """
+
+    def __init__(self, term: LocalPotential, batch: Batch, kernels: KernelSet | None) -> None:
+        self._term, self._numbers, self._charges = term, batch.numbers.numpy(), batch.charges.numpy()
+        self._threads = torch.get_num_threads() if kernels else 1
+        self._groups: list[tuple[Group, Multiply]] = []
+        for group in _groups(batch, term):
+            multiply: Multiply = self._multiply_pairs
+            if kernels is not None:
+                multiply = partial(self._multiply_sites, kernels.kernel_for(self._site(group)))
+            self._groups.append((group, multiply))
+            if not term.is_smooth:
                 self._verify(group, multiply)
-                for site in () if pairs else self._unlike_sites(group):
-                    self._require_own_slope(group.part(slice(site, site + 1)), multiply)
+                for site in self._unlike_sites(group) if kernels else ():
+                    self._require_own_derivative(group.part(slice(site, site + 1)), multiply)
 
     def products(self, directions: np.ndarray) -> np.ndarray:
         """The Hessian times each of (directions, atoms, 3)."""
@@ -92,59 +89,34 @@ class LocalCurvature:
     def _multiply_pairs(self, group: Group, directions: np.ndarray) -> list[np.ndarray]:
         ends = group.centers, group.neighbors[:, 0]
         numbers = [torch.from_numpy(self._numbers[end]) for end in ends]
-        charges = self._tensors(*(self._charges[end] for end in ends))
-        vectors, along = self._tensors(group.vectors, directions)
+        floats = group.vectors, directions, *(self._charges[end] for end in ends)
+        vectors, along, *charges = (torch.tensor(array, dtype=self._term.dtype) for array in floats)
         with torch.enable_grad():
             distances = vectors.requires_grad_()[:, 0].norm(dim=1)
             energy = cast(PairPotential, self._term).energies_of_pairs(distances, *numbers, *charges)
-            slopes = (_gradient(energy, vectors) * along).sum((1, 2))
-            return [slopes.detach().numpy(), _gradient(slopes, vectors).detach().numpy()]
+            derivatives = (gradient_of(energy, vectors, create_graph=True) * along).sum((1, 2))
+            return [derivatives.detach().numpy(), gradient_of(derivatives, vectors).numpy()]
 
     def _multiply_sites(self, kernel: Kernel, group: Group, directions: np.ndarray) -> list[np.ndarray]:
         numbers = self._numbers[group.centers], self._numbers[group.neighbors]
-        return kernel([group.vectors, directions, *numbers])
+        return kernel([group.vectors, *numbers, directions])
 
-    def _slope(self, vectors: Tensor, direction: Tensor, *numbers: Tensor) -> Tensor:
-        """Of one site. A kernel also gives its gradient, which is the Hessian times the direction."""
-        whole = [x.long() if self._only is None else torch.full(x.shape, self._only) for x in numbers]
-        return _gradient(cast(SitePotential, self._term).site_energy(vectors, *whole), vectors) * direction
-
-    def _kernel(self, group: Group) -> Kernel:
-        key, built = (self._only, group.neighbors.shape[1]), self._built
-        if key not in built.site_kernels:
-            random, vectors = np.random.default_rng(0), group.vectors[0]
-
-            def recording(vectors: np.ndarray) -> Recording:
-                numbers = self._numbers[group.centers[0]], self._numbers[group.neighbors[0]]
-                inputs = (
-                    vectors,
-                    random.normal(size=vectors.shape),
-                    numbers[0],
-                    np.resize(numbers[1], len(vectors)),
-                )
-                return record(self._slope, self._tensors(*inputs), wants_guards=True)
-
-            if self._only not in built.site_references:
-                radius = np.linalg.norm(vectors, axis=1).max()
-                made_up = [random.normal(size=(count, 3)) for count in REFERENCE_COUNTS]
-                built.site_references[self._only] = [
-                    recording(radius * each / np.linalg.norm(each, axis=1, keepdims=True)).source
-                    for each in made_up
-                ]
-            # Shaken, since a wrong kernel might get a perfect crystal right.
-            shaken = recording(0.99 * vectors + random.normal(0, 0.01, vectors.shape))
-            built.site_kernels[key] = Kernel(shaken, built.site_references[self._only], self._may_build)
-        return built.site_kernels[key]
+    def _site(self, group: Group) -> AtomEnvironment:
+        """Its first."""
+        center, others, numbers, charges = group.centers[0], group.neighbors[0], self._numbers, self._charges
+        return AtomEnvironment(
+            group.vectors[0], int(numbers[center]), numbers[others], charges[center], charges[others]
+        )
 
     def _verify(self, group: Group, multiply: Multiply) -> None:
         along, across = np.random.default_rng(0).uniform(-1, 1, (2, *group.vectors.shape))
 
-        def slopes_at(step: float) -> np.ndarray:
+        def derivatives_at(step: float) -> np.ndarray:
             return multiply(group._replace(vectors=group.vectors + step * along), across)[0]
 
         products = multiply(group, along)[1]
         sizes = np.sqrt((products**2).sum((1, 2)))
-        if is_contradicted((products * across).sum((1, 2)), sizes, slopes_at, self._term.dtype):
+        if is_contradicted((products * across).sum((1, 2)), sizes, derivatives_at, self._term.dtype):
             raise NotOneGraphError("its second derivative is not that of its forces")
 
     def _unlike_sites(self, group: Group) -> set[int]:
@@ -153,26 +125,19 @@ class LocalCurvature:
         shortest = np.square(group.vectors).sum(2).argmin()
         return {int(k) // pairs.shape[1] for k in (shortest, *np.unique(pairs, return_index=True)[1])}
 
-    def _require_own_slope(self, group: Group, multiply: Multiply) -> None:
+    def _require_own_derivative(self, group: Group, multiply: Multiply) -> None:
         """Of one site. Its kernel was compared on another, and has built in what the function read then."""
-        center, others, numbers, charges = group.centers[0], group.neighbors[0], self._numbers, self._charges
-        atom = AtomEnvironment(
-            group.vectors[0], int(numbers[center]), numbers[others], charges[center], charges[others]
-        )
-        along = np.random.default_rng(0).uniform(-1, 1, atom.vectors.shape)
+        atom, along = self._site(group), np.random.default_rng(0).uniform(-1, 1, group.vectors[0].shape)
 
         def energy_at(step: float) -> np.ndarray:
             return np.array([self._term.reference_energy(atom._replace(vectors=atom.vectors + step * along))])
 
-        # Off the geometry itself, where the slope may be zero whatever the function.
+        # Off the geometry itself, where the derivative may be zero whatever the function.
         atom = atom._replace(vectors=0.99 * atom.vectors)
-        slope = multiply(group._replace(vectors=atom.vectors[None]), along[None])[0]
-        if is_contradicted(slope, np.abs(slope), energy_at, self._term.dtype):
+        derivative = multiply(group._replace(vectors=atom.vectors[None]), along[None])[0]
+        if is_contradicted(derivative, np.abs(derivative), energy_at, self._term.dtype):
             self._term.verifier.compared(False)
             raise NotOneGraphError("its kernel does not agree with it")
-
-    def _tensors(self, *arrays: np.ndarray) -> list[Tensor]:
-        return [torch.from_numpy(np.array(array, self._real)) for array in arrays]
 
 
 def _groups(batch: Batch, term: LocalPotential) -> Iterator[Group]:
@@ -203,12 +168,6 @@ def _blocks(group: Group, multiply: Multiply) -> tuple[np.ndarray, np.ndarray]:
     blocks[:, 0, 1:] = -blocks[:, 1:, 1:].sum(1)
     blocks[:, :, 0] = -np.einsum("sijab->siab", blocks[:, :, 1:])
     return np.column_stack([group.centers, group.neighbors]), blocks
-
-
-def _gradient(values: Tensor, by: Tensor) -> Tensor:
-    if not values.requires_grad:
-        return torch.zeros_like(by)
-    return torch.autograd.grad(values.sum(), by, create_graph=True, materialize_grads=True)[0]
 
 
 def _finite(values: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ _RELAXED_FORCE = 0.02
 def elastic_constants(
     potential: Potential, atoms: Atoms, *, relax: bool = True, compile: CompileMode = "auto"
 ) -> np.ndarray:
-    """The slope of stress by strain, (6, 6) in eV/Å³ and Voigt's order. Divide by `ase.units.GPa` for GPa.
+    """Stress per strain, (6, 6) in eV/Å³ and Voigt's order. Divide by `ase.units.GPa` for GPa.
 
     Under a stress these are the stress-strain (Birch) coefficients, which decide whether a crystal is stable.
 

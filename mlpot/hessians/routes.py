@@ -13,14 +13,15 @@ from mlpot.compiler.cache import NotCachedError
 from mlpot.compiler.policy import KERNEL_SECONDS, CompileMode, CompilePolicy, require_compile_mode
 from mlpot.core.batch import Batch, search_batch
 from mlpot.core.geometry import Structure
-from mlpot.core.local import PairPotential, is_local
+from mlpot.core.local import LocalPotential, PairPotential, is_local
 from mlpot.core.potential import Potential, cutoffs_of, device_of
 from mlpot.core.verifier import Verifiers
 from mlpot.errors import CompileError, InputError, NotOneGraphError, TraceError
 from mlpot.hessians.assembly import Assembly
 from mlpot.hessians.blocks import LocalCurvature
-from mlpot.hessians.memory import built_for
+from mlpot.hessians.built import Built, built_for
 from mlpot.hessians.products import GeneralCurvature
+from mlpot.kernels.kernel_set import KernelSet
 
 Result = TypeVar("Result")
 
@@ -74,9 +75,7 @@ class TermCurvature:
 
     def under_strain(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The forces, the six strain gradients, and (6, 3 atoms + 6) products for each unit strain."""
-        general = GeneralCurvature(
-            self.term, self._batch, built_for(self.term), self._policy(), strained=True
-        )
+        general = GeneralCurvature(self.term, self._batch, self._policy(), strained=True)
         if not self.term.has_stress:
             raise InputError(f"{self.term.name} has no stress, so it has no elastic constants")
         _, forces, strain_gradients = (part.cpu().numpy() for part in general.derivatives)
@@ -89,26 +88,30 @@ class TermCurvature:
         term, batch, policy, verifiers = self.term, self._batch, self._policy(), Verifiers(self.term)
         verifiers.check(batch)
         built = built_for(term)
-        # A pair's block needs no kernel.
-        has_blocks = isinstance(term, PairPotential) or (policy.may_compile and built.has_site_kernels)
-        if (
-            is_local(term)
-            and has_blocks
-            and batch.positions.device.type == "cpu"
-            and not verifiers.opaque_route()
-        ):
+        is_pair = isinstance(term, PairPotential)
+        has_blocks = is_pair or (policy.may_compile and built.has_kernels)
+        if is_local(term) and has_blocks and batch.positions.is_cpu and not verifiers.opaque_route():
             try:
-                ahead = KERNEL_SECONDS * self._atoms / _ATOMS_TO_COMPILE
-                return locally(
-                    LocalCurvature(term, batch, built, policy.should_build(built.kernel_cost, ahead))
-                )
+                # A pair's block needs no kernel.
+                return locally(LocalCurvature(term, batch, None if is_pair else self._kernels(term, built)))
             except (NotCachedError, NotOneGraphError, TraceError):
                 # Whatever stood in its way would stand in Inductor's too.
                 policy = CompilePolicy(False, term.name)
             except CompileError as error:
                 policy.failed(error)
-                built.has_site_kernels = False
-        return generally(GeneralCurvature(term, batch, built, policy, strained=False))
+                built.has_kernels = False
+        return generally(GeneralCurvature(term, batch, policy, strained=False))
+
+    def _kernels(self, term: LocalPotential, built: Built) -> KernelSet:
+        structure = self._batch.structures[0]
+        only = structure.elements[0] if len(structure.elements) == 1 and term.reads_numbers else None
+        may_be_trained = any(parameter.requires_grad for parameter in term.parameters())
+        kernels = built.kernels.setdefault(only, KernelSet(term, order=2, names_weights=may_be_trained))
+        ahead = KERNEL_SECONDS * self._atoms / _ATOMS_TO_COMPILE
+        kernels.may_build = self._policy().should_build(built.kernel_cost, ahead)
+        kernels.bind()
+        kernels.prepare(structure)
+        return kernels
 
     def _policy(self) -> CompilePolicy:
         return CompilePolicy(self._mode, f"the Hessian of {self.term.name}")

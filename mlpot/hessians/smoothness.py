@@ -8,17 +8,10 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from mlpot.core.potential import Potential
 from mlpot.func.comparison import Checker
-from mlpot.networks.base import Network
 
 # In eV/Å². Smaller curvatures are not worth doubting.
 _FLOOR = 1e-3
-
-
-def is_smooth(term: Potential) -> bool:
-    """Whether it has no such parts, so that checking it would be a waste."""
-    return isinstance(term, Network)
 
 
 def is_contradicted(

@@ -48,7 +48,7 @@ struct GivenLoop : Loop {
 
     void run_pairs(const Given given, Span span, Feeder &feeder) const {
         feeder.start_pairs(kernels, span.longest);
-        const R *energies = feeder.field(ENERGIES), *slopes = feeder.field(SLOPES);
+        const R *energies = feeder.field(ENERGIES), *derivatives = feeder.field(DERIVATIVES);
         int *near = feeder.near.data(), ends[Feeder::ENOUGH];
         while (span.atom < span.end) {
             int used = 0, atoms = 0;
@@ -65,7 +65,7 @@ struct GivenLoop : Loop {
                 double energy = 0;
                 for (int k = first; k < ends[index]; k++) energy += energies[k];
                 given.take(span.atom, near + first, ends[index] - first, energy / 2, [&](int slot) {
-                    return (double)slopes[first + slot] * given.vector(span.atom, near[first + slot]);
+                    return (double)derivatives[first + slot] * given.vector(span.atom, near[first + slot]);
                 });
             }
         }
@@ -80,7 +80,7 @@ struct GivenLoop : Loop {
         feeder.finish_sites(kernels, given);
     }
 
-    Status step(const Given &given, long atoms, int threads) {
+    Status step(const Given &given, long atoms, int threads) try {
         if (pairs && !kernels.has(0)) return NEEDS_KERNELS;
         feeders.resize(threads);
         std::vector<Span> spans(threads);
@@ -99,6 +99,8 @@ struct GivenLoop : Loop {
         double total = 0;
         for (double sum : sums) total += sum;
         return outcome(total);
+    } catch (const std::bad_alloc &) {
+        return OUT_OF_MEMORY;
     }
 };
 
@@ -112,10 +114,6 @@ GivenLoop *create(double cutoff, int pairs) {
 
 int step(GivenLoop *loop, long atoms, int threads, const int *counts, const int *numbers, const int *neighbor_numbers,
          const double *vectors, double *energies, double *gradients) {
-    try {
-        return loop->step({counts, numbers, neighbor_numbers, vectors, energies, gradients, nullptr}, atoms, threads);
-    } catch (const std::bad_alloc &) {
-        return OUT_OF_MEMORY;
-    }
+    return loop->step({counts, numbers, neighbor_numbers, vectors, energies, gradients, nullptr}, atoms, threads);
 }
 }

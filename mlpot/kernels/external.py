@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from mlpot.core.geometry import Structure
-from mlpot.core.local import AtomEnvironment, LocalPotential
-from mlpot.kernels.building import KernelRunner
+from mlpot.core.local import AtomEnvironment
+from mlpot.kernels.kernel_set import KernelSet
 from mlpot.kernels.loop import Loop, address_of
 
 
@@ -33,6 +33,12 @@ class ExternalNeighbors:
         """(atoms + 1,): where each atom's pairs begin."""
         return np.append(0, np.cumsum(self.counts))
 
+    def part(self, first: int, end: int) -> "ExternalNeighbors":
+        atoms, own = slice(first, end), slice(self.starts[first], self.starts[end])
+        return ExternalNeighbors(
+            self.counts[atoms], self.numbers[atoms], self.neighbor_numbers[own], self.vectors[own]
+        )
+
     def surroundings(self, atom: int, cutoff: float) -> AtomEnvironment:
         own = slice(*self.starts[atom : atom + 2])
         inside = np.square(self.vectors[own]).sum(axis=1) < cutoff**2
@@ -40,26 +46,19 @@ class ExternalNeighbors:
         return AtomEnvironment(vectors, int(self.numbers[atom]), numbers, 0.0, np.zeros(len(vectors)))
 
 
-class _ExternalLoop(Loop):
+class ExternalLoop(Loop):
+    """For a term that reads no charges. Gives None for pairs that the kernels cannot do."""
+
     _files = ("external.cpp",)
     _signatures = {
         "create": (c_void_p, c_double, c_int),
         "step": (c_int, c_void_p, c_long, c_int, *[c_void_p] * 6),
     }
 
-    def step(self, atoms: int, threads: int, *arrays: np.ndarray | None) -> int:
-        return self._library.step(self._handle, atoms, threads, *map(address_of, arrays))
-
-
-class ExternalRunner(KernelRunner):
-    """For a term that reads no charges. Gives None for pairs that the kernels cannot do."""
-
-    _loop: _ExternalLoop
-
-    def __init__(self, term: LocalPotential) -> None:
-        super().__init__(term, may_build=True)
-        self._loop = _ExternalLoop(self._real, True, self._cutoff, self._pairs)
-        self._sample: Structure | None = None
+    def __init__(self, kernels: KernelSet) -> None:
+        super().__init__(kernels, kernels.term.cutoff, kernels.is_pair)
+        # The sample and the version of the term for which the kernels are ready.
+        self._ready_for: tuple[Structure | None, int] = None, 0
 
     def __call__(
         self, pairs: ExternalNeighbors, sample: Structure, threads: int, gradients: np.ndarray
@@ -74,19 +73,24 @@ class ExternalRunner(KernelRunner):
         """
         start, self._given = time.perf_counter(), pairs
         self._verifiers.refresh()
-        if sample is not self._sample or self._verifiers.version() != self._built_for[0]:
-            self._prepare_for(sample)
-            self._sample = sample
+        if sample is not self._ready_for[0] or self._verifiers.version() != self._ready_for[1]:
+            self._ready_for = None, 0
+            self.kernels.prepare(sample)
+            self._send_kernels()
+            self._ready_for = sample, self._verifiers.version()
         energies = np.empty(len(pairs.counts))
-        threads = max(1, min(threads, len(energies) // self._atoms_per_thread))
-        numbers = pairs.numbers if self._only is None else None
-        arrays = pairs.counts, numbers, pairs.neighbor_numbers, pairs.vectors, energies, gradients
-        while status := self._loop.step(len(energies), threads, *arrays):
+        while status := self._step(pairs, threads, energies, gradients):
             if not self._recover(status):
                 return None
             start = time.perf_counter()
         self._recheck.seconds_left -= time.perf_counter() - start
-        return None if self._recheck.seconds_left < 0 and not self._agrees(energies, None) else energies
+        return None if self._recheck.seconds_left < 0 and not self._agrees(energies) else energies
+
+    def _step(self, pairs: ExternalNeighbors, threads: int, *results: np.ndarray) -> int:
+        atoms, numbers = len(pairs.counts), pairs.numbers if self.kernels.needs_numbers else None
+        threads = max(1, min(threads, atoms // self._atoms_per_thread))
+        arrays = pairs.counts, numbers, pairs.neighbor_numbers, pairs.vectors, *results
+        return self._library.step(self._handle, atoms, threads, *map(address_of, arrays))
 
     def _surroundings(self, atom: int) -> AtomEnvironment:
-        return self._given.surroundings(atom, self._cutoff)
+        return self._given.surroundings(atom, self._term.cutoff)

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <vector>
 
-enum Status { OUT_OF_MEMORY = -1, DONE, NEEDS_KERNELS, NOT_FINITE, BAD_STRUCTURE };
+enum Status { OUT_OF_MEMORY = -1, DONE, NEEDS_KERNELS, NOT_FINITE, BAD_STRUCTURE, UNKNOWN_ELEMENT };
 
 // The squared distance of two atoms at one point.
 static const R COINCIDENT = 1e-12;
@@ -27,8 +27,8 @@ struct Kernels {
     bool has(size_t count) const { return count < by_count.size() && by_count[count].run; }
 };
 
-// What a pair kernel reads, then what it writes: the energy, and its slope by r².
-enum Field { SQUARES, NUMBERS, OTHER_NUMBERS, CHARGES, OTHER_CHARGES, ENERGIES, SLOPES, FIELDS };
+// What a pair kernel reads, then what it writes: the energy, and its derivative by r².
+enum Field { SQUARES, NUMBERS, OTHER_NUMBERS, CHARGES, OTHER_CHARGES, ENERGIES, DERIVATIVES, FIELDS };
 
 // Atoms with one count of neighbors, waiting until there is one for each lane.
 struct Waiting {
@@ -173,8 +173,6 @@ void set_kernel(Loop *loop, int count, Kernel run, const double *numbers, void *
 }
 
 void drop_kernels(Loop *loop) { loop->kernels.by_count.clear(); }
-
-void set_auxiliary(Loop *loop, double *auxiliary) { loop->kernels.auxiliary = auxiliary; }
 
 // An atom that the last step had no kernel for, and that still has none; or -1.
 int atom_without_kernel(const Loop *loop) {

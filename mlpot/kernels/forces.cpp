@@ -57,7 +57,7 @@ struct ForceLoop : Loop {
 
     void run_pairs(const Share &share, Worker &worker, Feeder &feeder) const {
         feeder.start_pairs(kernels, share.longest);
-        R *squares = feeder.field(SQUARES), *energies = feeder.field(ENERGIES), *slopes = feeder.field(SLOPES);
+        R *squares = feeder.field(SQUARES), *energies = feeder.field(ENERGIES), *derivatives = feeder.field(DERIVATIVES);
         const Point *points = list.points.data();
         Point *sums = worker.sums.data() - share.low;
         int *near = feeder.near.data(), ends[Feeder::ENOUGH];
@@ -80,8 +80,8 @@ struct ForceLoop : Loop {
                 const Point here = points[center] - Point{0, 0, 0, 0.25};
                 Point own = {};
                 in_fours(near, k, ends[atom], [&](int pair, int other) {
-                    const double slope = slopes[pair];
-                    Point term = (points[other] - here) * Point{slope, slope, slope, energies[pair]};
+                    const double derivative = derivatives[pair];
+                    Point term = (points[other] - here) * Point{derivative, derivative, derivative, energies[pair]};
                     sums[other] += term + term, own += term;
                 });
                 k = ends[atom];
@@ -158,10 +158,10 @@ ForceLoop *create(double cutoff, double skin, int pairs, int most_neighbors) {
     return loop;
 }
 
-void set_atoms(ForceLoop *loop, long count, const double *numbers, const double *charges, const double *offsets) {
+void set_atoms(ForceLoop *loop, long count, const double *numbers, const double *charges, const double *offsets, double *auxiliary) {
     if (count != loop->list.count) loop->list.threads = 0;
     loop->list.count = count;
-    loop->numbers = numbers, loop->charges = charges, loop->offsets = offsets;
+    loop->numbers = numbers, loop->charges = charges, loop->offsets = offsets, loop->kernels.auxiliary = auxiliary;
 }
 
 // `basis` has the periodic vectors, and any others that complete them.

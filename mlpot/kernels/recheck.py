@@ -63,13 +63,12 @@ class Recheck:
         self._term, self._comparisons, self.seconds_left = term, 0, 0.0
 
     def mismatch(
-        self, energies: np.ndarray, offsets: np.ndarray | None, surroundings: Callable[[int], AtomEnvironment]
+        self, atoms: int, energy_of: Callable[[int], float], surroundings: Callable[[int], AtomEnvironment]
     ) -> str | None:
-        """What is wrong with one atom's energy, another each time. `energies` include any `offsets`."""
+        """What is wrong with one atom's energy, less its `element_energies`. It picks another each time."""
         start, self._comparisons = time.perf_counter(), self._comparisons + 1
-        atom = self._comparisons * 7919 % len(energies)
-        expected = self._term.reference_energy(surroundings(atom))
-        found = energies[atom] - (0 if offsets is None else offsets[atom])
+        atom = self._comparisons * 7919 % atoms
+        found, expected = energy_of(atom), self._term.reference_energy(surroundings(atom))
         tolerance = 1e-8 if self._term.dtype == torch.float64 else 1e-3
         if abs(found - expected) <= tolerance * (abs(expected) + 0.1):
             self.seconds_left = RECHECK_RATIO * (time.perf_counter() - start)

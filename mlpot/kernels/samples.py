@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from ase import Atoms
 
+from mlpot.core.geometry import Structure
 from mlpot.core.local import AtomEnvironment
 
 _DISTANCES_PER_KIND = 512
@@ -37,6 +39,21 @@ def pair_samples(
             row[:, 0, atom], row[:, 1, atom] = kind[0], random.choice(charges[kind], len(distances))
     facts[:, 1::2] = facts[:, 1::2, :, ::-1].copy()
     return [np.tile(distances**2, len(pairs)), *facts.reshape(-1, 4).T]
+
+
+def made_up_cluster(elements: Sequence[int], spacing: float) -> Structure:
+    """A shaken cube of atoms, with each element at least twice."""
+    side, random = max(3, int(np.ceil(np.cbrt(2 * len(elements))))), np.random.default_rng(0)
+    positions = spacing * (np.indices([side] * 3).reshape(3, -1).T + random.uniform(-0.1, 0.1, (side**3, 3)))
+    return Structure.from_atoms(Atoms(random.permutation(np.resize(elements, side**3)), positions))
+
+
+def made_up_site(count: int, elements: Sequence[int], cutoff: float) -> AtomEnvironment:
+    """An atom of the first element, whose neighbors take the elements in turn."""
+    random = np.random.default_rng(0)
+    vectors = random.normal(size=(count, 3))
+    vectors *= cutoff * random.uniform(0.7, 0.98, (count, 1)) / np.linalg.norm(vectors, axis=1, keepdims=True)
+    return AtomEnvironment(vectors, int(elements[0]), np.resize(elements, count), 0.0, np.zeros(count))
 
 
 def site_samples(

@@ -2,41 +2,29 @@
 
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mlpot.compiler.cache import NotCachedError
-from mlpot.compiler.inductor import InductorGraph, Tolerance, require_compiler
 from mlpot.compiler.policy import GRAPH_SECONDS, KERNEL_SECONDS, CompilePolicy, Cost
-from mlpot.compiler.weights import call_with, weights_of
 from mlpot.core.batch import Batch
 from mlpot.core.derivatives import differentiate_term
 from mlpot.core.geometry import refuse_coincident_atoms
+from mlpot.core.graphs import TermGraphs
 from mlpot.core.local import LocalPotential, is_local
 from mlpot.core.potential import Potential, device_of, results_of
 from mlpot.core.results import Results
 from mlpot.core.snapshot import Snapshot
 from mlpot.core.verifier import Route, Verifiers
 from mlpot.errors import CompileError, InputError, NotOneGraphError, TraceError
-from mlpot.kernels.runner import LocalRunner
+from mlpot.kernels.force_loop import ForceLoop
+from mlpot.kernels.kernel_set import KernelSet
 
 # From this size, one eager call could cost as much as building kernels.
 _ATOMS_TO_COMPILE_AT_ONCE = 2000
-# Graphs kept for a term that needs one per composition.
-_GRAPHS_KEPT = 32
-_BUILDS_PER_GRAPH = 4
-
-
-@dataclass
-class _Graph:
-    cost: Cost
-    # More than one only where Inductor picked its loops by a size, as it does for long sums.
-    builds: list[InductorGraph] = field(default_factory=list)
 
 
 class TermRunner:
@@ -49,11 +37,8 @@ class TermRunner:
     def __init__(self, term: Potential, policy: CompilePolicy, skin: float | None) -> None:
         self.term, self.policy, self._skin, self._device = term, policy, skin, device_of(term)
         self._verifiers, self._why_eager = Verifiers(term), term.why_eager
-        # Inputs of the graph rather than constants in it, so that a changed weight is never missed.
-        self._weights = weights_of(term)
-        self._graphs: dict[Hashable, _Graph] = {}
-        self._graph_count = 0
-        self.local: LocalRunner | None = None
+        self._graphs = TermGraphs(term, GRAPH_SECONDS, 1e-9 if term.dtype == torch.float64 else 5e-4)
+        self.local: ForceLoop | None = None
         # What the kernels are recorded from, or None if there will be none.
         self._local_term: LocalPotential | None = None
         if policy.may_compile and is_local(term) and self._device.type == "cpu":
@@ -65,10 +50,10 @@ class TermRunner:
     @property
     def compilations(self) -> int:
         """How many distinct graphs or kernels it has used."""
-        return self._graph_count + (len(self.local.codes) if self.local else 0)
+        return self._graphs.count + (len(self.local.kernels.codes) if self.local else 0)
 
     def builds(self) -> tuple[object, ...]:
-        kernels = self.local.force_loop.kernels.values() if self.local else ()
+        kernels = self.local.kernels.by_count.values() if self.local else ()
         return (self.compilations, *kernels) if self.compilations else ()
 
     def route(self) -> Route:
@@ -97,10 +82,10 @@ class TermRunner:
                     return None
                 # What an earlier process has built is used from the first call.
                 self._has_tried_cache = True
-                local = LocalRunner(term, self._skin, may_build=pays)
+                local = ForceLoop(KernelSet(term, may_build=pays), self._skin)
             with self._lock:
                 results = local(snapshot)
-            self.local, local.may_build = local, True
+            self.local, local.kernels.may_build = local, True
             return results
         except NotCachedError:
             pass
@@ -128,27 +113,12 @@ class TermRunner:
         return results
 
     def _evaluate(self, batch: Batch) -> Results[Tensor]:
-        has_graphs = self.policy.may_compile and self._local_term is None and self._why_eager is None
-        if not has_graphs or batch.numbers.shape[0] == 1:
+        if self._local_term is not None or not self.policy.may_compile:
             return self._received(self._outputs(self.term, batch))
-        graph, inputs = self._graph_for(batch), self._inputs(batch)
-        try:
-            build = next((each for each in graph.builds if each.accepts(inputs)), None)
-            if (
-                build is None
-                and len(graph.builds) < _BUILDS_PER_GRAPH
-                and self.policy.should_build(graph.cost)
-            ):
-                build, graph.cost = self._compile(batch), Cost(GRAPH_SECONDS)
-                graph.builds.append(build)
-            if build is not None:
-                return self._received(build(inputs))
-        except CompileError as error:
-            self.policy.failed(error)
-        start = time.perf_counter()
-        results = self._received(self._outputs(self.term, batch))
-        graph.cost.add(time.perf_counter() - start)
-        return results
+        if (outputs := self._graphs(self._outputs, self.policy, batch)) is None:
+            start, outputs = time.perf_counter(), self._outputs(self.term, batch)
+            self._graphs.graph_for(batch).cost.add(time.perf_counter() - start)
+        return self._received(outputs)
 
     def _outputs(self, energy: Callable[[Batch], Tensor], batch: Batch) -> Sequence[Tensor]:
         """What is compiled. A subclass may add to it, and take its part back in `_received`."""
@@ -156,34 +126,3 @@ class TermRunner:
 
     def _received(self, outputs: Sequence[Tensor]) -> Results[Tensor]:
         return Results(*outputs)
-
-    def _graph_for(self, batch: Batch) -> _Graph:
-        # Inductor builds the thread count into its loops.
-        key = self._verifiers.graph_key(batch), self._verifiers.version(), torch.get_num_threads()
-        self._graphs[key] = self._graphs.pop(key, _Graph(Cost(GRAPH_SECONDS)))
-        if len(self._graphs) > _GRAPHS_KEPT:
-            del self._graphs[next(iter(self._graphs))]
-        return self._graphs[key]
-
-    def _inputs(self, batch: Batch) -> list[Tensor]:
-        return [*self._weights.values(), *batch.tensors()]
-
-    def _compile(self, batch: Batch) -> InductorGraph:
-        require_compiler(batch.positions.device)
-        term, names = self.term, list(self._weights)
-        fixed_size = self._verifiers.graph_key(batch) is not None
-        batch_axes = [() if fixed_size else axes for axes in batch.axis_names()]
-
-        def evaluate(*tensors: Tensor) -> Sequence[Tensor]:
-            energy = partial(call_with, term, dict(zip(names, tensors, strict=False)))
-            return self._outputs(energy, batch.with_tensors(tensors[len(names) :]))
-
-        # The forces in a perfect crystal are zero, which a wrong graph might get right.
-        noise = torch.randn(
-            batch.positions.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64
-        )
-        shaken = replace(batch, positions=batch.positions + 0.02 * noise.to(batch.positions.device))
-        tolerance = Tolerance(1e-9 if term.dtype == torch.float64 else 5e-4)
-        build = InductorGraph(evaluate, self._inputs(shaken), [()] * len(names) + batch_axes, tolerance)
-        self._graph_count += 1
-        return build

@@ -68,7 +68,7 @@ class WrappedFunction(Potential):
         return f"{self.name}({', '.join(values)})"
 
     def forward(self, batch: Batch) -> Tensor:
-        if is_symbolic(batch.positions):
+        if is_symbolic(batch.pair_vectors[0] if batch.pair_vectors else batch.positions):
             self.verifier.require_compilable()
             return self.traced_energies(batch)
         self._check_if_eager(batch)

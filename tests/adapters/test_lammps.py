@@ -25,6 +25,7 @@ from mlpot.cli import main
 from mlpot.terms import Coulomb
 from mlpot.terms.offsets import Offsets
 from mlpot.terms.subset import Subset
+from mlpot.tracer.tables import elementwise
 from tests.adapters.lammps_functions import (
     broken_when_close,
     charged_loop,
@@ -38,6 +39,7 @@ from tests.adapters.lammps_functions import (
 from tests.adapters.lammps_runs import Case, lammps_programs, launch, run_input
 from tests.helpers import ROOT, Gaussians, assert_same, evaluate, message_passing, morse_pair, network
 from tests.helpers import silicon_carbide as crystal
+from tests.user_terms import Embedded, Halved, Yukawa
 
 EVERYTHING = ("energy", "energies", "forces", "stress")
 LENNARD_JONES = f"{ROOT}/calculators/lennard_jones.py:pair_energy"
@@ -79,6 +81,10 @@ def all_kernels():
     return network().double() + wrapped + offsets
 
 
+def subclasses():
+    return Yukawa().double() + Embedded().double()
+
+
 def no_kernels():
     torch.manual_seed(0)
     return (
@@ -116,6 +122,7 @@ pair_coeff * 2 zero"""
         "ghosts": Case(all_kernels(), crystal(2), types, summed.replace(".pkl 0", ".pkl 1")),
         "function": Case(argon, crystal(2), ["C", "Si"], pairs),
         "eager": Case(no_kernels(), crystal(2), types, exported(no_kernels(), folder / "eager.pkl", types)),
+        "own": Case(subclasses(), crystal(2), types, exported(subclasses(), folder / "own.pkl", types)),
         "hybrid": Case(all_kernels(), crystal(2), ["Si", "C"], hybrid),
     }
 
@@ -148,6 +155,12 @@ def test_a_function_in_a_moved_folder_gives_each_atom_its_stress(cases, finished
     peer = LennardJones(sigma=1.7, rc=4.0)
     peer.calculate(atoms)
     assert_same(found, peer.results, 1e-8, (*EVERYTHING, "stresses"))
+
+
+def test_users_subclasses_run_on_kernels(cases, finished):
+    atoms, found = cases["own"].outcome("own", finished[0])
+    assert_same(found, evaluate(subclasses(), atoms), 1e-8, EVERYTHING)
+    assert not re.search("Yukawa|Embedded", finished[1].stderr)
 
 
 def test_only_terms_without_kernels_run_eagerly(cases, finished):
@@ -233,6 +246,31 @@ class TestWithoutLammps:
         with pytest.raises(mlpot.MLPotError, match="at the same point"):
             stepped(style, Atoms("C2"))
 
+    def test_users_subclasses_never_run_eagerly(self, monkeypatch):
+        monkeypatch.setattr(eager.EagerRunner, "__call__", None)
+        found = stepped(PairStyle(subclasses()), crystal())
+        assert_same(found, evaluate(subclasses(), crystal()), 1e-8, EVERYTHING[:3])
+
+    @pytest.mark.parametrize("nest", [lambda term: term, Halved], ids=["alone", "nested"])
+    def test_wrapped_code_is_checked_on_the_sites_that_it_meets(self, nest):
+        ordered = mlpot.wrap_site(lambda vectors: np.sum(vectors[40:41] ** 2), 3.0)
+        with pytest.raises(mlpot.MLPotError, match="depends on the order of the neighbors"):
+            stepped(PairStyle(nest(ordered)), Atoms("C", cell=[1.2] * 3, pbc=True))
+
+    def test_nested_terms_give_what_the_calculator_does(self):
+        potential = Halved(all_kernels() + subclasses())
+        found = stepped(PairStyle(potential), crystal())
+        assert_same(found, evaluate(potential, crystal()), 1e-8, EVERYTHING[:3])
+
+    def test_nested_wrapped_code_is_compared_with_itself(self, monkeypatch):
+        inner = mlpot.wrap_pair(lambda r: np.fmax(3.0 - r, 0) ** 3, 3.0)
+        expected, style = evaluate(Halved(inner), crystal()), PairStyle(Halved(inner))
+        stepped(style, crystal())
+        monkeypatch.setitem(elementwise.EXACT, "fmax", lambda x, y: 2 * x)
+        style._terms[0].eager._rechecks[inner].seconds_left = -1.0
+        with pytest.warns(UserWarning, match="finite differences"):
+            assert_same(stepped(style, crystal()), expected, 1e-6, EVERYTHING[:3])
+
     def test_no_compiler(self, monkeypatch, tmp_path, reference):
         monkeypatch.setenv("CXX", "none")
         monkeypatch.setenv("MLPOT_CACHE", str(tmp_path))
@@ -259,6 +297,11 @@ class TestWithoutLammps:
         (lambda: WithField(3.0), "fails without positions, charges and the cell"),
         (lambda: Gossip(3.0), "as with message passing"),
         (lambda: network([6, 8]), "does not know the element Si: it has C, O"),
+        (lambda: Halved(network([6, 8])), "Si.* it has C, O"),
+        (lambda: Halved(mlpot.wrap_pair(with_charges, 4.0)), "with_charges.* reads charges"),
+        (lambda: Halved(mlpot.wrap(in_own_box, cutoff=3.0)), "has a box built into it.*take the box"),
+        (lambda: Halved(Subset(network(), [0, 1])), "applies to a subset"),
+        (lambda: Halved(message_passing()), "passes messages over 9 Å"),
     ],
 )
 def test_what_cannot_be_right_is_refused(potential, reason, tmp_path, capsys):

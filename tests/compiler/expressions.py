@@ -270,7 +270,7 @@ def expected_value(expression, row, real):
     return (value, 30 * spread + 1000 * epsilon * (size + 1)) if spread < 0.01 * (abs(value) + 1) else None
 
 
-def expected_slope(expression, row, direction, real):
+def expected_derivative(expression, row, direction, real):
     """By finite differences, where they show no kink."""
     step = 1e-5
     try:
@@ -278,16 +278,16 @@ def expected_slope(expression, row, direction, real):
         values, first, last = list(map(expression.result, rows)), *map(expression.values, rows[::4])
     except (ValueError, IndexError, ArithmeticError):
         return None
-    # Many small steps look like a slope.
+    # Many small steps look like a derivative.
     for name, form, _ in expression.statements:
         steps = kind_of(first[name]) != "f" or form in JUMPING
         if steps and np.abs(1.0 * first[name] - last[name]).max() > 0.01:
             return None
-    slopes = np.diff(values) / step
-    size = abs(slopes[1]) + abs(values[2]) + 1
-    if not np.ptp(slopes) < 1e-3 * (abs(slopes[1]) + 1e-3):
+    derivatives = np.diff(values) / step
+    size = abs(derivatives[1]) + abs(values[2]) + 1
+    if not np.ptp(derivatives) < 1e-3 * (abs(derivatives[1]) + 1e-3):
         return None
-    return slopes[1:3].mean(), (1e-6 if real is np.float64 else 1e-2) * size
+    return derivatives[1:3].mean(), (1e-6 if real is np.float64 else 1e-2) * size
 
 
 @np.errstate(all="ignore")
@@ -346,13 +346,13 @@ def faults_of(expression, kernel, which, rows, real, tally):
         if abs(value - expected[0]) > expected[1]:
             yield f"{value} for {expected[0]} at {row}"
         direction = np.cos(1 + np.arange(len(row[0])))
-        slope = index < ORDINARY_ROWS and expected_slope(expression, row, direction, real)
-        if slope and np.isfinite(gradient).all():
-            tally["slopes"] += 1
-            if abs(gradient @ direction - slope[0]) > slope[1] * (
+        derivative = index < ORDINARY_ROWS and expected_derivative(expression, row, direction, real)
+        if derivative and np.isfinite(gradient).all():
+            tally["derivatives"] += 1
+            if abs(gradient @ direction - derivative[0]) > derivative[1] * (
                 1 + (real is np.float32) * abs(gradient).sum()
             ):
-                yield f"a slope of {gradient @ direction} for {slope[0]} at {row}"
+                yield f"a derivative of {gradient @ direction} for {derivative[0]} at {row}"
 
 
 def compare_random(first_seed, count, tally, together=10):

@@ -23,7 +23,7 @@ def test_every_operation_for_every_type(operations, part):
     faults = [f for k in range(0, len(own), 20) for f in compare(own[k : k + 20], np.float64, False, tally)]
     assert not faults
     assert tally["expressions"] > 0.9 * len(own) and tally["values"] > 25 * tally["expressions"]
-    assert tally["slopes"] > 4 * tally["expressions"]
+    assert tally["derivatives"] > 4 * tally["expressions"]
 
 
 def test_random_expressions():

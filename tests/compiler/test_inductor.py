@@ -13,6 +13,7 @@ from ase import Atoms
 
 import mlpot
 from mlpot import MLPotCalculator
+from mlpot.calculators import lennard_jones
 from mlpot.compiler import inductor
 from mlpot.compiler.tracing import Trace
 from mlpot.core.local import LocalPotential
@@ -31,10 +32,7 @@ def compilations(calculator):
 
 
 @pytest.mark.parametrize(("build", "tolerance"), [(morse_pair, 1e-9), (network, 2e-4)])
-def test_one_graph_serves_other_sizes_cells_and_compositions(build, tolerance, monkeypatch, request):
-    if build is network:
-        # The tests of compiled training build the network, which takes minutes.
-        request.getfixturevalue("without_inductor")
+def test_one_graph_serves_other_sizes_cells_and_compositions(build, tolerance, monkeypatch):
     potential, state = build(), torch.get_rng_state()
     calculator = MLPotCalculator(potential, compile=True)
     cluster = silicon_carbide(2)[:37]
@@ -84,12 +82,7 @@ def test_many_steps_with_varying_neighbors_neither_recompile_nor_grow():
 
 
 def test_whole_structure_function_compiles_with_stress():
-    def nearest_images(positions, cell):
-        first, second = np.triu_indices(len(positions), 1)
-        fractions = (positions[first] - positions[second]) @ np.linalg.inv(cell)
-        return np.exp(-np.sum(((fractions - np.round(fractions)) @ cell) ** 2, axis=1) / 2).sum()
-
-    potential, atoms = mlpot.wrap(nearest_images), silicon_carbide(2)
+    potential, atoms = mlpot.wrap(lennard_jones.box_energy, params={"sigma": 1.6}), silicon_carbide(2)
     calculator = MLPotCalculator(potential, compile=True)
     for seed in range(2):
         atoms.rattle(0.1, seed=seed)
@@ -125,7 +118,7 @@ def test_auto_starts_eagerly_and_compiles_once_the_work_adds_up(without_inductor
     calculator = MLPotCalculator(morse_pair())
     calculator.get_forces(silicon_carbide())
     assert compilations(calculator) == [0]
-    (graph,) = calculator.evaluator.runners[0]._graphs.values()
+    (graph,) = calculator.evaluator.runners[0]._graphs._graphs.values()
     graph.cost.build_seconds = 1e-9
     for seed in range(1, 4):
         atoms = silicon_carbide(seed=seed)

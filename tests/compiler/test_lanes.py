@@ -118,7 +118,7 @@ def test_work_that_is_the_same_along_an_axis_is_done_once():
     expected = torch.stack([function(row) for row in x])
     np.testing.assert_allclose(values, expected.detach(), rtol=1e-13)
     np.testing.assert_allclose(gradients, torch.autograd.grad(expected.sum(), x)[0], rtol=1e-13)
-    before_sine = recording.data([]).code.partition("v_sin")[0]
+    before_sine = recording.source.text([]).partition("v_sin")[0]
     assert before_sine.rpartition("for (")[2].startswith("long i0 = 0; i0 < 3;")
 
 

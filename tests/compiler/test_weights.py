@@ -1,16 +1,15 @@
-"""Kernels with other weights than the recorded ones, against torch, and kernels from plain data."""
+"""Kernels with other weights than the recorded ones, against torch."""
 
 import copy
-import json
 
 import numpy as np
 import pytest
 import torch
 
-from mlpot.compiler.lanes.kernel import REFERENCE_COUNTS, Kernel, KernelData, record
+from mlpot.compiler.lanes.kernel import REFERENCE_COUNTS, Kernel, record
 from mlpot.compiler.lanes.preparation import BakedWeightError
 from mlpot.compiler.weights import weights_of
-from mlpot.errors import CompileError, InputError, NotOneGraphError
+from mlpot.errors import InputError, NotOneGraphError
 from tests.helpers import network
 
 ROWS = torch.linspace(0.1, 0.9, 15, dtype=torch.float64).reshape(5, 3)
@@ -65,11 +64,11 @@ def test_other_weights_need_no_new_recording(function):
     first = {"w": vector(0, 0, 0).requires_grad_(), "matrix": torch.ones(3, 3, dtype=torch.float64)}
     second = {"w": vector(0.4, 1.7, -0.3), "matrix": torch.arange(9.0).double().cos().reshape(3, 3).T}
     before, kernel = copy.deepcopy([first, second]), built(function, first)
-    addresses = kernel.tables.copy()
+    addresses = [table.ctypes.data for table in kernel.tables]
     for weights in (second, first, second):
         kernel.bind(weights)
         assert_right(kernel, function, weights)
-    assert [table.ctypes.data for table in kernel.data.tables] == addresses.tolist()
+    assert [table.ctypes.data for table in kernel.tables] == addresses
     assert built(function, second).code == kernel.code
     torch.testing.assert_close([first, second], before, rtol=0, atol=0)
 
@@ -153,7 +152,7 @@ def test_a_network_takes_the_weights_of_another(elements):
     like = [recording(first, count)[0].source for count in REFERENCE_COUNTS]
     kernel, (other, energy, inputs) = Kernel(recording(first, 9)[0], like, True), recording(second, 9)
     kernel.bind(weights_of(second))
-    assert other.data(like).code == kernel.code
+    assert other.source.text(like) == kernel.code
     found = kernel([x[None].numpy() for x in inputs])
     value = energy(inputs[0].requires_grad_(), *inputs[1:])
     np.testing.assert_allclose(found[0], value.detach(), rtol=1e-10)
@@ -168,17 +167,3 @@ def test_weights_that_do_not_fit():
             kernel.bind(wrong)
     with pytest.raises(NotOneGraphError, match="too large"):
         kernel.bind({"w": torch.tensor([1, 2, 2**40])})
-
-
-def test_a_kernel_from_saved_data(tmp_path):
-    weights = {"w": vector(0.4, 1.7, -0.3), "matrix": ROWS[:3].clone()}
-    kernel = built(choices, {name: 0 * weight for name, weight in weights.items()})
-    kernel.bind(weights)
-    fields = kernel.data._asdict()
-    np.savez(tmp_path / "arrays.npz", fields.pop("numbers"), *fields.pop("tables"))
-    numbers, *tables = np.load(tmp_path / "arrays.npz").values()
-    data = KernelData(numbers=numbers, tables=tables, **json.loads(json.dumps(fields)))
-    loaded = Kernel(data, [], may_build=False)
-    assert_right(loaded, choices, weights)
-    with pytest.raises(CompileError, match="no weights"):
-        loaded.bind(weights)

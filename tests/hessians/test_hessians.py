@@ -17,7 +17,6 @@ from scipy.sparse import issparse
 import mlpot
 from mlpot.calculators.stillinger_weber import StillingerWeber
 from mlpot.calculators.tersoff import Tersoff
-from mlpot.hessians import memory
 from tests.helpers import Gaussians, message_passing, morse_pair, network, silicon_carbide
 
 pytestmark = pytest.mark.filterwarnings("error:.*second derivatives")
@@ -123,7 +122,7 @@ def test_a_large_sparse_hessian_is_local_and_equals_the_dense_one(monkeypatch):
     assert sparse.nnz < 0.06 * dense.size
 
 
-def test_a_compiled_graph_serves_other_sizes_and_notices_a_changed_attribute(scalar_inductor):
+def test_a_compiled_graph_serves_other_sizes_and_notices_a_changed_attribute():
     class Scaled(Gaussians):
         factor = 1.0
 
@@ -134,7 +133,7 @@ def test_a_compiled_graph_serves_other_sizes_and_notices_a_changed_attribute(sca
     for atoms in (small_carbide(), silicon_carbide()):
         expected = by_differences(potential, atoms)
         assert_close(mlpot.hessian(potential, atoms, compile=True), expected)
-    assert len(memory.built_for(potential).graphs) == 1
+    assert potential.verifier.built.graphs.count == 1
     potential.factor = 2.0
     assert_close(mlpot.hessian(potential, atoms), 2 * expected)
     gone = weakref.ref(potential)
@@ -238,7 +237,7 @@ def test_silicon_has_its_published_elastic_constants():
 
 
 @pytest.mark.parametrize("relax", [False, True])
-def test_elastic_constants_are_the_slopes_of_the_stress_in_a_strained_cell(relax):
+def test_elastic_constants_are_the_derivatives_of_the_stress_in_a_strained_cell(relax):
     potential, atoms = sites(StillingerWeber()) + morse_pair(), bulk("Si", a=5.3)
     calculator = mlpot.MLPotCalculator(potential, compile=False)
 

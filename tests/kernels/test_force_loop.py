@@ -91,7 +91,7 @@ def test_no_pair_is_missed_in_a_hot_liquid_whose_cell_breathes(potential, thread
                 atoms.wrap()
     finally:
         torch.set_num_threads(before)
-    assert 3 < atoms.calc.evaluator.runners[0].local.force_loop.builds < 40
+    assert 3 < atoms.calc.evaluator.runners[0].local.builds < 40
 
 
 def test_a_shrinking_cell_alone_brings_in_new_pairs(calculator):
@@ -195,7 +195,7 @@ def test_a_new_cell_alone_is_checked_but_sends_no_atoms_again(monkeypatch):
     atoms.set_cell([12, 12, 12])
     calculator = mlpot.MLPotCalculator(mlpot.wrap(in_own_box, cutoff=3.0), compile=True)
     calculator.get_forces(atoms)
-    monkeypatch.setattr(calculator.evaluator.runners[0].local.force_loop, "set_atoms", None)
+    monkeypatch.setattr(calculator.evaluator.runners[0].local, "_tell_atoms", None)
     atoms.set_cell([[12, 0, 0], [12, 12, 0], [0, 0, 12]])
     assert calculator.get_potential_energy(atoms) == pytest.approx(in_own_box(atoms.positions))
     atoms.set_cell([13, 13, 13])

@@ -82,7 +82,7 @@ def test_on_the_side_of_a_mask_that_no_atom_takes(wrong_or, function):
         mlpot.MLPotCalculator(mlpot.wrap_site(function, 3.2), compile=True).get_forces(alloy())
 
 
-def test_a_wrong_slope_beside_a_right_energy(monkeypatch):
+def test_a_wrong_gradient_beside_a_right_energy(monkeypatch):
     def energy(vectors):
         r = np.linalg.norm(vectors, axis=1)
         return np.sum(np.where(r < 2, np.tanh(r), 0) + (3.2 - r) ** 2)

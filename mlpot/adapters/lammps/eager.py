@@ -3,19 +3,21 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.core.batch import Batch, bare_batch
+from mlpot.core.batch import Batch
 from mlpot.core.geometry import Structure
-from mlpot.core.local import SitePotential, is_local
+from mlpot.core.local import LocalPotential, SitePotential, is_local
 from mlpot.core.neighbors import NeighborTable
 from mlpot.core.potential import Potential
+from mlpot.core.verifier import potentials_in
 from mlpot.errors import InputError, TraceError
 from mlpot.kernels.external import ExternalNeighbors
+from mlpot.kernels.kernel_set import gradient_of
 from mlpot.kernels.recheck import Recheck
 from mlpot.wrapping.local import LocalFunction
 
@@ -25,54 +27,46 @@ _ATOMS_AT_ONCE = 2000
 
 class EagerRunner:
     def __init__(self, term: Potential) -> None:
-        assert term.cutoff is not None
-        self._term, self._cutoff = term, term.cutoff
-        self._recheck = Recheck(term) if isinstance(term, LocalFunction) else None
+        self._term, parts = term, potentials_in(term)
+        self._rechecks = {part: Recheck(part) for part in parts if isinstance(part, LocalPotential)}
 
     def __call__(self, pairs: ExternalNeighbors, sample: Structure, gradients: np.ndarray) -> np.ndarray:
-        """As `ExternalRunner`, but the energies include any offsets, and nothing need be finite."""
-        term, energies = self._term, np.empty(len(pairs.counts))
+        """As `ExternalLoop`, but the energies include any offsets, and nothing need be finite."""
+        for part in self._rechecks:
+            self._check(part, pairs, sample)
+        start, energies = time.perf_counter(), np.empty(len(pairs.counts))
         for first in range(0, len(energies), _ATOMS_AT_ONCE):
-            atoms = slice(first, min(first + _ATOMS_AT_ONCE, len(energies)))
-            own = slice(pairs.starts[atoms.start], pairs.starts[atoms.stop])
-            part = ExternalNeighbors(
-                pairs.counts[atoms], pairs.numbers[atoms], pairs.neighbor_numbers[own], pairs.vectors[own]
-            )
-            energies[atoms], gradients[own] = (
-                self._by_best_route(term, part, sample)
-                if isinstance(term, LocalFunction)
-                else eager_results(term, term, part, sample)
-            )
+            end = min(first + _ATOMS_AT_ONCE, len(energies))
+            own = slice(pairs.starts[first], pairs.starts[end])
+            energies[first:end], gradients[own] = self._results(pairs.part(first, end), sample)
+        for recheck in self._rechecks.values():
+            recheck.seconds_left -= time.perf_counter() - start
         return energies
 
-    def _by_best_route(
-        self, term: LocalFunction, pairs: ExternalNeighbors, sample: Structure
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Traced while that is finite and agrees with the function itself."""
-        assert self._recheck is not None
-        term.check_inputs(bare_batch(sample))
-        surroundings = partial(pairs.surroundings, cutoff=self._cutoff)
-        if isinstance(term, SitePotential):
-            counts = np.bincount(_inside(pairs, self._cutoff)[1], minlength=len(pairs.counts))
+    def _check(self, part: LocalPotential, pairs: ExternalNeighbors, sample: Structure) -> None:
+        """What `check_inputs` and a verifier do with a whole structure, one site at a time."""
+        surroundings, recheck = partial(pairs.surroundings, cutoff=part.cutoff), self._rechecks[part]
+        if isinstance(part, SitePotential) and not part.is_smooth:
+            counts = np.bincount(_inside(pairs, part.cutoff)[1], minlength=len(pairs.counts))
             for atom in np.unique(np.stack([counts, pairs.numbers]), axis=1, return_index=True)[1]:
-                term.check_site(surroundings(atom))
-        if term.verifier.opaque_reason is None:
-            try:
-                start = time.perf_counter()
-                energies, gradients = eager_results(term, term.traced_energies, pairs, sample)
-                self._recheck.seconds_left -= time.perf_counter() - start
-                if np.isfinite(energies.sum() + gradients.sum()):
-                    due = self._recheck.seconds_left < 0
-                    if due and (mismatch := self._recheck.mismatch(energies, None, surroundings)):
-                        raise TraceError(f"traced, it {mismatch}")
-                    return energies, gradients
-                if not np.isfinite(energies).all():
-                    broken = int(np.flatnonzero(~np.isfinite(energies))[0])
-                    if not np.isfinite(term.reference_energy(surroundings(broken))):
-                        return energies, gradients
-            except TraceError as error:
-                term.verifier.stop_tracing(error)
-        return eager_results(term, term.opaque_energies, pairs, sample)
+                part.check_site(surroundings(atom))
+
+        def energy_of(atom: int) -> float:
+            return eager_results(part, part, pairs.part(atom, atom + 1), sample)[0][0]
+
+        is_due = part.verifier.wraps_code and not part.verifier.opaque_route and recheck.seconds_left < 0
+        if is_due and (mismatch := recheck.mismatch(len(pairs.counts), energy_of, surroundings)):
+            cast(LocalFunction, part).verifier.stop_tracing(TraceError(f"traced, it {mismatch}"))
+
+    def _results(self, pairs: ExternalNeighbors, sample: Structure) -> tuple[np.ndarray, np.ndarray]:
+        """Wrapped code picks its own route. Where only its trace is not finite, it runs as it is."""
+        term = self._term
+        energies, gradients = eager_results(term, term, pairs, sample)
+        if isinstance(term, LocalFunction) and not np.isfinite(energies.sum() + gradients.sum()):
+            worst = pairs.surroundings(int(np.isfinite(energies).argmin()), term.cutoff)
+            if not term.verifier.opaque_route and np.isfinite(term.reference_energy(worst)):
+                return eager_results(term, term.opaque_energies, pairs, sample)
+        return energies, gradients
 
 
 def eager_results(
@@ -95,9 +89,7 @@ def eager_results(
         leaf = torch.from_numpy(vectors[:, sources]).requires_grad_()
         numbers = np.concatenate([pairs.numbers, elements]).astype(np.int64)
         energies = energy(_batch(term, sample, numbers, indices[sources], filled[sources], leaf))[:atoms]
-        if energies.requires_grad:
-            (by_vector,) = torch.autograd.grad(energies.sum(), leaf, materialize_grads=True)
-            gradients[kept] = by_vector.numpy()[:, rows, slots].T
+        gradients[kept] = gradient_of(energies, leaf).numpy()[:, rows, slots].T
     return energies.detach().double().numpy(), gradients
 
 

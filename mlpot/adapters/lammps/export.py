@@ -1,7 +1,6 @@
 """Writing what LAMMPS needs to run a potential."""
 
 import re
-import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,9 +10,9 @@ from mlpot.adapters.lammps.atom_types import elements_of_types
 from mlpot.adapters.lammps.pointer import write_pointer
 from mlpot.adapters.lammps.suitability import admit, require_elements, require_local
 from mlpot.core.potential import Potential
-from mlpot.core.store import save
+from mlpot.core.store import serialized
 from mlpot.errors import InputError
-from mlpot.files import naming_errors, publish
+from mlpot.files import write_atomically
 
 
 def export(
@@ -42,13 +41,7 @@ def export(
         if term.cutoff is not None:
             admit(term, elements)
     if saves_model:
-        written = model.resolve().with_name(f".{model.name}.{uuid.uuid4().hex}.tmp")
-        try:
-            with naming_errors(model):
-                save(potential, written)
-                publish(written, model, keep_earlier=True)
-        finally:
-            written.unlink(missing_ok=True)
+        write_atomically(model, serialized(potential, model), keep_earlier=True)
     write_pointer(path, model, trust_code=trust_code, dtype=dtype)
     order = ", ".join(f"{kind} = {symbol}" for kind, symbol in enumerate(symbols, 1))
     return [

@@ -19,7 +19,8 @@ from mlpot.core.geometry import COINCIDENT_DISTANCE, Structure
 from mlpot.core.local import is_local
 from mlpot.core.potential import Potential
 from mlpot.errors import CompileError, InputError, MLPotError, TraceError
-from mlpot.kernels.external import ExternalNeighbors, ExternalRunner
+from mlpot.kernels.external import ExternalLoop, ExternalNeighbors
+from mlpot.kernels.kernel_set import KernelSet
 from mlpot.terms.offsets import Offsets
 
 _ATOMS_TO_NAME = 10
@@ -29,14 +30,14 @@ _ONLY_IN_KOKKOS = ("update_pair_forces_gpu", "forward_exchange")
 class _Term:
     """One term of the potential: by its kernels where it can be, else eagerly."""
 
-    _sample: Structure
+    sample: Structure
 
     def __init__(self, term: Potential) -> None:
-        self.term, self._eager, self._policy = term, EagerRunner(term), CompilePolicy("auto", term.name)
-        self._kernels: ExternalRunner | None = None
+        self.term, self.eager, self._policy = term, EagerRunner(term), CompilePolicy("auto", term.name)
+        self._kernels: ExternalLoop | None = None
 
     def admit(self, elements: np.ndarray) -> None:
-        self._sample, self._offsets = admit(self.term, elements.tolist()), np.zeros(len(chemical_symbols))
+        self.sample, self._offsets = admit(self.term, elements.tolist()), np.zeros(len(chemical_symbols))
         if is_local(self.term) and (offsets := self.term.element_energies(elements)) is not None:
             self._offsets[elements] = offsets
 
@@ -45,15 +46,12 @@ class _Term:
         if not (is_local(self.term) and self._policy.may_compile):
             return None
         try:
-            self._kernels = self._kernels or ExternalRunner(self.term)
-            energies = self._kernels(pairs, self._sample, threads, gradients)
+            self._kernels = self._kernels or ExternalLoop(KernelSet(self.term))
+            energies = self._kernels(pairs, self.sample, threads, gradients)
         except (CompileError, TraceError) as error:
             self._policy.failed(CompileError(str(error)))
             return None
         return None if energies is None else energies + self._offsets[pairs.numbers]
-
-    def eagerly(self, pairs: ExternalNeighbors, gradients: np.ndarray) -> np.ndarray:
-        return self._eager(pairs, self._sample, gradients)
 
 
 class PairStyle:
@@ -150,7 +148,7 @@ class PairStyle:
         if len(coincident):
             both = [data.pair_i[coincident[0]], data.pair_j[coincident[0]]]
             raise InputError(f"{self._named(both)} are at the same point")
-        energies = term.eagerly(pairs, gradients)
+        energies = term.eager(pairs, term.sample, gradients)
         if not np.isfinite(energies.sum() + gradients.sum()):
             owners = np.repeat(np.arange(len(energies)), pairs.counts)
             sums = energies + np.bincount(owners, gradients.sum(axis=1), len(energies))

@@ -15,6 +15,7 @@ from mlpot.core.potential import Potential
 from mlpot.core.verifier import Verifiers, potentials_in
 from mlpot.errors import InputError, WrapError
 from mlpot.kernels.external import ExternalNeighbors
+from mlpot.kernels.samples import made_up_cluster
 from mlpot.terms.offsets import Offsets
 from mlpot.terms.subset import Subset
 from mlpot.wrapping.lifting import WrappedPairSum
@@ -33,28 +34,27 @@ def require_local(potential: Potential) -> None:
 
 
 def _require_local_term(term: Potential) -> None:
-    if isinstance(term, Subset):
-        raise _refusal(term, "it applies to a subset, and LAMMPS does not pass on which atom is which")
-    parts = potentials_in(term)
-    if any(isinstance(part, WrappedPairSum) and part.may_read_charges for part in parts) or any(
-        isinstance(part, LocalPotential) and part.reads_charges for part in parts
-    ):
-        raise _refusal(term, "it reads charges, which LAMMPS does not pass on")
+    for part in potentials_in(term):
+        if isinstance(part, Subset):
+            raise _refusal(part, "it applies to a subset, and LAMMPS does not pass on which atom is which")
+        may_read_charges = isinstance(part, WrappedPairSum) and part.may_read_charges
+        if may_read_charges or (isinstance(part, LocalPotential) and part.reads_charges):
+            raise _refusal(part, "it reads charges, which LAMMPS does not pass on")
+        if isinstance(part, WrappedStructure):
+            raise InputError(
+                f"{part.name} cannot run in LAMMPS: it is a function of a whole structure, and no process "
+                "there has all atoms. Give a sum over pairs a cutoff, or wrap the energy of a pair or site"
+            )
+        if part.cutoff is not None and part.cutoff < part.reach < np.inf:
+            raise _refusal(
+                part,
+                f"it passes messages over {part.reach:g} Å, beyond its cutoff of {part.cutoff:g} Å, "
+                "and LAMMPS cannot carry those between processes",
+            )
     if is_local(term):
         return
-    if isinstance(term, WrappedStructure):
-        raise InputError(
-            f"{term.name} cannot run in LAMMPS: it is a function of a whole structure, and no process "
-            "there has all the atoms. Give a sum over pairs a cutoff, or wrap the energy of a pair or site"
-        )
     if term.cutoff is None or term.reach == np.inf:
         raise _refusal(term, "it is not confined to a cutoff, and no process there has all the atoms")
-    if term.reach > term.cutoff:
-        raise _refusal(
-            term,
-            f"it passes messages over {term.reach:g} Å, beyond its cutoff of {term.cutoff:g} Å, "
-            "and LAMMPS cannot carry those between processes",
-        )
     if type(term).__module__.partition(".")[0] == "mlpot" or not term.has_atom_energies:
         raise _refusal(term, "it needs more than each atom's own neighbors, as with message passing")
 
@@ -69,11 +69,11 @@ def require_elements(potential: Potential, elements: Sequence[int]) -> None:
 def admit(term: Potential, elements: Sequence[int]) -> Structure:
     """Verify a local term with a cutoff for these elements. Gives the cluster that it was shown."""
     assert term.cutoff is not None
-    sample = _cluster(elements, 0.55 * term.cutoff)
+    sample = made_up_cluster(elements, 0.55 * term.cutoff)
     try:
         Verifiers(term).check(bare_batch(sample) if is_local(term) else search_batch(sample, [term.cutoff]))
     except WrapError as error:
-        if isinstance(term, WrappedPairSum) and term.has_own_box:
+        if any(isinstance(part, WrappedPairSum) and part.has_own_box for part in potentials_in(term)):
             raise InputError(
                 f"{term.name} cannot run in LAMMPS: it has a box built into it, or depends on direction. "
                 "Let it take the box as an argument"
@@ -82,19 +82,12 @@ def admit(term: Potential, elements: Sequence[int]) -> Structure:
     if not is_local(term):
         exact = placed_copy(term, dtype=torch.float64)
         for spacing in (*_SPACINGS, 0.55 * term.cutoff):
-            _require_same_from_pairs(exact, _cluster(elements, spacing))
+            _require_same_from_pairs(exact, made_up_cluster(elements, spacing))
     return sample
 
 
 def _refusal(term: Potential, reason: str) -> InputError:
     return InputError(f"{term.name} cannot run in LAMMPS: {reason}. {_OTHER_ROUTE}")
-
-
-def _cluster(elements: Sequence[int], spacing: float) -> Structure:
-    """A shaken cube of atoms, with each element at least twice."""
-    side, random = max(3, int(np.ceil(np.cbrt(2 * len(elements))))), np.random.default_rng(0)
-    positions = spacing * (np.indices([side] * 3).reshape(3, -1).T + random.uniform(-0.1, 0.1, (side**3, 3)))
-    return Structure.from_atoms(Atoms(random.permutation(np.resize(elements, side**3)), positions))
 
 
 def _require_same_from_pairs(term: Potential, cluster: Structure) -> None:

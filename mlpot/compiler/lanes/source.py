@@ -1,6 +1,7 @@
 """A rendered program."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlpot.compiler.lanes.program import Buffer
@@ -18,9 +19,13 @@ class Source:
     work: int  # vectors of scratch memory
     always_variable: frozenset[int]
 
-    def text(self, variable: frozenset[int]) -> str:
-        """With those numbers read at run time, and the others written out."""
-        variable |= self.always_variable
+    def text(self, like: Sequence["Source"]) -> str:
+        """`like` is the same function at other sizes. Where all have one form, the numbers that differ are
+        read at run time, so that one library serves every size. The others are written out."""
+        variable = self.always_variable
+        if all(other.template == self.template for other in like):
+            rows = zip(self.numbers, *(other.numbers for other in like), strict=True)
+            variable |= {index for index, row in enumerate(rows) if len(set(row)) > 1}
 
         def written(match: re.Match[str]) -> str:
             return f"n{match[1]}" if int(match[1]) in variable else _written(self.numbers[int(match[1])])
