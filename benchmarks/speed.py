@@ -8,10 +8,16 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
+from ase import units
+from ase.build import bulk
+from torch import Tensor
 
+import mlpot
 from benchmarks.cases import CLASSICAL, Case, parser_for_cases, standard_case
 from benchmarks.peers import ONE_THREAD, Nothing, run_lammps, run_mace
 
@@ -59,6 +65,43 @@ def against_nothing(case: Case, options: argparse.Namespace) -> None:
     report("32 Lennard-Jones atoms / doing nothing", ours, theirs, options.rounds, 1e6, "µs per step")
 
 
+class Yukawa(mlpot.PairPotential):
+    def __init__(self) -> None:
+        super().__init__(cutoff=6.0)
+
+    def pair_energy(self, r: Tensor, numbers_i: Tensor, numbers_j: Tensor) -> Tensor:
+        return 0.01 * numbers_i * numbers_j * torch.exp(-1.5 * r) / r
+
+
+class PlainYukawa(Yukawa):
+    def pair_energy(self, r: Tensor, numbers_i: Tensor, numbers_j: Tensor) -> Tensor:
+        return 8.0 * torch.exp(-1.5 * r) / r
+
+
+def against_wrapped(options: argparse.Namespace) -> None:
+    """A user's `PairPotential` against the same function through `wrap_pair`, both in float64."""
+    functions: dict[type, Callable[..., np.ndarray]] = {
+        Yukawa: lambda r, numbers_i, numbers_j: 0.01 * numbers_i * numbers_j * np.exp(-1.5 * r) / r,
+        PlainYukawa: lambda r: 8.0 * np.exp(-1.5 * r) / r,
+    }
+    for kind, symbols, repeat in product(functions, ("Cu4", "Cu2Ni2"), (2, 10)):
+        crystal = bulk("Cu", cubic=True)
+        crystal.symbols = symbols
+        makers = kind().double, partial(mlpot.wrap_pair, functions[kind], 6.0)
+        case, other = (Case(make, crystal, repeat, 300, units.fs, "") for make in makers)
+        atoms = case.served()
+        steps = steps_for(case, atoms, 0.1)
+        ours, theirs = (partial(case.time_steps, each, steps) for each in (atoms, other.served()))
+        report(
+            f"{kind.__name__}, {atoms.symbols.formula:metal} / wrap_pair",
+            ours,
+            theirs,
+            options.rounds,
+            1e6,
+            "µs per step",
+        )
+
+
 def on_two_cores(name: str, case: Case, options: argparse.Namespace) -> None:
     atoms = case.served(2 * case.repeat)
     steps = steps_for(case, atoms, 0.7)
@@ -101,7 +144,9 @@ def main() -> None:
     parser = parser_for_cases(__doc__)
     parser.add_argument("--mace", help="the Python of an environment that has mace-torch")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", nargs="+", default=["lammps", "mace", "small", "cores", "start"])
+    parser.add_argument(
+        "--only", nargs="+", default=["lammps", "mace", "small", "subclass", "cores", "start"]
+    )
     options = parser.parse_args()
     options.potentials = options.potentials.resolve()
     torch.set_num_threads(1)
@@ -114,6 +159,8 @@ def main() -> None:
         against_mace(cases["fast"], options)
     if "small" in options.only:
         against_nothing(cases["lennard-jones"], options)
+    if "subclass" in options.only:
+        against_wrapped(options)
     for name in names if "cores" in options.only else ():
         on_two_cores(name, cases[name], options)
     for name in names if "start" in options.only else ():
