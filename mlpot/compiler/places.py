@@ -45,6 +45,7 @@ class Places:
         self._checks: list[tuple[Callable[[], Any], Any]] = []
         self._views: list[Any] = []
         self._items: list[Any] = []
+        self._empty: list[Any] = []
 
     def entry(self, namespace: dict[Any, Any], name: Any) -> Any:
         read = partial(namespace.get, name, MISSING)
@@ -73,6 +74,10 @@ class Places:
         return self._add(label, read, _unwritable)
 
     def size(self, container: Any, label: str) -> None:
+        if not container:
+            # A torch module has a dozen of these, and `any` looks at them all in one call.
+            self._empty.append(container)
+            return self._all.append(_Place(label, partial(len, container), _unwritable, eq, 0))
         # Python keeps one object for each small integer, and identity is the quickest comparison.
         self._add(label, partial(len, container), _unwritable, is_ if len(container) <= 256 else eq)
 
@@ -83,7 +88,7 @@ class Places:
         self._all.append(
             _Place(label, partial(_joined, views), partial(_refill, container), _identical, items)
         )
-        self._views += views
+        self._views += views if items else []
         self._items += items
         self.size(container, label)
         return items
@@ -127,6 +132,8 @@ class Places:
         for read, value in self._checks:
             if read() is not value:
                 return False
+        if any(self._empty):
+            return False
         return not self._views or all(map(is_, chain.from_iterable(self._views), self._items))
 
     def changes(self) -> Iterator[tuple[str, Any, Any]]:
