@@ -70,6 +70,11 @@ FUNCTIONS = {
         torch.searchsorted(torch.linspace(0, 1, 7, dtype=x.dtype), x.detach(), right=True) * x
     ),
     "network": lambda x: torch.nn.functional.silu(x - 0.5) * torch.cos(40 * x) * torch.exp(-30 * x),
+    "layers": lambda x: (
+        torch.nn.functional.linear(x, TABLE[:2, :3], TABLE[5, :2]).sub(0.1).relu().sum(1) * x.norm(dim=1)
+        + torch.nn.functional.embedding((x[:, 0] * 9).long(), TABLE).sum(1) * (x - 0.5).norm(3)
+        + torch.nn.functional.normalize(x)[:, 0]
+    ),
     "in place": in_place,
 }
 

@@ -317,6 +317,12 @@ def _cross(a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
     return a.roll(-1, dim) * b.roll(1, dim) - a.roll(1, dim) * b.roll(-1, dim)
 
 
+def _norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, **_: Any) -> Tensor:
+    if not 0 < ord < math.inf:
+        raise NotOneGraphError(f"a norm of order {ord} has no vectorized form")
+    return (x * x if ord == 2 else x.abs() ** ord).sum(dim, keepdim) ** (1 / ord)
+
+
 def _reads_values(*_: Any) -> None:
     raise NotOneGraphError("its path or an array's size depends on the values")
 
@@ -326,6 +332,11 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "clamp": _clamp,
     "mean": _mean,
     "linalg_cross": _cross,
+    "linalg_vector_norm": _norm,
+    "addmm": lambda x, a, b, beta=1, alpha=1: beta * x + alpha * (a @ b),
+    "embedding": lambda table, indices, *_: table[indices],
+    "relu": lambda x: x.clamp_min(0),
+    "threshold_backward": lambda gradient, x, threshold: torch.where(x <= threshold, 0, gradient),
     "masked_fill": lambda x, mask, value: torch.where(mask, value, x),
     "dot": lambda a, b: (a * b).sum().to(a.dtype),
     "mv": lambda a, b: (a * b).sum(1).to(a.dtype),
