@@ -157,7 +157,9 @@ class PairPotential(LocalPotential):
         self._require_same(energies(some, 1), expected[some], fault, 1e-10)
         if reads_atoms:
             fault = "changes when the two atoms swap places, but a pair has no order"
-            self._require_same(energies(slice(None), -1), expected, fault, 1e-10)
+            # torch computes `14.4 * numbers_i * numbers_j` in float32, whatever the potential's dtype.
+            precision = 1e-10 if self.verifier.wraps_code else 1e-5
+            self._require_same(energies(slice(None), -1), expected, fault, precision)
 
     def _sum_over_pairs(self, energy: Callable[..., Tensor], batch: Batch, dtype: torch.dtype) -> Tensor:
         """(atoms,) eV. Only a graph evaluates the padding, since it cannot leave it out."""

@@ -75,6 +75,7 @@ class Loop:
         self._sent = dict(self.kernels.by_count)
         for count, kernel in self._sent.items():
             self._library.set_kernel(self._handle, count, *kernel.addresses, kernel.work)
+            self._recheck.rounding = max(self._recheck.rounding, kernel.rounding)
         if not self._sent:
             self._recheck.seconds_left = 0.0
 

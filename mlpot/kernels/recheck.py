@@ -40,7 +40,8 @@ def wrong_site(
             continue
         # Where the energy is steep or jumps, so does the effect of rounding.
         allowed = tolerance * (abs(expected) + 0.1 + 0.01 * np.abs(gradients[0] * site.vectors).sum())
-        if not energies.min() - allowed <= expected <= energies.max() + allowed:
+        slack = allowed * (1 + kernel.rounding / tolerance)
+        if not energies.min() - slack <= expected <= energies.max() + slack:
             return (
                 site,
                 f"it gives {energies[0]:.9g} eV for a made-up site, and its own code {expected:.9g} eV",
@@ -61,6 +62,8 @@ class Recheck:
 
     def __init__(self, term: LocalPotential) -> None:
         self._term, self._comparisons, self.seconds_left = term, 0, 0.0
+        # The largest `Kernel.rounding` of those that it checks.
+        self.rounding = 0.0
 
     def mismatch(
         self, atoms: int, energy_of: Callable[[int], float], surroundings: Callable[[int], AtomEnvironment]
@@ -69,7 +72,7 @@ class Recheck:
         start, self._comparisons = time.perf_counter(), self._comparisons + 1
         atom = self._comparisons * 7919 % atoms
         found, expected = energy_of(atom), self._term.reference_energy(surroundings(atom))
-        tolerance = 1e-8 if self._term.dtype == torch.float64 else 1e-3
+        tolerance = 1e-8 + self.rounding if self._term.dtype == torch.float64 else 1e-3
         if abs(found - expected) <= tolerance * (abs(expected) + 0.1):
             self.seconds_left = RECHECK_RATIO * (time.perf_counter() - start)
             return None

@@ -38,6 +38,7 @@ def save(term: LocalPotential, elements: Sequence[int], max_neighbors: int, fold
     energies = {z: 0.0 if offsets is None else float(offsets[k]) for k, z in enumerate(elements)}
     count = _REFERENCE_NEIGHBORS if kernels.is_pair else min(max_neighbors, _REFERENCE_NEIGHBORS)
     site = made_up_site(count, elements, term.cutoff)
+    rounding = max(kernel.rounding for kernel in kernels.by_count.values())
     manifest = {
         "format_version": FORMAT_VERSION,
         "units": {"energy": "eV", "length": "Angstrom"},
@@ -46,6 +47,7 @@ def save(term: LocalPotential, elements: Sequence[int], max_neighbors: int, fold
         "max_neighbors": None if kernels.is_pair else max_neighbors,
         "elements": elements,
         "element_energies": list(energies.values()),
+        "tolerance": 1e-8 + rounding if kernels.real == np.float64 else 1e-3,
         "references": [_reference(kernels, site._replace(number=z), energies[z]) for z in elements],
     }
     source, tables = _rendered(kernels, energies)
@@ -107,13 +109,12 @@ class SavedKernels:
         if not self._handle:
             raise InputError(f"{folder / 'tables.bin'} is missing or damaged")
         weakref.finalize(self, self._library.destroy, self._handle)
-        tolerance = 1e-8 if self.manifest["dtype"] == "float64" else 1e-3
         for site in self.manifest["references"]:
             whole = [len(site["neighbors"])], [site["number"]], site["neighbors"]
             counts, numbers, neighbors = (np.array(values, np.intc) for values in whole)
             found = self(ExternalNeighbors(counts, numbers, neighbors, np.reshape(site["vectors"], (-1, 3))))
             errors = np.append(found[0] - site["energy"], found[1].ravel() - np.ravel(site["gradients"]))
-            if np.abs(errors).max() > tolerance * np.abs(site["gradients"]).max(initial=1):
+            if np.abs(errors).max() > self.manifest["tolerance"] * np.abs(site["gradients"]).max(initial=1):
                 raise CompileError(f"the kernels in {folder} do not give their reference results")
 
     def __call__(self, pairs: ExternalNeighbors) -> tuple[np.ndarray, np.ndarray]:

@@ -131,3 +131,21 @@ def test_only_code_that_reads_the_numbers_is_given_them_or_recorded_for_each_ele
         counts.append(len(recordings))
     assert used_kernels(calculator) and len(set(counts)) == (3 if reads else 1)
     assert calculator.evaluator.runners[0].local.kernels.needs_numbers == reads
+
+
+class Screened(Yukawa):
+    def pair_energy(self, r, numbers_i, numbers_j):
+        return 14.4 * numbers_i * numbers_j * torch.exp(-(numbers_i**0.23 + numbers_j**0.23) * r) / r
+
+
+class ScreenedSite(Embedded):
+    def site_energy(self, vectors, number, neighbor_numbers):
+        return Screened.pair_energy(self, vectors.norm(dim=1), number, neighbor_numbers).sum()
+
+
+@pytest.mark.parametrize("kind", [Screened, ScreenedSite])
+def test_float64_code_in_which_torch_turns_the_numbers_into_float32_compiles(kind):
+    potential, atoms = kind().double(), silicon_carbide()
+    calculator = mlpot.MLPotCalculator(potential, compile=True)
+    assert_same(served(calculator, atoms), evaluate(potential, atoms), 1e-5)
+    assert used_kernels(calculator)

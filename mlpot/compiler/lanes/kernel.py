@@ -43,6 +43,8 @@ class Recording(NamedTuple):
     # The value, its gradient by the first input, and the auxiliary output if there is one.
     outputs: list[np.ndarray]
     preparation: Preparation
+    # How far, relatively, the function may be off by rounding to float32 where the kernel does not.
+    rounding: float
 
 
 def record(
@@ -76,7 +78,8 @@ def record(
             raise NotOneGraphError(str(error).partition("\n")[0]) from error
         outputs = [output.detach() for output in (value, gradient, *auxiliary)]
         source = render(schedule(recorder.finish(outputs)))
-    return Recording(source, [x.numpy() for x in inputs], [x.numpy() for x in outputs], preparation)
+    rounding = 1e-5 * recorder.promotes_integers
+    return Recording(source, [x.numpy() for x in inputs], [x.numpy() for x in outputs], preparation, rounding)
 
 
 class Kernel:
@@ -99,7 +102,7 @@ class Kernel:
         source, self._recording, self.real = recording.source, recording, recording.inputs[0].dtype
         self.code, self.numbers, self.work = source.text(like), np.array(source.numbers, float), source.work
         self.tables = [table_values(table, self.real) for table in source.tables]
-        self.has_auxiliary = len(recording.outputs) > 2
+        self.has_auxiliary, self.rounding = len(recording.outputs) > 2, recording.rounding
         self._library = load_library(header(self.real) + self.code + _LANE_COUNT, may_build)
         self._table_addresses = np.array([table.ctypes.data for table in self.tables], np.uintp)
         function = ctypes.cast(self._library.kernel, ctypes.c_void_p).value
@@ -142,7 +145,7 @@ class Kernel:
 
     def require_same(self, inputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> None:
         """For inputs in order. Entries that are not finite are left to whoever calls the kernel."""
-        tolerance = 1e-9 if self.real == np.float64 else 5e-4
+        tolerance = 1e-9 + self.rounding if self.real == np.float64 else 5e-4
         for found, wanted in zip(self(inputs), expected, strict=True):
             both = np.isfinite(found) & np.isfinite(wanted)
             sizes = np.abs(np.where(both, wanted, 0)).reshape(len(wanted), -1).max(axis=1, initial=1e-3)
