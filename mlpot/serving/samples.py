@@ -187,19 +187,25 @@ def join_samples(samples: Sequence[Sample]) -> Sample:
     return joined
 
 
-def split_sample(sample: Sample, count: int) -> list[Sample]:
-    """Into at most `count` samples of about equal cost, none of them a lone atom."""
-    groups: list[list[Sample]] = [[] for _ in range(min(count, len(sample.parts)))]
-    if len(groups) < 2:
-        return [sample]
-    loads = [0] * len(groups)
-    for part in sorted(sample.parts, key=lambda part: -len(part.batch.numbers)):
+def dealt(sizes: Sequence[int], count: int) -> list[list[int]]:
+    """The indices of `sizes` in `count` groups. Largest first, each goes to the one with the least so far."""
+    groups: list[list[int]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
         lightest = loads.index(min(loads))
-        groups[lightest].append(part)
-        loads[lightest] += len(part.batch.numbers)
-    return (
-        [join_samples(group) for group in groups] if min(loads) > 1 else split_sample(sample, len(groups) - 1)
-    )
+        groups[lightest].append(index)
+        loads[lightest] += sizes[index]
+    return groups
+
+
+def split_sample(sample: Sample, most: int) -> list[Sample]:
+    """Into samples of about equal cost, none of them a lone atom."""
+    sizes = [len(part.batch.numbers) for part in sample.parts]
+    for count in range(min(most, len(sizes)), 1, -1):
+        groups = dealt(sizes, count)
+        if all(sum(sizes[index] for index in group) > 1 for group in groups):
+            return [join_samples([sample.parts[index] for index in group]) for group in groups]
+    return [sample]
 
 
 def predict(potential: Potential, batch: Batch, known: Known | None = None) -> Values:

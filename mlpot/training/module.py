@@ -277,11 +277,8 @@ class PotentialModule(pl.LightningModule):
     def predict_step(self, sample: Sample, batch_idx: int) -> dict[str, Tensor]:
         """Energy (structures,) in eV, forces (atoms, 3), and stress (structures, 6), NaN where undefined."""
         energy, forces, stress = predict(self.potential, sample.batch, sample.known)
-        return {
-            "energy": energy * sample.batch.structure_index.bincount(),
-            "forces": forces,
-            "stress": stress,
-        }
+        sizes = sample.batch.structure_index.bincount()
+        return {"energy": energy * sizes, "forces": forces, "stress": stress}
 
     def on_validation_epoch_end(self) -> None:
         self._log_errors("validation")

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlpot.serving.samples import dealt
+
 # Frames are sorted by their padding only within this many steps, so the epoch as a whole stays mixed.
 _STEPS_SORTED_TOGETHER = 4
 
@@ -53,7 +55,10 @@ class ShuffledBatches:
             starts = rounds[:: self.share.frames]
         ends = np.append(starts[1:], len(order))
         for step in random.permutation(steps)[start:]:
-            yield self._deal(order[starts[step] : ends[step]])
+            frames = order[starts[step] : ends[step]]
+            if ranks > 1:
+                frames = frames[dealt(self.sizes[frames].tolist(), ranks)[self.share.rank]]
+            yield frames.tolist()
 
     def _by_padding(self, order: np.ndarray, steps: int) -> np.ndarray:
         """A batch is padded to its widest table, so frames twice as wide or narrow as most go together."""
@@ -63,18 +68,6 @@ class ShuffledBatches:
         pools = np.arange(len(order)) * steps // (len(order) * _STEPS_SORTED_TOGETHER)
         # Alternate pools run backward, so that a batch across two of them is of one kind too.
         return order[np.lexsort((np.where(pools % 2, -kinds, kinds), pools))]
-
-    def _deal(self, frames: np.ndarray) -> list[int]:
-        """Largest first, each frame goes to the rank that has the fewest atoms so far."""
-        if self.share.ranks == 1:
-            return frames.tolist()
-        loads, ours = [0] * self.share.ranks, []
-        for frame in frames[np.argsort(-self.sizes[frames], kind="stable")].tolist():
-            rank = loads.index(min(loads))
-            loads[rank] += int(self.sizes[frame])
-            if rank == self.share.rank:
-                ours.append(frame)
-        return ours
 
 
 def ordered_batches(sizes: np.ndarray, share: Share) -> list[range]:
