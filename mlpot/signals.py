@@ -16,7 +16,9 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None
-        self._time, self._may_abandon = 0.0, False
+        self._time = 0.0
+        # While this is set, the first signal also raises KeyboardInterrupt.
+        self.may_abandon = False
 
     def __enter__(self) -> Self:
         # Python lets only the main thread have handlers.
@@ -32,19 +34,19 @@ class StopRequest:
     def attempt(self, work: Callable[[], None]) -> None:
         """Do `work` unless a signal has come. One that comes meanwhile cuts it short at once."""
         try:
-            self._may_abandon = True
+            self.may_abandon = True
             if self.signal is None:
                 work()
-            self._may_abandon = False
+            self.may_abandon = False
         except KeyboardInterrupt:
             self.signal = self.signal or signal.SIGINT
         finally:
-            self._may_abandon = False
+            self.may_abandon = False
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if self.signal is None:
             self.signal, self._time = signal.Signals(number), time.monotonic()
-            if self._may_abandon:
+            if self.may_abandon:
                 raise KeyboardInterrupt
         elif number == signal.SIGINT and time.monotonic() - self._time > _ECHO_SECONDS:
             raise KeyboardInterrupt

@@ -125,7 +125,7 @@ class PotentialModule(pl.LightningModule):
             )
         self._learning_rate, self._regularization = learning_rate, regularization
         self._compile = compile
-        self.has_started = self._has_finished = False
+        self._has_finished = False
         # The step that the final weights are from, once there are any.
         self.model_step = 0
         # Of the training data, and whether a checkpoint's run had others.
@@ -182,7 +182,7 @@ class PotentialModule(pl.LightningModule):
         self._averaging, self._annealing = WeightAveraging(self), EarlyAnnealing()
         self._signals = StopSignals()
         self.checkpoint_file, self.model_step = CheckpointFile(), 0
-        self.has_started = self._has_finished = self._has_other_data = False
+        self._has_finished = self._has_other_data = False
         return [self._averaging, self._signals, self._annealing]
 
     def configure_optimizers(self) -> RotatedAdam:
@@ -199,7 +199,6 @@ class PotentialModule(pl.LightningModule):
         )
 
     def on_train_start(self) -> None:
-        self.has_started = True
         if self._has_other_data:
             # Errors on the old data say nothing of which weights suit the new.
             self._averaging.forget_best()
@@ -228,7 +227,7 @@ class PotentialModule(pl.LightningModule):
         assert self._runner is not None
         before = self._runner.seconds_compiling
         compute = partial(self._runner, sample, self._objective(self._progress, self._batch_atoms))
-        loss = self._signals.attempt(self.trainer, compute, self._runner.will_compile)
+        loss = self._signals.loss_or_cause(self.trainer, compute, self._runner.will_compile)
         self._seconds_paused += self._runner.seconds_compiling - before
         if isinstance(loss, int):
             self._stop(loss)

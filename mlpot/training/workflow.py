@@ -32,6 +32,7 @@ from mlpot.errors import InputError, MLPotError
 from mlpot.files import StrPath, files_named_in, require_output, write_atomically
 from mlpot.networks.base import featured_term
 from mlpot.serving.samples import Source
+from mlpot.signals import StopRequest
 from mlpot.simulation.outputs import require_no_code
 from mlpot.training.checkpoints import DirectCheckpointIO, read_checkpoint
 from mlpot.training.configured import ConfiguredModule, Term
@@ -39,7 +40,7 @@ from mlpot.training.data import StructureDataModule
 from mlpot.training.launching import Job, new_trainer, without_slurm_detection
 from mlpot.training.logs import begin_logs, log_folder
 from mlpot.training.module import PotentialModule
-from mlpot.training.stopping import TrainingStopped, handling_signals
+from mlpot.training.stopping import TrainingStopped
 from mlpot.uncertainty.calibration import calibrate
 
 _NOISE = (
@@ -206,14 +207,10 @@ def train(
     logs = log_folder(trainer)
     if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
         begin_logs(trainer, logs, config, inputs)
-    trainer.callbacks[:0] = [job, _BestWeightsOnFailure()]  # type: ignore[attr-defined]
+    guard = _Guard()
+    trainer.callbacks[:0] = [job, guard]  # type: ignore[attr-defined]
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = DirectCheckpointIO()
-
-    def interrupt(number: int, frame: Any) -> None:
-        # The module takes the signals while it trains. After that, only the saving is left, and must go on.
-        if not module.has_started:
-            raise KeyboardInterrupt
 
     def finished(step: int, *lines: str) -> tuple[Potential, str]:
         """The model, and what there is to tell if the run has not gone as planned."""
@@ -228,7 +225,7 @@ def train(
         return potential, "\n".join([*lines, *words])
 
     unwritten = f"{output or 'the model'} was not written"
-    with handling_signals(interrupt):
+    with guard:
         try:
             trainer.fit(module, datamodule=data, ckpt_path=resumed, weights_only=True)
         except TrainingStopped as stop:
@@ -257,10 +254,20 @@ def train(
     return potential
 
 
-class _BestWeightsOnFailure(pl.Callback):
+class _Guard(StopRequest, pl.Callback):
+    """Lets a signal end the run at once only while nothing is learned, and keeps what is after an error."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.may_abandon = True
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
+        # The module takes the signals while it trains. After that, only the saving is left, and must go on.
+        self.may_abandon = False
+
     def on_exception(self, trainer: pl.Trainer, pl_module: Any, exception: BaseException) -> None:
         # Here and not later, since Lightning is about to move the weights away from their averages.
-        if isinstance(exception, Exception) and pl_module.has_started:
+        if isinstance(exception, Exception) and not self.may_abandon:
             # What has just failed may fail again as the offsets are refitted, which the model can do without.
             with suppress(Exception):
                 pl_module.finish()
