@@ -5,6 +5,7 @@ import pytest
 import torch
 from ase import Atoms
 from ase.neighborlist import neighbor_list
+from torch import nn
 
 import mlpot
 from tests import user_terms
@@ -176,3 +177,22 @@ def test_names_that_kernels_use_are_refused_or_kept_from_them():
     assert found == pytest.approx(site_energies(atoms) + 0.5 * atoms.numbers)
     with pytest.raises(mlpot.MLPotError, match="another name"):
         Embedded().element_energies = torch.nn.Embedding(20, 1)
+
+
+def test_a_site_of_torchs_usual_layers_gets_kernels():
+    class Learned(mlpot.SitePotential):
+        def __init__(self):
+            super().__init__(3.0, elements=[6, 14])
+            layers = nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3), nn.ReLU(), nn.Linear(3, 1)
+            self.species, self.layers = nn.Embedding(15, 2), nn.Sequential(*layers)
+
+        def site_energy(self, vectors, number, neighbor_numbers):
+            weights = (3 - vectors.norm(dim=1)) ** 3
+            return self.layers(torch.cat([weights @ self.species(neighbor_numbers), self.species(number)]))
+
+    torch.manual_seed(0)
+    potential = Learned().double()
+    calculator = mlpot.MLPotCalculator(potential, compile=True)
+    for atoms in (silicon_carbide(), Atoms("C")):
+        assert_same(served(calculator, atoms), evaluate(potential, atoms), names=("energies", "forces"))
+    assert used_kernels(calculator) and served(calculator, silicon_carbide())["forces"].any()
