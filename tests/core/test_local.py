@@ -188,7 +188,8 @@ def test_a_site_of_torchs_usual_layers_gets_kernels():
 
         def site_energy(self, vectors, number, neighbor_numbers):
             weights = (3 - vectors.norm(dim=1)) ** 3
-            return self.layers(torch.cat([weights @ self.species(neighbor_numbers), self.species(number)]))
+            (own,) = self.species(number[None])
+            return self.layers(torch.cat([weights @ self.species(neighbor_numbers), own]))
 
     torch.manual_seed(0)
     potential = Learned().double()
