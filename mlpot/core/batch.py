@@ -23,11 +23,17 @@ Components = tuple[Tensor, ...]
 
 @dataclass(frozen=True, eq=False)
 class Neighborhood:
-    """Each atom's neighbors in padded rows. Entries where `mask` is False are finite, and mean nothing."""
+    """Each atom's neighbors in padded rows. Entries where `mask` is False are finite, and mean nothing.
 
-    distances: Tensor  # (atoms, slots) Å
-    indices: Tensor  # (atoms, slots): which atom of the batch the neighbor is, or is an image of
-    mask: Tensor  # (atoms, slots): True for a real neighbor inside the cutoff
+    Attributes:
+        distances: (atoms, slots) Å.
+        indices: (atoms, slots): which atom of the batch the neighbor is, or is an image of.
+        mask: (atoms, slots): True for a real neighbor inside the cutoff.
+    """
+
+    distances: Tensor
+    indices: Tensor
+    mask: Tensor
     components: Components = field(repr=False)
 
     @property
@@ -38,13 +44,21 @@ class Neighborhood:
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """One or more structures, as a `Potential` sees them. Build one with `Batch.from_atoms`."""
+    """One or more structures, as a `Potential` sees them. Build one with `Batch.from_atoms`.
 
-    positions: Tensor  # (atoms, 3) Å, float64
-    numbers: Tensor  # (atoms,) atomic numbers
-    charges: Tensor  # (atoms,) ASE's initial charges in e, float64
-    structure_index: Tensor  # (atoms,): which structure each atom belongs to
-    cells: Tensor  # (structures, 3, 3) Å, float64, one lattice vector in each row
+    Attributes:
+        positions: (atoms, 3) Å, float64.
+        numbers: (atoms,) atomic numbers.
+        charges: (atoms,) ASE's initial charges in e, float64.
+        structure_index: (atoms,): which structure each atom belongs to.
+        cells: (structures, 3, 3) Å, float64, one lattice vector in each row.
+    """
+
+    positions: Tensor
+    numbers: Tensor
+    charges: Tensor
+    structure_index: Tensor
+    cells: Tensor
     # The rest is mlpot's own. The same structures on the host, for whatever must be known without reading a
     # tensor. A graph would keep those that it was traced with.
     structures: tuple[Structure, ...] = field(repr=False)

@@ -185,7 +185,7 @@ class PairPotential(LocalPotential):
 
 
 class SitePotential(LocalPotential):
-    r"""A sum over atoms, each with its neighbors within a cutoff: $E = \sum_i e(\{r_{ij}, Z_j\}, Z_i)$.
+    r"""A sum over atoms, each with its neighbors within a cutoff: $E = \sum_i e(Z_i, \vec{r}_{ij}, Z_j)$.
 
     Subclass it, and write `site_energy` in torch. That alone gives forces, stress, Hessians, training,
     saving, compiled kernels and LAMMPS. Kernels need code that does not branch on a tensor's values, or

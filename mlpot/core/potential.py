@@ -48,6 +48,8 @@ class Potential(nn.Module):
         elements: The atomic numbers that it is defined for, or None for all.
 
     Attributes:
+        cutoff: As given.
+        elements: As given, in a sorted tuple.
         name: What messages call it. By default its class's.
         has_stress: False where the energy ignores the cell, so that asking for stress raises.
         has_atom_energies: False where only the sum over each structure means anything. By default, either

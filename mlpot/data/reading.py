@@ -44,8 +44,9 @@ def read(
     the steps of a program's output that are left out, such as those that did not converge.
 
     Args:
-        energy_key, forces_key, stress_key: the labels' names, where a file has several candidates or unusual
-            ones. A name with "virial" in it is read as a virial, and one with "grad" as minus the forces.
+        energy_key: the energy's name, where a file has several candidates or unusual ones.
+        forces_key: likewise. A name with "grad" in it is read as minus the forces.
+        stress_key: likewise. A name with "virial" in it is read as a virial.
         units: of energy and length, as ("Hartree", "Bohr"), "Hartree,Bohr" or "kcal/mol", for files that do
             not state them. A third is the unit of the forces, where that is not the quotient of the two.
         stress_unit: such as "GPa", where it is not energy per volume. "-kbar" also reverses the sign.

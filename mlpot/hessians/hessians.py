@@ -67,7 +67,11 @@ def laplacian(potential: Potential, atoms: Atoms, *, compile: CompileMode = "aut
 def estimate_laplacian(
     potential: Potential, atoms: Atoms, samples: int = 16, *, seed: int = 0, compile: CompileMode = "auto"
 ) -> Estimate:
-    """The Hessian's trace in eV/Å², without bias, from its products with vectors of random signs."""
+    """The Hessian's trace in eV/Å², without bias, from its products with vectors of random signs.
+
+    Returns:
+        The named tuple `(value, standard_error)`.
+    """
     if not isinstance(samples, int | np.integer) or samples < 2:
         raise InputError(f"samples must be a whole number of at least 2, not {samples!r}")
     signs = np.random.default_rng(seed).choice([-1.0, 1.0], (samples, len(atoms), 3))

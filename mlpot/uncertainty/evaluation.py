@@ -65,6 +65,8 @@ def evaluate(
 ) -> Errors:
     """Compare a potential with the labels of some frames, as `mlpot evaluate` does.
 
+    The keywords from `energy_key` on are those of `mlpot.read`.
+
     Args:
         potential: A `Potential`, or the path of a saved one.
         frames: Labelled `Atoms`, one or many, or whatever paths `mlpot.read` takes.
@@ -72,7 +74,6 @@ def evaluate(
         json: Let the result print as JSON, in eV and Å.
         device: "cpu" or "cuda".
         trust_code: Allow a saved model to run the Python code that it names.
-        energy_key, forces_key, stress_key, units, stress_unit, elements, format: As in `mlpot.read`.
 
     Returns:
         The MAE and RMSE of the energy per atom, and of the components of the forces and the stress.
