@@ -5,6 +5,7 @@ import copy
 import torch
 
 from mlpot.core.potential import Potential, device_of
+from mlpot.core.verifier import potentials_in
 from mlpot.errors import InputError
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
@@ -30,4 +31,6 @@ def placed_copy(
         raise InputError(f"device {device!r} was asked for, but torch finds no CUDA GPU")
     with torch.inference_mode(False):
         placed = copy.deepcopy(potential).to(target).requires_grad_(False).eval()
+        for part in potentials_in(placed):
+            part.verifier.make_private()
         return placed if dtype is None else placed.to(DTYPES[dtype_name(dtype)])

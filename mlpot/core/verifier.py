@@ -92,6 +92,10 @@ class Verifier:
                 f"{', '.join(chemical_symbols[number] for number in known)}"
             )
 
+    def make_private(self) -> None:
+        """Nobody else holds the potential, so only what it shares with its original can change."""
+        self._watch = ModuleWatch(is_private=True)
+
     def refresh(self) -> bool:
         """Whether something that the code reads has just been found changed, so that no result holds."""
         if not self._watch.changed(self._potential):

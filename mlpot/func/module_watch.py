@@ -10,18 +10,23 @@ from torch import nn
 
 from mlpot.compiler.places import Places
 from mlpot.errors import NotOneGraphError
-from mlpot.func.reads import Reads, is_library
+from mlpot.func.reads import TORCH_CONTAINERS, Reads, is_library
 from mlpot.tracer.context import CALCULATORS, package_of
 
 
 class ModuleWatch:
     """Weights are left out, since graphs take them as inputs.
 
+    Args:
+        is_private: Whether nobody else holds the module. Its own attributes are then not looked at again,
+            though what they refer to is.
+
     Attributes:
         places: While they are unchanged, `changed` is False. None until it has first been asked.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_private: bool = False) -> None:
+        self._is_private = is_private
         self.places: Places | None = None
         self._reads: Reads | None = None
         self._key: Hashable = None
@@ -39,7 +44,8 @@ class ModuleWatch:
         homes = {CALCULATORS, *(package_of(type(part).__module__) for part in own)}
         self.places, self._key = Places(), None
         with suppress(NotOneGraphError):
-            self._reads = reads = _OwnReads(own, alive.names if alive else (), partial(_is_foreign, homes))
+            names, private = alive.names if alive else (), own if self._is_private else []
+            self._reads = reads = _OwnReads(private, tuple(own), names, partial(_is_foreign, homes))
             weights = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
             constants = [each for each in reads.tensors if id(each) not in weights]
             self.places = reads.places
@@ -48,6 +54,15 @@ class ModuleWatch:
 
 
 class _OwnReads(Reads):
+    def __init__(self, private: list[nn.Module], *arguments: Any) -> None:
+        # Copying a module copies these, so they are as private as it is.
+        self._private = {id(vars(module)) for module in private}
+        self._private |= {id(vars(module)[name]) for module in private for name in TORCH_CONTAINERS}
+        super().__init__(*arguments)
+
+    def _places_for(self, container: Any) -> Places:
+        return Places() if id(container) in self._private else self.places
+
     def _visit_new(self, value: Any, label: str) -> None:
         # mlpot's own objects look after themselves, and keep notes that no result depends on.
         if package_of(type(value).__module__) != "mlpot":

@@ -8,7 +8,7 @@ import dis
 import logging
 import random
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, lru_cache, partial
 from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -27,9 +27,16 @@ _MOST_VALUES = 100_000
 # Their globals and classes are taken to be constant. Their objects are watched like any other.
 _LIBRARIES = {"mlpot", "numpy", "scipy", "torch", "pytorch_lightning", "lightning", *sys.stdlib_module_names}
 # What torch reads of a module or an `autograd.Function`, though the user's code need not name it.
-_IMPLIED = {"forward", "backward", "setup_context", "_parameters", "_buffers", "_modules"}
-_FORWARD_HOOKS = {"_forward_hooks", "_forward_pre_hooks"}
+_IMPLIED = {"forward", "backward", "setup_context"}
 _BACKWARD_HOOKS = {"_backward_hooks", "_backward_pre_hooks"}
+TORCH_CONTAINERS = {
+    "_parameters",
+    "_buffers",
+    "_modules",
+    "_forward_hooks",
+    "_forward_pre_hooks",
+    *_BACKWARD_HOOKS,
+}
 # Special methods that are no part of a computation.
 _HOUSEKEEPING = {
     f"__{name}__"
@@ -89,10 +96,13 @@ class Reads:
     """
 
     def __init__(
-        self, roots: list[Any], names: Collection[str] = (), is_library: Callable[[Any], bool] = is_library
+        self,
+        roots: Sequence[Any],
+        names: Collection[str] = (),
+        is_library: Callable[[Any], bool] = is_library,
     ) -> None:
         self._is_library = is_library
-        self.roots, self.names = roots, {*names, *_IMPLIED, *_FORWARD_HOOKS, *_BACKWARD_HOOKS}
+        self.roots, self.names = roots, {*names, *_IMPLIED, *TORCH_CONTAINERS}
         known = 0
         # Code that is reached late may name an attribute of an object that was passed early.
         while len(self.names) > known:
@@ -216,11 +226,15 @@ class Reads:
             return False
         return name in self.names or (_ANY in self.names and not in_library and not name.startswith("_"))
 
+    def _places_for(self, container: Any) -> Places:
+        return self.places
+
     def _visit_namespace(self, namespace: dict[str, Any]) -> None:
-        self.places.size(namespace, "an attribute")
+        places = self._places_for(namespace)
+        places.size(namespace, "an attribute")
         for name in [name for name in namespace if isinstance(name, str) and self._is_named(name)]:
             self._tokens.append(name)
-            self._visit(self.places.entry(namespace, name), name)
+            self._visit(places.entry(namespace, name), name)
 
     def _visit_object(self, value: Any, label: str) -> None:
         kind, namespace = type(value), getattr(value, "__dict__", None)
@@ -232,7 +246,7 @@ class Reads:
         if not (holds_tensors or isinstance(value, (nn.Module, tuple, *CONTAINERS))):
             self._tokens.append(id(value))
         if isinstance(value, CONTAINERS):
-            self._visit_each(self.places.contents(value, label), label)
+            self._visit_each(self._places_for(value).contents(value, label), label)
         elif isinstance(value, tuple):
             self._visit_each(tuple(value), label)
         if isinstance(value, nn.Module) and any(vars(value).get(name) for name in _BACKWARD_HOOKS):
