@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
 
 
 def is_transformed() -> bool:
@@ -69,6 +71,35 @@ def is_ordinary(tensor: Tensor) -> bool:
     """Dense, real, and of no subclass."""
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
     return type(tensor) in (Tensor, torch.nn.Parameter) and is_dense and not tensor.is_complex()
+
+
+class IndexingByTensors(TorchFunctionMode):
+    """torch reads the value of an index that has no axes, which neither `vmap` nor a recording can give.
+
+    Within this mode, leading indices of that kind get an axis. `table[a][b]` becomes `table[a, b]`.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._rows: list[tuple[Tensor, Tensor, tuple[Tensor, ...]]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not Tensor.__getitem__:
+            return func(*args, **(kwargs or {}))
+        table, indices = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
+        leading = tuple(takewhile(lambda x: isinstance(x, Tensor) and x.dtype == torch.int64, indices))
+        rest = indices[len(leading) :]
+        if not leading or any(isinstance(index, Tensor | list | np.ndarray) for index in rest):
+            return func(*args)
+        for row, whole, earlier in self._rows:
+            if row is table and not row._version:
+                table, leading = whole, (*earlier, *leading)
+        picked = table[(*(index if index.ndim else index[None] for index in leading), *rest)]
+        if any(index.ndim for index in leading):
+            return picked
+        row = picked[0]
+        self._rows += [] if rest else [(row, table, leading)]
+        return row
 
 
 class RandomState(NamedTuple):

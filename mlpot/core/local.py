@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import combinations_with_replacement
-from typing import Any, NamedTuple, TypeGuard
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mlpot.compiler.modes import IndexingByTensors
 from mlpot.compiler.values import is_symbolic, values_of
 from mlpot.core.batch import Batch
 from mlpot.core.potential import Potential
@@ -41,17 +42,10 @@ class LocalPotential(Potential):
             raise InputError("a pair or site potential needs a cutoff, in Å")
         super().__init__(cutoff, elements)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("element_energies", "reference_energy"):
-            raise InputError(f"{name} is a method that kernels call: give yours in {self.name} another name")
-        super().__setattr__(name, value)
-
     @property
     def is_local(self) -> bool:
         """False once a subclass or a hook changes `forward`, of which a kernel would know nothing."""
-        # A user's own `element_energies` is in the energy already, and a kernel would add it again.
-        methods = self.forward, self.element_energies
-        is_own = all(getattr(method, "__module__", "").startswith("mlpot.") for method in methods)
+        is_own = getattr(self.forward, "__module__", "").startswith("mlpot.")
         return is_own and not self._forward_hooks and not self._forward_pre_hooks
 
     def check_inputs(self, batch: Batch) -> None:
@@ -63,12 +57,12 @@ class LocalPotential(Potential):
     def check_site(self, atom: AtomEnvironment, again: bool = False) -> None:
         """As `check_inputs`, for the first atom with some count of neighbors, or `again` for one in doubt."""
 
-    def element_energies(self, numbers: np.ndarray) -> np.ndarray | None:
+    def offsets_beside_kernel(self, numbers: np.ndarray) -> np.ndarray | None:
         """(atoms,) eV that `forward` adds in float64, being too large for the term's own arithmetic."""
         return None
 
-    def reference_energy(self, atom: AtomEnvironment) -> float:
-        """One atom's energy in eV, less `element_energies`, from the most trusted form of the code."""
+    def energy_without_kernel(self, atom: AtomEnvironment) -> float:
+        """One atom's energy in eV, less `offsets_beside_kernel`, from the most trusted form of the code."""
         raise NotImplementedError
 
     def _require_same(self, found: np.ndarray, expected: np.ndarray, fault: str, precision: float) -> None:
@@ -134,7 +128,7 @@ class PairPotential(LocalPotential):
                     self._check_pair(pair, structure.charges, structure.numbers)
                     self.verifier.verified.add(pair)
 
-    def reference_energy(self, atom: AtomEnvironment) -> float:
+    def energy_without_kernel(self, atom: AtomEnvironment) -> float:
         with torch.no_grad():
             return self._energy_of_atom(self.energies_of_pairs, atom, self.dtype)
 
@@ -236,11 +230,11 @@ class SitePotential(LocalPotential):
             self._check_new_site(atom, again)
             self.verifier.verified.add(key)
 
-    def reference_energy(self, atom: AtomEnvironment) -> float:
+    def energy_without_kernel(self, atom: AtomEnvironment) -> float:
         vectors = self._precision.new_tensor(atom.vectors)
         number, others = (torch.tensor(x, device=vectors.device).long() for x in (atom.number, atom.numbers))
         with torch.no_grad():
-            return self._energy_of_site(vectors, number, others).item()
+            return self.energy_of_site(vectors, number, others).item()
 
     def _check_new_site(self, atom: AtomEnvironment, again: bool) -> None:
         for part in inner_potentials(self):
@@ -253,11 +247,15 @@ class SitePotential(LocalPotential):
     def _require_no_order(self, atom: AtomEnvironment) -> None:
         order = np.random.default_rng(0).permutation(len(atom.vectors))[::-1]
         reordered = atom._replace(vectors=atom.vectors[order], numbers=atom.numbers[order])
-        found, expected = (np.array(self.reference_energy(each)) for each in (reordered, atom))
+        found, expected = (np.array(self.energy_without_kernel(each)) for each in (reordered, atom))
         self._require_same(found, expected, "depends on the order of the neighbors, and they have none", 1e-9)
 
-    def _energy_of_site(self, vectors: Tensor, number: Tensor, neighbor_numbers: Tensor) -> Tensor:
-        energy = self.site_energy(vectors, number, neighbor_numbers)
+    def energy_of_site(self, vectors: Tensor, number: Tensor, neighbor_numbers: Tensor) -> Tensor:
+        """`site_energy`, in which a user's code may index a table by `number`."""
+        if self.is_smooth or self.verifier.wraps_code:
+            return self.site_energy(vectors, number, neighbor_numbers)
+        with IndexingByTensors():
+            energy = self.site_energy(vectors, number, neighbor_numbers)
         if not isinstance(energy, Tensor) or energy.numel() != 1:
             found = (
                 f"shape {tuple(energy.shape)}" if isinstance(energy, Tensor) else f"a {type(energy).__name__}"
@@ -268,10 +266,10 @@ class SitePotential(LocalPotential):
     def _energies_of_sites(self, *columns: Tensor) -> Tensor:
         """Of atoms with one count of neighbors: the arguments of `site_energy`, with a row for each."""
         try:
-            return torch.vmap(self._energy_of_site)(*columns)
+            return torch.vmap(self.energy_of_site)(*columns)
         except RuntimeError:
             # The code branches on values. Any other fault shows again.
-            return torch.stack([self._energy_of_site(*row) for row in zip(*columns, strict=True)])
+            return torch.stack([self.energy_of_site(*row) for row in zip(*columns, strict=True)])
 
     def _groups(self, batch: Batch, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
         """By count of neighbors, so that no code sees padding: the atoms, and `site_energy`'s arguments."""

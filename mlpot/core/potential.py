@@ -130,8 +130,7 @@ class Potential(nn.Module):
         self.verifier.require_known_elements(batch)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # Dynamo, in a user's own `torch.compile`, cannot follow the check.
-        if args and isinstance(args[0], Batch) and not torch.compiler.is_dynamo_compiling():
+        if args and isinstance(args[0], Batch):
             self._check_if_eager(args[0])
         return super().__call__(*args, **kwargs)
 
@@ -148,6 +147,12 @@ class Potential(nn.Module):
 
     def _check_if_eager(self, batch: Batch) -> None:
         """mlpot's own potentials also call this from `forward`, since some models call that directly."""
+        if torch.compiler.is_dynamo_compiling():
+            # A user's own `torch.compile` cannot follow the checks, but it can keep an assertion.
+            if self.elements is not None:
+                known = torch.isin(batch.numbers, batch.numbers.new_tensor(self.elements))
+                torch._assert_async(known.all(), "there is an element that the potential does not know")
+            return
         if is_symbolic(batch.numbers):
             return
         with outside_transforms() as was_inside:

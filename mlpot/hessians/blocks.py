@@ -130,7 +130,9 @@ class LocalCurvature:
         atom, along = self._site(group), np.random.default_rng(0).uniform(-1, 1, group.vectors[0].shape)
 
         def energy_at(step: float) -> np.ndarray:
-            return np.array([self._term.reference_energy(atom._replace(vectors=atom.vectors + step * along))])
+            return np.array(
+                [self._term.energy_without_kernel(atom._replace(vectors=atom.vectors + step * along))]
+            )
 
         # Off the geometry itself, where the derivative may be zero whatever the function.
         atom = atom._replace(vectors=0.99 * atom.vectors)

@@ -63,7 +63,7 @@ class ExternalLoop(Loop):
     def __call__(
         self, pairs: ExternalNeighbors, sample: Structure, threads: int, gradients: np.ndarray
     ) -> np.ndarray | None:
-        """(atoms,) eV, less the term's `element_energies`.
+        """(atoms,) eV, less the term's `offsets_beside_kernel`.
 
         Args:
             pairs: Within the term's cutoff at least.

@@ -81,7 +81,7 @@ class ForceLoop(Loop):
         self._tell_cell(snapshot)
         self._numbers, self._most_threads = structure.numbers.astype(float), count // self._atoms_per_thread
         self._charges = np.zeros(count) if structure.charges is None else structure.charges.astype(float)
-        offsets = self._term.element_energies(structure.numbers)
+        offsets = self._term.offsets_beside_kernel(structure.numbers)
         self._offsets = None if offsets is None else np.array(offsets, float)
         row = np.empty(7 + 4 * count)
         self._strain_gradients, self._energies = row[None, 1:7], row[-count:]

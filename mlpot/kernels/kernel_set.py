@@ -161,7 +161,7 @@ class KernelSet:
         if isinstance(self.term, PairPotential):
             energy = self.term.energies_of_pairs(first.sqrt(), *numbers, *others[2:4])
         else:
-            energy = cast(SitePotential, self.term).site_energy(first, *numbers)
+            energy = cast(SitePotential, self.term).energy_of_site(first, *numbers)
         return energy if self.order == 1 else gradient_of(energy, first, create_graph=True) * others[-1]
 
     def _record(self, arrays: Sequence[Any]) -> Recording:

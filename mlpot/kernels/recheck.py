@@ -29,7 +29,7 @@ def wrong_site(
         along = random_direction(site.vectors.shape)
         moved = [site.vectors + distance * along for distance in distances]
         try:
-            expected = term.reference_energy(site)
+            expected = term.energy_without_kernel(site)
             energies, gradients, *_ = kernel(
                 [np.array(moved), np.full(5, site.number), np.tile(site.numbers, (5, 1))]
             )
@@ -68,10 +68,10 @@ class Recheck:
     def mismatch(
         self, atoms: int, energy_of: Callable[[int], float], surroundings: Callable[[int], AtomEnvironment]
     ) -> str | None:
-        """What is wrong with one atom's energy, less its `element_energies`. It picks another each time."""
+        """What is wrong with one atom's energy, less `offsets_beside_kernel`. Another each time."""
         start, self._comparisons = time.perf_counter(), self._comparisons + 1
         atom = self._comparisons * 7919 % atoms
-        found, expected = energy_of(atom), self._term.reference_energy(surroundings(atom))
+        found, expected = energy_of(atom), self._term.energy_without_kernel(surroundings(atom))
         tolerance = 1e-8 + self.rounding if self._term.dtype == torch.float64 else 1e-3
         if abs(found - expected) <= tolerance * (abs(expected) + 0.1):
             self.seconds_left = RECHECK_RATIO * (time.perf_counter() - start)

@@ -34,7 +34,7 @@ def save(term: LocalPotential, elements: Sequence[int], max_neighbors: int, fold
     kernels.prepare(made_up_cluster(elements, 0.55 * term.cutoff))
     for count in range(max_neighbors + 1):
         kernels.kernel_for(made_up_site(count, elements, term.cutoff))
-    offsets = term.element_energies(np.array(elements))
+    offsets = term.offsets_beside_kernel(np.array(elements))
     energies = {z: 0.0 if offsets is None else float(offsets[k]) for k, z in enumerate(elements)}
     count = _REFERENCE_NEIGHBORS if kernels.is_pair else min(max_neighbors, _REFERENCE_NEIGHBORS)
     site = made_up_site(count, elements, term.cutoff)
@@ -69,7 +69,10 @@ def _reference(kernels: KernelSet, atom: AtomEnvironment, offset: float) -> dict
     if not np.isfinite(gradients).all():
         raise InputError(f"{kernels.term.name} has a NaN or infinite gradient at a made-up site")
     site = {"number": atom.number, "neighbors": atom.numbers.tolist(), "vectors": atom.vectors.tolist()}
-    return site | {"energy": kernels.term.reference_energy(atom) + offset, "gradients": gradients.tolist()}
+    return site | {
+        "energy": kernels.term.energy_without_kernel(atom) + offset,
+        "gradients": gradients.tolist(),
+    }
 
 
 def _rendered(kernels: KernelSet, energies: dict[int, float]) -> tuple[str, bytes]:

@@ -60,11 +60,11 @@ class LocalNetwork(Network, SitePotential):
         return self.correlation(transform(self.correlation.from_lobes, sums), sites.species).scalars
 
     def site_energy(self, vectors: Tensor, number: Tensor, neighbor_numbers: Tensor) -> Tensor:
-        """Less its element's offset, which `element_energies` has."""
+        """Less its element's offset, which `offsets_beside_kernel` has."""
         components = vectors[None].unbind(-1)
         distances = sum((x * x for x in components[1:]), components[0] * components[0]).sqrt()
         species, neighbor_species = (self.species_of[each[None]] for each in (number, neighbor_numbers))
         return self._above_offsets(Sites(components, distances, None, species, neighbor_species))[0]
 
-    def element_energies(self, numbers: np.ndarray) -> np.ndarray:
+    def offsets_beside_kernel(self, numbers: np.ndarray) -> np.ndarray:
         return self.offsets[self.species_of].numpy()[numbers]

@@ -81,11 +81,11 @@ class _WithUncertainty(SitePotential):
         self.to(network.dtype)
         self.network, self.name, self._calibration = network, network.name, calibration
 
-    def element_energies(self, numbers: np.ndarray) -> np.ndarray:
-        return self.network.element_energies(numbers)
+    def offsets_beside_kernel(self, numbers: np.ndarray) -> np.ndarray:
+        return self.network.offsets_beside_kernel(numbers)
 
-    def reference_energy(self, atom: AtomEnvironment) -> float:
-        return self.network.reference_energy(atom)
+    def energy_without_kernel(self, atom: AtomEnvironment) -> float:
+        return self.network.energy_without_kernel(atom)
 
     def site_energy(self, vectors: Tensor, number: Tensor, neighbor_numbers: Tensor) -> Any:
         with self.network.watching_features() as seen:

@@ -81,11 +81,11 @@ class WrappedPairSum(PairSum, BoundFunction):
         self._proof.require_around(structure, self.function.calls % len(structure.numbers))
         return super().agrees(batch, results)
 
-    def reference_energy(self, atom: AtomEnvironment) -> float:
+    def energy_without_kernel(self, atom: AtomEnvironment) -> float:
         charges = np.append(atom.charge, atom.charges) if self._bound_with_charges else None
         cluster = self._few(np.append(atom.number, atom.numbers), charges)
         self._proof.require_around(replace(cluster, positions=np.vstack([np.zeros(3), atom.vectors])), 0)
-        return super().reference_energy(atom)
+        return super().energy_without_kernel(atom)
 
     def _bind_for(self, structure: Structure) -> None:
         charged = structure.charges is not None

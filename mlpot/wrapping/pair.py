@@ -133,7 +133,7 @@ class PairSum(LocalFunction, PairPotential):
         energy = self._trace if self.verifier.opaque_reason is None else self._opaque
         return self._shifted(energy, r, numbers_i, numbers_j, *charges)
 
-    def reference_energy(self, atom: AtomEnvironment) -> float:
+    def energy_without_kernel(self, atom: AtomEnvironment) -> float:
         return self._energy_of_atom(partial(self._shifted, self._real), atom, torch.float64)
 
     def traced_energies(self, batch: Batch) -> Tensor:

@@ -91,7 +91,7 @@ class WrappedSite(LocalFunction, SitePotential):
         energy = self._trace if self.verifier.opaque_reason is None else self._one_by_one
         return self._with_fitted(energy, vectors[None], number[None], neighbor_numbers[None])[0]
 
-    def reference_energy(self, atom: AtomEnvironment) -> float:
+    def energy_without_kernel(self, atom: AtomEnvironment) -> float:
         return float(
             self._run(atom.number, atom.numbers, {"vectors": atom.vectors} | self._fitted_values()).energies
         )

@@ -9,7 +9,7 @@ from torch import nn
 
 import mlpot
 from tests import user_terms
-from tests.helpers import assert_same, evaluate, served, silicon_carbide, used_kernels
+from tests.helpers import assert_same, evaluate, network, served, silicon_carbide, used_kernels
 from tests.user_terms import Embedded, Yukawa
 
 
@@ -164,7 +164,7 @@ def test_counting_its_calls_does_not_rebuild_the_kernel_at_every_step():
     assert used_kernels(calculator) and calculator.evaluator.members[0].verifier.version == 0
 
 
-def test_names_that_kernels_use_are_refused_or_kept_from_them():
+def test_a_site_may_have_energies_of_its_own_for_each_element():
     class Shifted(Embedded):
         def element_energies(self, numbers):
             return 0.5 * numbers
@@ -175,20 +175,18 @@ def test_names_that_kernels_use_are_refused_or_kept_from_them():
     atoms = silicon_carbide()
     found = mlpot.MLPotCalculator(Shifted().double(), compile=True).get_potential_energies(atoms)
     assert found == pytest.approx(site_energies(atoms) + 0.5 * atoms.numbers)
-    with pytest.raises(mlpot.MLPotError, match="another name"):
-        Embedded().element_energies = torch.nn.Embedding(20, 1)
 
 
 def test_a_site_of_torchs_usual_layers_gets_kernels():
     class Learned(mlpot.SitePotential):
         def __init__(self):
             super().__init__(3.0, elements=[6, 14])
-            layers = nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3), nn.ReLU(), nn.Linear(3, 1)
+            layers = nn.Linear(4, 5), nn.GELU(), nn.Linear(5, 3), nn.ReLU(), nn.Linear(3, 1), nn.Softplus()
             self.species, self.layers = nn.Embedding(15, 2), nn.Sequential(*layers)
 
         def site_energy(self, vectors, number, neighbor_numbers):
             weights = (3 - vectors.norm(dim=1)) ** 3
-            (own,) = self.species(number[None])
+            own = self.species(number)
             return self.layers(torch.cat([weights @ self.species(neighbor_numbers), own]))
 
     torch.manual_seed(0)
@@ -197,3 +195,36 @@ def test_a_site_of_torchs_usual_layers_gets_kernels():
     for atoms in (silicon_carbide(), Atoms("C")):
         assert_same(served(calculator, atoms), evaluate(potential, atoms), names=("energies", "forces"))
     assert used_kernels(calculator) and served(calculator, silicon_carbide())["forces"].any()
+
+
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda table, own, others: table[own, others, 1],
+        lambda table, own, others: table[own][others][:, 1],
+        lambda table, own, others: table[own, 3][1] * table[others, own, 0] + table[own][own].sum(),
+    ],
+)
+def test_a_site_may_index_tables_by_its_own_number(look_up):
+    table = np.random.default_rng(0).uniform(size=(15, 15, 2))
+    tensor, atoms = torch.tensor(table), silicon_carbide()
+    potential = site_potential(lambda v, own, others: (look_up(tensor, own, others) * v.norm(dim=1)).sum())
+    first, second, r = neighbor_list("ijd", atoms, 4.0)
+    expected = [
+        look_up(table, own, atoms.numbers[second[first == atom]]) @ r[first == atom]
+        for atom, own in enumerate(atoms.numbers)
+    ]
+    calculator = mlpot.MLPotCalculator(potential, compile=True)
+    assert calculator.get_potential_energies(atoms) == pytest.approx(expected)
+    assert used_kernels(calculator)
+    assert evaluate(potential, atoms)["energies"] == pytest.approx(expected)
+
+
+def test_a_users_torch_compile_keeps_the_check_of_elements():
+    model, atoms = network().double(), silicon_carbide()
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    found = compiled(mlpot.Batch.from_atoms(atoms, model.cutoff)).sum().item()
+    assert found == pytest.approx(evaluate(model, atoms)["energy"])
+    atoms.numbers[0] = 8
+    with pytest.raises(RuntimeError, match="does not know"):
+        compiled(mlpot.Batch.from_atoms(atoms, model.cutoff))

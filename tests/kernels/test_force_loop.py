@@ -174,7 +174,7 @@ class Counted(mlpot.SitePotential):
         squares = (vectors * vectors).sum(1)
         return (0.5 / squares.sqrt()).sum(), squares.sum()
 
-    def reference_energy(self, atom):
+    def energy_without_kernel(self, atom):
         return (0.5 / np.linalg.norm(atom.vectors, axis=1)).sum()
 
 

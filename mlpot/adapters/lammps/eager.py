@@ -64,7 +64,7 @@ class EagerRunner:
         energies, gradients = eager_results(term, term, pairs, sample)
         if isinstance(term, LocalFunction) and not np.isfinite(energies.sum() + gradients.sum()):
             worst = pairs.surroundings(int(np.isfinite(energies).argmin()), term.cutoff)
-            if not term.verifier.opaque_route and np.isfinite(term.reference_energy(worst)):
+            if not term.verifier.opaque_route and np.isfinite(term.energy_without_kernel(worst)):
                 return eager_results(term, term.opaque_energies, pairs, sample)
         return energies, gradients
 

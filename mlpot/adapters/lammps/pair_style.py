@@ -38,7 +38,7 @@ class _Term:
 
     def admit(self, elements: np.ndarray) -> None:
         self.sample, self._offsets = admit(self.term, elements.tolist()), np.zeros(len(chemical_symbols))
-        if is_local(self.term) and (offsets := self.term.element_energies(elements)) is not None:
+        if is_local(self.term) and (offsets := self.term.offsets_beside_kernel(elements)) is not None:
             self._offsets[elements] = offsets
 
     def by_kernels(self, pairs: ExternalNeighbors, threads: int, gradients: np.ndarray) -> np.ndarray | None:

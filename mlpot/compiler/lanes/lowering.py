@@ -334,7 +334,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "linalg_cross": _cross,
     "linalg_vector_norm": _norm,
     "addmm": lambda x, a, b, beta=1, alpha=1: beta * x + alpha * (a @ b),
-    "embedding": lambda table, indices, *_: table[indices],
+    "embedding": lambda table, indices, *_: table[indices[None]][0],
     "relu": lambda x: x.clamp_min(0),
     "threshold_backward": lambda gradient, x, threshold: torch.where(x <= threshold, 0, gradient),
     "masked_fill": lambda x, mask, value: torch.where(mask, value, x),

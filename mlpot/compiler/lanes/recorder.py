@@ -86,6 +86,9 @@ class Recorder(TorchDispatchMode):
                 values = args[1] if name == "copy_" else getattr(torch.ops.aten, name[:-1])(*args, **kwargs)
             self._memory.overwrite(args[0], values)
             return args[0]
+        if func.namespace == "prims":
+            # Namesakes of those that are lowered, with other arguments.
+            raise NotOneGraphError(f"the operation {func} has no vectorized form")
         if name in LOWERINGS:
             result = func(*args, **kwargs)
             if result.is_complex():
@@ -99,6 +102,11 @@ class Recorder(TorchDispatchMode):
             return result
         with self:
             result = DECOMPOSITIONS.get(name, func.decompose)(*args, **kwargs)
+            if result is NotImplemented:
+                # Imported only here, since it takes a second.
+                from torch._decomp import decomposition_table
+
+                result = decomposition_table.get(func, lambda *_, **__: result)(*args, **kwargs)
         if result is NotImplemented:
             raise NotOneGraphError(f"the operation {name} has no vectorized form")
         return result
