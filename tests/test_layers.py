@@ -1,7 +1,9 @@
-"""Imports run one way, down the table of layers in docs/architecture.md."""
+"""Imports run one way, down the table of layers in docs/architecture.md, as each package's docstring says."""
 
 import ast
 import re
+
+import pytest
 
 from tests.helpers import ROOT
 
@@ -27,15 +29,34 @@ def imported_parts(node):
         yield from imported_parts(child)
 
 
-def test_each_part_imports_only_those_after_it():
-    order = documented_order()
-    files = [path for path in PACKAGE.rglob("*.py") if not path.relative_to(PACKAGE).parts[0].startswith("_")]
-    parts = {path: path.relative_to(PACKAGE).with_suffix("").parts[0] for path in files}
-    assert sorted(order) == sorted(set(parts.values()))
-    upward = [
+def files_by_part():
+    parts = {path.stem: path for path in PACKAGE.iterdir() if not path.name.startswith(("_", "py."))}
+    return {name: sorted(path.rglob("*.py")) if path.is_dir() else [path] for name, path in parts.items()}
+
+
+def allowed_for(part):
+    """What a package's docstring says that it may import. A single module may import all that is below."""
+    order, first = documented_order(), PACKAGE / part / "__init__.py"
+    below = order[order.index(part) + 1 :]
+    if not first.exists():
+        return below
+    text = ast.get_docstring(ast.parse(first.read_text(encoding="utf-8")))
+    named = re.findall(r"`(\w+)`", text.partition("It may import")[2])
+    assert set(named) <= set(below), f"{part} names a part that is not below it"
+    return named
+
+
+def test_the_table_has_every_part():
+    assert sorted(documented_order()) == sorted(name for name, files in files_by_part().items() if files)
+
+
+@pytest.mark.parametrize("part", documented_order())
+def test_a_part_imports_only_what_it_may(part):
+    allowed = {part, *allowed_for(part)}
+    others = [
         f"{path.relative_to(ROOT)} imports {other}"
-        for path, part in parts.items()
+        for path in files_by_part()[part]
         for other in imported_parts(ast.parse(path.read_text(encoding="utf-8")))
-        if other not in order[order.index(part) :]
+        if other not in allowed
     ]
-    assert not upward
+    assert not others

@@ -1,4 +1,8 @@
-"""The `mlpot` command. Each subcommand is imported only when it is run, so that `--help` is instant."""
+"""The `mlpot` command. Each subcommand is imported only when it is run, so that `--help` is instant.
+
+It may import `training`, `adapters`, `simulation`, `serving`, `data`, `wrapping`, `launchers`, `files` and
+`errors`.
+"""
 
 import argparse
 import signal

@@ -1,1 +1,4 @@
-"""Tracing and Inductor. The only package that imports private torch names; it knows nothing of atoms."""
+"""Inductor graphs, vector-lane kernels, their cache, and when to build them. It knows nothing of atoms.
+
+It may import `files` and `errors`.
+"""

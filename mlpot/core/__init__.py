@@ -1,1 +1,4 @@
-"""Structures, neighbors, potentials, their first derivatives and their files."""
+"""Structures, neighbors, potentials and their verifiers, first derivatives, and model files.
+
+It may import `func`, `tracer`, `compiler`, `files` and `errors`.
+"""

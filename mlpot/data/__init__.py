@@ -1,1 +1,4 @@
-"""Reading labelled structures."""
+"""Reading structures and their labels.
+
+It may import `core`, `files` and `errors`.
+"""

@@ -1,4 +1,7 @@
-"""Functions that have nothing to do with atoms, made differentiable in torch."""
+"""Functions that have nothing to do with atoms, made differentiable in torch.
+
+It may import `tracer`, `compiler` and `errors`.
+"""
 
 from mlpot.func.compiled import compile
 from mlpot.func.per_sample import per_sample_gradients, unflatten

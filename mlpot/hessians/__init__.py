@@ -1,1 +1,4 @@
-"""Second derivatives of any potential, term by term."""
+"""Second derivatives of any potential, term by term.
+
+It may import `kernels`, `networks`, `core`, `func`, `compiler` and `errors`.
+"""

@@ -1,1 +1,4 @@
-"""The MD step of a local term on the CPU: C++ loops around its kernels, over our own list or given pairs."""
+"""A local term's kernels, and the C++ loops that feed them from our own neighbor list or another's.
+
+It may import `core`, `func`, `compiler`, `files` and `errors`.
+"""

@@ -1,1 +1,4 @@
-"""Neural potentials."""
+"""Neural potentials.
+
+It may import `core`, `compiler` and `errors`.
+"""

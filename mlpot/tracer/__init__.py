@@ -1,1 +1,4 @@
-"""Running NumPy code, unedited, on tensors. It knows nothing of atoms."""
+"""Running NumPy code, unedited, on tensors. It knows nothing of atoms.
+
+It may import `compiler` and `errors`.
+"""

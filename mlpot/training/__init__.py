@@ -1,4 +1,8 @@
-"""Training with Lightning, gradients frame by frame, and least squares."""
+"""Training with Lightning, gradients frame by frame, and least squares.
+
+It may import `simulation`, `uncertainty`, `serving`, `data`, `terms`, `networks`, `wrapping`, `core`, `func`,
+`tracer`, `compiler`, `signals`, `files` and `errors`.
+"""
 
 from mlpot.training.data import StructureDataModule
 from mlpot.training.fitting import LeastSquaresFit, least_squares

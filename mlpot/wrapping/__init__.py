@@ -1,1 +1,4 @@
-"""Turning NumPy energy functions, unedited, into potentials."""
+"""Turning NumPy energy functions, unedited, into potentials.
+
+It may import `core`, `func`, `tracer`, `compiler` and `errors`.
+"""
