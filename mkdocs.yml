@@ -49,7 +49,9 @@ nav:
       - large-data.md
       - training.md
       - simulation.md
+      - calculator.md
       - relaxation.md
+      - clusters.md
       - uncertainty.md
       - derivatives.md
       - terms.md
