@@ -2,6 +2,7 @@
 
 A page runs from top to bottom, in a copy of the folder that the tutorial leaves. A block whose first line is
 a comment with a file's name is saved as that file. One after `<!-- not run: REASON -->` is only parsed.
+Lines that start LAMMPS run only where MLPOT_TEST_LAMMPS names one.
 """
 
 import argparse
