@@ -1,7 +1,7 @@
 """Potentials that are a sum over pairs or over sites. On a CPU, these run on kernels of their own."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import combinations_with_replacement
+from itertools import chain, combinations_with_replacement
 from typing import NamedTuple, TypeGuard
 
 import numpy as np
@@ -41,6 +41,13 @@ class LocalPotential(Potential):
         if cutoff is None:
             raise InputError("a pair or site potential needs a cutoff, in Å")
         super().__init__(cutoff, elements)
+        self._precision = self._precision.double()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """float64, unless it has weights in float32 or is cast with `.float()`."""
+        has_float32 = any(x.dtype == torch.float32 for x in chain(self.parameters(), self.buffers()))
+        return torch.float32 if has_float32 else torch.float64
 
     @property
     def is_local(self) -> bool:
@@ -137,7 +144,7 @@ class PairPotential(LocalPotential):
         distances = self.cutoff * np.linspace(0.35, 0.99, _DISTANCES_TO_CHECK)
 
         def energies(rows: slice, order: int) -> np.ndarray:
-            r = self._precision.new_tensor(distances[rows].copy())
+            r = self._precision.new_tensor(distances[rows].copy(), dtype=self.dtype)
             both = [torch.full(r.shape, number, device=r.device) for number in pair[::order]]
             with torch.no_grad():
                 return values_of(self.energies_of_pairs(r, *both, *(q + 0 * r for q in (0.4, -0.7)[::order])))
@@ -231,7 +238,7 @@ class SitePotential(LocalPotential):
             self.verifier.verified.add(key)
 
     def energy_without_kernel(self, atom: AtomEnvironment) -> float:
-        vectors = self._precision.new_tensor(atom.vectors)
+        vectors = self._precision.new_tensor(atom.vectors, dtype=self.dtype)
         number, others = (torch.tensor(x, device=vectors.device).long() for x in (atom.number, atom.numbers))
         with torch.no_grad():
             return self.energy_of_site(vectors, number, others).item()

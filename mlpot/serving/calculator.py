@@ -44,7 +44,7 @@ class MLPotCalculator(BaseCalculator):
             several is a committee, whose mean is served.
         device: "cpu" or "cuda". By default, where the potential is.
         dtype: "float32" or "float64", for the arithmetic inside each term. By default wrapped code runs
-            in float64, and a network as it was trained. Geometry and energy sums are always float64.
+            in float64, and a model in its own `dtype`. Geometry and energy sums are always float64.
         compile: "auto" starts eagerly, and compiles each term once it has used about as much time as
             compiling takes. True compiles at the first call, and raises if it cannot. False never does.
         skin: Extra radius of the neighbor list in Å. It changes the speed, never the result. By default

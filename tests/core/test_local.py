@@ -228,3 +228,24 @@ def test_a_users_torch_compile_keeps_the_check_of_elements():
     atoms.numbers[0] = 8
     with pytest.raises(RuntimeError, match="does not know"):
         compiled(mlpot.Batch.from_atoms(atoms, model.cutoff))
+
+
+def test_a_formula_runs_in_float64_unless_it_has_float32_weights():
+    class Formula(mlpot.PairPotential):
+        def __init__(self):
+            super().__init__(cutoff=4.5)
+
+        def pair_energy(self, r, numbers_i, numbers_j):
+            return numbers_i * numbers_j * torch.exp(-0.75 * r) / r * (1 - (r / 4.5) ** 2) ** 4 / 8
+
+    atoms = silicon_carbide()
+    assert evaluate(Formula(), atoms)["energies"] == pytest.approx(pair_energies(atoms), abs=1e-13)
+    assert (Formula().float().dtype, Yukawa().dtype) == (torch.float32, torch.float32)
+
+
+def test_a_plain_table_in_float32_keeps_the_kernel():
+    table, atoms = torch.linspace(0.1, 2.3, 15), silicon_carbide()
+    potential = pair_potential(lambda r, i, j: (table[i] * table[j]).sqrt() * (4 - r) ** 2)
+    calculator = mlpot.MLPotCalculator(potential, compile=True)
+    assert_same(served(calculator, atoms), evaluate(potential, atoms), 1e-4)
+    assert used_kernels(calculator)

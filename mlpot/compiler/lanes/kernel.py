@@ -78,7 +78,9 @@ def record(
             raise NotOneGraphError(str(error).partition("\n")[0]) from error
         outputs = [output.detach() for output in (value, gradient, *auxiliary)]
         source = render(schedule(recorder.finish(outputs)))
-    rounding = 1e-5 * recorder.promotes_integers
+    # Code that rounds its own float64 values means to, and must be matched.
+    sources = recorder.float32_sources
+    rounding = 1e-5 * (bool(sources - {torch.float32}) and torch.float64 not in sources)
     return Recording(source, [x.numpy() for x in inputs], [x.numpy() for x in outputs], preparation, rounding)
 
 

@@ -30,12 +30,13 @@ class Recorder(TorchDispatchMode):
 
     Attributes:
         wants_guards: False asks the code to leave out its provisions for masked infinities, for speed.
-        promotes_integers: Whether torch made float32 of them, as it does in `0.5 * numbers`.
+        float32_sources: The types of the inputs of float32 results. torch makes one of `0.5 * numbers`.
     """
 
     def __init__(self, inputs: Sequence[Tensor], wants_guards: bool, preparation: Preparation) -> None:
         super().__init__()
-        self.wants_guards, self.promotes_integers = wants_guards, False
+        self.wants_guards = wants_guards
+        self.float32_sources: set[torch.dtype] = set()
         self._memory, self._preparation = Memory(preparation), preparation
         self._real = inputs[0].detach().numpy().dtype
         self._memory.program.arguments += [self._memory.new(tensor).buffer for tensor in inputs]
@@ -95,8 +96,8 @@ class Recorder(TorchDispatchMode):
                 raise NotOneGraphError("it uses complex numbers")
             if result.dtype not in _DTYPES:
                 raise NotOneGraphError(f"it uses {result.dtype}, which has no vectorized form")
-            if result.dtype == torch.float32 and not any(x.is_floating_point() for x in tensors):
-                self.promotes_integers = True
+            if result.dtype == torch.float32:
+                self.float32_sources.update(x.dtype for x in tensors if self.varies(x))
             if result.numel():
                 LOWERINGS[name](self._memory, func, result, *args, **kwargs)
             return result
