@@ -32,15 +32,6 @@ def without_inductor(monkeypatch):
     monkeypatch.setattr(inductor, "_build", lambda trace, **_: trace.graph)
 
 
-@pytest.fixture
-def scalar_inductor():
-    """Builds without vector instructions, in half the time. Each kind of kernel also has a default build."""
-    from torch._inductor import config
-
-    with config.patch({"cpp.simdlen": 1}):
-        yield
-
-
 @pytest.fixture(scope="session")
 def ethanol_model():
     torch.manual_seed(0)

@@ -1,15 +1,21 @@
 """Structures and potentials that several test files use."""
 
+import json
+import resource
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 import pytorch_lightning as pl
+import safetensors
+import safetensors.torch
 import torch
 from ase.build import bulk
 
 import mlpot
 from mlpot.calculators import lennard_jones, morse
+from mlpot.core import store
 from mlpot.networks.local import LocalNetwork
 from mlpot.networks.message_passing import MessagePassingNetwork
 
@@ -114,3 +120,23 @@ class Gaussians(mlpot.Potential):
         weights = (1 - distances / self.cutoff) ** 3 * neighbors.mask
         features = (torch.exp(-((distances[..., None] - centers) ** 2)) * weights[..., None]).sum(1)
         return self.layer(torch.tanh(features))[:, 0]
+
+
+@contextmanager
+def files_up_to(size):
+    """Stands for a disk that has room for so many bytes."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def rewrite(path, change):
+    with safetensors.safe_open(path, "pt") as stored:
+        description = json.loads(stored.metadata()["mlpot"])
+    change(description)
+    tensors = safetensors.torch.load(path.read_bytes())
+    description["sha256"] = store._checksum(description, tensors)
+    path.write_bytes(safetensors.torch.save(tensors, {"mlpot": json.dumps(description)}))

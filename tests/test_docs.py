@@ -126,7 +126,7 @@ def has_blocks(page, runs):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page != TUTORIAL and has_blocks(page, True)])
-def test_blocks_run(page, tutorial, tmp_path, scalar_inductor):
+def test_blocks_run(page, tutorial, tmp_path):
     for package in NEEDS.get(page, ()):
         if importlib.util.find_spec(package) is None:
             pytest.skip(f"needs {package}")

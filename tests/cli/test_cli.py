@@ -85,7 +85,7 @@ def test_a_frozen_whole_structure_term_from_yaml():
 
 
 def mishap(step, kind):
-    entry = {"class_path": "tests.training.test_stopping.Mishap", "init_args": {"step": step, "kind": kind}}
+    entry = {"class_path": "tests.training.helpers.Mishap", "init_args": {"step": step, "kind": kind}}
     return "--trainer.callbacks", json.dumps([entry])
 
 

@@ -16,11 +16,14 @@ import mlpot
 from mlpot.cli.fit import FitCLI
 from mlpot.errors import InputError
 from mlpot.training import PotentialModule, StructureDataModule
-from tests.cli.test_fit_outputs import callback, fit, workspace  # noqa: F401
+from tests.cli.helpers import callback, fit
 from tests.helpers import ROOT, quiet_trainer
-from tests.training.test_distributed import LOOPBACK
+from tests.training.helpers import LOOPBACK
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.usefixtures("among_dimers"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+]
 
 
 def sbatch(tasks, nodes=1, **others):

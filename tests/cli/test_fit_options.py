@@ -11,11 +11,14 @@ from mlpot.cli.fit import FitCLI
 from mlpot.cli.fit_config import parse
 from mlpot.errors import InputError
 from mlpot.training import PotentialModule, StructureDataModule
-from tests.cli.test_fit_outputs import fit, workspace, write_dimers  # noqa: F401
+from tests.cli.helpers import fit, write_dimers
 from tests.helpers import Gaussians, morse_pair, quiet_trainer
-from tests.training.test_training_range import crystals
+from tests.training.helpers import crystals
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.usefixtures("among_dimers"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+]
 
 
 @pytest.fixture(scope="module")

@@ -3,9 +3,7 @@
 import errno
 import json
 import re
-import resource
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -13,46 +11,21 @@ import pytorch_lightning as pl
 import torch
 
 import mlpot
-from mlpot.cli import main
 from mlpot.training import workflow
+from tests.cli.helpers import callback, fit
+from tests.helpers import files_up_to
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.usefixtures("among_dimers"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+]
 
-FRAME = "2\nProperties=species:S:1:pos:R:3:forces:R:3 energy={}\nH 0 0 0 0 0 0.1\nH 0 0 {} 0 0 -0.1\n"
 PAIR = """import numpy as np
 from decay_helper import RATE
 
 def energy(r, depth=1.0, table=None):
     return depth * np.exp(-RATE * r)
 """
-
-
-def write_dimers(path, count=12, first=0.7):
-    Path(path).write_text("".join(FRAME.format(-1 - k / 20, first + k / 100) for k in range(count)))
-
-
-@pytest.fixture(autouse=True)
-def workspace(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MLPOT_CACHE", str(tmp_path / "cache"))
-    write_dimers("train.xyz")
-
-
-def fit(*arguments, steps=3):
-    quiet = ["--model.compile", "false", "--trainer.enable_progress_bar", "false"]
-    data = [] if "--data.train" in arguments else ["--data.train", "train.xyz"]
-    return main(["fit", *data, "--trainer.max_steps", str(steps), *quiet, *arguments])
-
-
-@contextmanager
-def files_up_to(size):
-    """Stands for a disk that has room for so many bytes."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 class Failure(pl.Callback):
@@ -62,10 +35,6 @@ class Failure(pl.Callback):
     def on_train_batch_start(self, trainer, *arguments):
         if trainer.global_step == 2:
             raise MemoryError if self.kind == "memory" else OSError(errno.ENOSPC, "No space left on device")
-
-
-def callback(path, **arguments):
-    return "--trainer.callbacks", json.dumps({"class_path": path, "init_args": arguments})
 
 
 def contents():
@@ -90,10 +59,7 @@ def test_a_second_run_in_the_same_folders_keeps_all_of_the_first(capsys):
 def test_a_stopped_run_keeps_the_earlier_model_and_its_own_config(capsys):
     Path("model.mlpot").write_text("earlier")
     Path("config.yaml").write_text(config := "trainer: {logger: false}  # so logs go right here\n")
-    assert (
-        fit("-c", "config.yaml", *callback("tests.training.test_stopping.Mishap", step=2, kind="SIGTERM"))
-        == 1
-    )
+    assert fit("-c", "config.yaml", *callback("tests.training.helpers.Mishap", step=2, kind="SIGTERM")) == 1
     assert "kept as model.mlpot.bak1" in capsys.readouterr().err
     assert [path.read_text() for path in Path().glob("*.bak*")] == ["earlier"]
     assert mlpot.load("model.mlpot").elements == (1,)

@@ -1,17 +1,13 @@
-import json
 import pickle
 import shutil
 import sys
 
 import numpy as np
 import pytest
-import safetensors
-import safetensors.torch
 import torch
 
 import mlpot
-from mlpot.core import store
-from tests.helpers import Gaussians, assert_same, evaluate, morse_pair, network, silicon_carbide
+from tests.helpers import Gaussians, assert_same, evaluate, morse_pair, network, rewrite, silicon_carbide
 
 SOURCE = """
 from pathlib import Path
@@ -36,15 +32,6 @@ def project(tmp_path):
     (folder / "imported").unlink()
     del sys.modules[potential.function.function.__module__]
     return folder, evaluate(potential, silicon_carbide())
-
-
-def rewrite(path, change):
-    with safetensors.safe_open(path, "pt") as stored:
-        description = json.loads(stored.metadata()["mlpot"])
-    change(description)
-    tensors = safetensors.torch.load(path.read_bytes())
-    description["sha256"] = store._checksum(description, tensors)
-    path.write_bytes(safetensors.torch.save(tensors, {"mlpot": json.dumps(description)}))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

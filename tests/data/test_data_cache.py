@@ -22,8 +22,7 @@ from mlpot.errors import InputError
 from mlpot.serving import metrics
 from mlpot.serving.samples import join_samples
 from mlpot.training.data import StructureDataModule
-from tests.cli.test_fit_outputs import files_up_to
-from tests.helpers import morse_pair
+from tests.helpers import files_up_to, morse_pair
 
 
 def dimer(energy, symbols="H2", **info):

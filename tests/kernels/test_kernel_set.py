@@ -12,7 +12,7 @@ from mlpot.core.geometry import Structure
 from mlpot.kernels import kernel_set
 from mlpot.kernels.samples import made_up_site
 from tests.helpers import assert_same, evaluate, network, served, silicon_carbide, used_kernels
-from tests.hessians.test_hessians import assert_close, small_carbide
+from tests.hessians.helpers import assert_close, small_carbide
 from tests.user_terms import Embedded, Yukawa
 
 

@@ -18,7 +18,7 @@ from mlpot import MLPotCalculator
 from mlpot.calculators.stillinger_weber import StillingerWeber
 from mlpot.terms import Coulomb, Dispersion
 from tests.helpers import ARGON, Gaussians, argon_pair, message_passing, morse_pair, network, silicon_carbide
-from tests.hessians.test_hessians import assert_close, by_differences, chain, small_carbide
+from tests.hessians.helpers import assert_close, by_differences, chain, small_carbide
 
 IONS = {"Si": 0.7, "C": -0.7}
 

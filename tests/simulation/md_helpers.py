@@ -2,25 +2,14 @@
 
 import ase.io
 import numpy as np
-import pytest
 from ase.build import bulk
 
 from mlpot.cli import main
-from mlpot.simulation.md import report
 from tests.helpers import ROOT
 
 LENNARD_JONES = f"{ROOT}/mlpot/calculators/lennard_jones.py:pair_energy"
 ARGON = [LENNARD_JONES, "argon.xyz", "--kind", "pair", "--cutoff", "8", "--shift", "--compile"]
 ARGON += ["--param", "epsilon=0.0104", "--param", "sigma=3.4"]
-
-
-@pytest.fixture
-def workspace(tmp_path, monkeypatch):
-    """Holds argon.xyz. Nothing is plotted, since that would take most of each test's time."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(report, "write_plot", lambda *_: None)
-    ase.io.write("argon.xyz", argon())
-    return tmp_path
 
 
 def argon(repeat=2):

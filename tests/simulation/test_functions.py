@@ -23,7 +23,7 @@ from mlpot.calculators.lennard_jones import pair_energy
 from mlpot.cli import main
 from mlpot.simulation.md.settings import Settings
 from tests.release.surface import arguments_of
-from tests.simulation.md_helpers import LENNARD_JONES, argon, frames, workspace  # noqa: F401
+from tests.simulation.md_helpers import LENNARD_JONES, argon, frames
 
 pytestmark = [pytest.mark.usefixtures("workspace"), pytest.mark.filterwarnings("ignore:.*does not vanish")]
 

@@ -12,7 +12,7 @@ from ase.md.verlet import VelocityVerlet
 
 import mlpot
 from mlpot.calculators.lennard_jones import pair_energy
-from tests.simulation.md_helpers import argon, error_line, frames, log, md, on, workspace  # noqa: F401
+from tests.simulation.md_helpers import argon, error_line, frames, log, md, on
 
 pytestmark = [pytest.mark.usefixtures("workspace"), pytest.mark.filterwarnings("ignore:.*does not vanish")]
 

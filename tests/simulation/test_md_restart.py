@@ -20,17 +20,7 @@ from mlpot.simulation.md.monitor import Monitor
 from mlpot.simulation.md.records import RunFiles
 from mlpot.simulation.md.run import Run
 from tests.helpers import ROOT, network, silicon_carbide
-from tests.simulation.md_helpers import (  # noqa: F401
-    ARGON,
-    LENNARD_JONES,
-    argon,
-    error_line,
-    frames,
-    log,
-    md,
-    on,
-    workspace,
-)
+from tests.simulation.md_helpers import ARGON, LENNARD_JONES, argon, error_line, frames, log, md, on
 
 pytestmark = [pytest.mark.usefixtures("workspace"), pytest.mark.filterwarnings("ignore:.*does not vanish")]
 

@@ -17,7 +17,7 @@ from mlpot.networks.base import TrainingRange
 from mlpot.simulation.md import speed, surroundings
 from mlpot.simulation.md.surroundings import SurroundingsWatch
 from tests.helpers import ETHANOL_TRAIN, network
-from tests.simulation.md_helpers import argon, log, md, on, workspace  # noqa: F401
+from tests.simulation.md_helpers import argon, log, md, on
 
 pytestmark = [pytest.mark.usefixtures("workspace"), pytest.mark.filterwarnings("ignore:.*does not vanish")]
 

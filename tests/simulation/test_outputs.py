@@ -17,7 +17,7 @@ import mlpot
 from mlpot.cli import main
 from mlpot.core.placement import placed_copy
 from tests.helpers import network, silicon_carbide
-from tests.simulation.md_helpers import frames, log, workspace  # noqa: F401
+from tests.simulation.md_helpers import frames, log
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*If so, (give|add)", "ignore:.*does not vanish")
 
@@ -36,7 +36,7 @@ LAUNCHERS = [
 
 
 @pytest.fixture(autouse=True)
-def inputs(workspace):  # noqa: F811
+def inputs(workspace):
     for name in ("a.mlpot", "b.mlpot"):
         mlpot.save(network(), name)
     structures = [silicon_carbide(seed=seed) for seed in range(6)]

@@ -21,6 +21,7 @@ from mlpot.serving.samples import predict
 from mlpot.terms import Coulomb, ewald
 from mlpot.terms.coulomb import charges_and_dipole
 from tests.helpers import assert_same, evaluate, morse_pair
+from tests.terms.helpers import learned
 
 COULOMB = Hartree * Bohr
 SALT = {"Na": 1, "Cl": -1}
@@ -42,14 +43,6 @@ def shaken_salt(pbc=True):
     atoms.rattle(0.3, seed=0)
     atoms.pbc = pbc
     return atoms
-
-
-def learned(**options):
-    """Untrained, but with charges and weights that change markedly with the geometry."""
-    term = Coulomb("learned", elements=["H", "O", "Na", "Cl"], **options)
-    with torch.no_grad():
-        term.network.readout.mul_(30)
-    return term
 
 
 def textbook_ewald(atoms, charges):

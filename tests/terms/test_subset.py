@@ -15,11 +15,9 @@ from ase.units import Bohr, Hartree
 
 import mlpot
 from mlpot import testing
-from mlpot.networks.embedded import with_electrostatics
 from mlpot.serving.samples import predict
 from mlpot.terms.subset import Subset
 from mlpot.terms.surroundings import surrounded
-from tests.core.test_store import rewrite
 from tests.helpers import (
     Gaussians,
     assert_same,
@@ -28,27 +26,11 @@ from tests.helpers import (
     morse_pair,
     network,
     numerical_gradient,
+    rewrite,
     served,
     silicon_carbide,
 )
-
-REGION = [6, 1, 3, 4, 0]
-
-
-def solvated(seed=0, repeat=1):
-    """Silicon and carbon tagged 1, among charged oxygen, which no network here knows."""
-    atoms = silicon_carbide(repeat, seed)
-    atoms.set_tags([int(index in REGION) for index in range(len(atoms))])
-    atoms.numbers[atoms.get_tags() == 0] = 8
-    atoms.set_initial_charges(np.random.default_rng(seed).uniform(-0.8, 0.8, len(atoms)))
-    atoms.positions[1] += [2, 0, -1] @ atoms.cell.array
-    return atoms
-
-
-def embedded(build=network, cutoff=6.0):
-    model = with_electrostatics(build(), cutoff)
-    torch.nn.init.normal_(model.field_weights, std=0.02, generator=torch.Generator().manual_seed(0))
-    return model
+from tests.terms.helpers import REGION, embedded, solvated
 
 
 def crowding(vectors):

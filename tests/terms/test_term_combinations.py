@@ -12,8 +12,8 @@ from mlpot.networks.base import featured_term
 from mlpot.terms import Coulomb
 from mlpot.training import PotentialModule, StructureDataModule
 from tests.helpers import ROOT, evaluate, morse_pair, network, quiet_trainer
-from tests.terms.test_coulomb import learned
-from tests.training.test_training import labelled
+from tests.terms.helpers import learned
+from tests.training.helpers import labelled
 
 
 def test_the_manuals_config_learns_the_charges_of_distant_ions(tmp_path, monkeypatch):

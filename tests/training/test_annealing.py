@@ -7,8 +7,7 @@ import pytorch_lightning as pl
 
 from mlpot.training import StructureDataModule
 from tests.helpers import morse_pair, quiet_trainer
-from tests.training.test_averaging import Scripted
-from tests.training.test_training import labelled
+from tests.training.helpers import Scripted, labelled
 
 AN_HOUR = {"max_time": "00:01:00:00", "max_epochs": -1}
 

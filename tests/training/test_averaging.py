@@ -4,10 +4,10 @@ import pytest
 import pytorch_lightning as pl
 import torch
 
-from mlpot.training import PotentialModule, StructureDataModule
+from mlpot.training import StructureDataModule
 from mlpot.training.cadence import is_due
-from tests.helpers import Gaussians, morse_pair, quiet_trainer
-from tests.training.test_training import labelled
+from tests.helpers import morse_pair, quiet_trainer
+from tests.training.helpers import Scripted, labelled
 
 
 class History(pl.Callback):
@@ -23,17 +23,6 @@ class History(pl.Callback):
     def on_validation_batch_start(self, trainer, module, *arguments):
         self.validated[trainer.global_step] = module.potential.layer.weight.detach().clone()
         self.places.add(module.potential.layer.weight.data_ptr())
-
-
-class Scripted(PotentialModule):
-    """Reports `losses` in place of the true ones."""
-
-    def __init__(self, losses):
-        super().__init__(Gaussians(4.0), compile=False)
-        self.losses = iter(losses)
-
-    def on_validation_epoch_end(self):
-        self.log("validation_loss", next(self.losses))
 
 
 def fit(history, losses=(), **options):

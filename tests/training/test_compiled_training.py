@@ -10,12 +10,10 @@ from mlpot.compiler import inductor
 from mlpot.data.labelled import Frames
 from mlpot.errors import CompileError
 from mlpot.serving.samples import LazySamples, join_samples, split_sample
-from mlpot.training.loss import Objective
 from mlpot.training.optimizer import Penalty, RotatedAdam
 from mlpot.training.runner import LossRunner
 from tests.helpers import Gaussians, message_passing, morse_pair, network, silicon_carbide
-
-OBJECTIVE = Objective((3.0, 1.0, 2.0), (1e-3, 1e-3, 1e-3))
+from tests.training.helpers import OBJECTIVE, gradients
 
 
 @pytest.fixture
@@ -41,12 +39,6 @@ def batches(potential):
     samples = LazySamples(Frames.numbered(frames, "frames"), potential)
     choices = [0, 1], [2], [3, 4, 5], [5, 6], [6], [0, 2, 4, 6], [1, 2, 3], [4, 0]
     return [join_samples([samples[index] for index in choice]) for choice in choices]
-
-
-def gradients(runner, potential, sample):
-    loss = runner(sample, OBJECTIVE)
-    trained = [parameter for parameter in potential.parameters() if parameter.requires_grad]
-    return [loss.detach(), *torch.autograd.grad(loss, trained)]
 
 
 def require_same_as_eager(potential, tolerance):

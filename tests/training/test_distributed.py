@@ -24,9 +24,8 @@ from tests.helpers import (
     quiet_trainer,
     silicon_carbide,
 )
-from tests.training.test_stopping import Mishap, tensors_in
+from tests.training.helpers import LOOPBACK, Mishap, tensors_in
 
-LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 # The schedule starts at zero, so the first step changes no weight. The other two do.
 THREE_STEPS = {"max_steps": 3, "terms": True}
 MISHAPS = [("SIGINT", 0), ("SIGTERM", 1), ("NaN", 1)]

@@ -12,8 +12,7 @@ from mlpot.networks.extension import with_elements
 from mlpot.training import PotentialModule, StructureDataModule, TrainingStopped
 from mlpot.training.presets import PRESETS
 from tests.helpers import assert_same, evaluate, morse_pair, network, quiet_trainer, silicon_carbide
-from tests.training.test_stopping import Mishap
-from tests.training.test_training import Rates, labelled
+from tests.training.helpers import Mishap, Rates, labelled
 
 
 def made_of(numbers, seed=0):

@@ -22,7 +22,7 @@ from mlpot.cli import main
 from mlpot.compiler.modes import RandomState
 from mlpot.training import TrainingStopped, least_squares
 from tests.helpers import ETHANOL_TEST, Gaussians, evaluate, morse_pair
-from tests.training.test_stopping import Mishap
+from tests.training.helpers import Mishap
 
 TRUE = {"strength": 40.0, "screening": 1.3}
 

@@ -20,8 +20,8 @@ from mlpot.training import PotentialModule, StructureDataModule
 from mlpot.training.optimizer import Penalty, RotatedAdam
 from mlpot.training.runner import LossRunner
 from tests.helpers import ROOT, Gaussians, assert_same, evaluate, morse_pair, network, quiet_trainer
-from tests.terms.test_subset import REGION, embedded, solvated
-from tests.training.test_compiled_training import gradients
+from tests.terms.helpers import REGION, embedded, solvated
+from tests.training.helpers import gradients
 
 
 def labelled(frames, potential, zeros=None):

@@ -14,31 +14,7 @@ from mlpot.errors import InputError
 from mlpot.training import PotentialModule, StructureDataModule, TrainingStopped
 from mlpot.training.cadence import LatestCheckpoint, StepCadence
 from tests.helpers import Gaussians, morse_pair, network, quiet_trainer
-from tests.training.test_training import labelled
-
-
-class Mishap(pl.Callback):
-    """Before `step`, a signal, or NaN in the weights, or an error that leaves no time to save."""
-
-    def __init__(self, step: int, kind: str):
-        self.step, self.kind = step, kind
-
-    def on_train_batch_start(self, trainer, module, *arguments):
-        if trainer.global_step == self.step:
-            if self.kind == "NaN":
-                module.potential.readout.data.fill_(torch.nan)
-            elif self.kind == "crash":
-                raise MemoryError
-            else:
-                signal.raise_signal(signal.Signals[self.kind])
-
-
-def tensors_in(value):
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, torch.Tensor) else []
+from tests.training.helpers import Mishap, labelled, tensors_in
 
 
 def fit(module, folder, *callbacks, checkpoint=None, limit=None):

@@ -21,27 +21,13 @@ from tests.helpers import (
     quiet_trainer,
     silicon_carbide,
 )
-
-
-def labelled(potential, count=12):
-    frames = [silicon_carbide(seed=seed) for seed in range(count)]
-    for atoms in frames:
-        atoms.calc = SinglePointCalculator(atoms, **evaluate(potential, atoms))
-    return frames
+from tests.training.helpers import Rates, labelled
 
 
 def fit(module, frames, **options):
     trainer = quiet_trainer(**options)
     trainer.fit(module, datamodule=StructureDataModule(frames, batch_size=3))
     return trainer
-
-
-class Rates(pl.Callback):
-    def __init__(self):
-        self.seen = []
-
-    def on_train_batch_end(self, trainer, *arguments):
-        self.seen.append(trainer.optimizers[0].param_groups[0]["lr"])
 
 
 def test_network_learns_unseen_frames(ethanol_model):

@@ -2,28 +2,13 @@
 
 import pytest
 from ase import Atoms
-from ase.build import bulk, molecule
-from ase.calculators.emt import EMT
-from ase.calculators.singlepoint import SinglePointCalculator
+from ase.build import molecule
 
 import mlpot
 from mlpot.networks.base import TrainingRange, training_range
 from mlpot.training import PotentialModule, StructureDataModule
 from tests.helpers import morse_pair, network, quiet_trainer
-
-
-def labelled(atoms, stress=False):
-    atoms.calc = EMT()
-    labels = {"energy": atoms.get_potential_energy(), "forces": atoms.get_forces()}
-    atoms.calc = SinglePointCalculator(atoms, **labels, **({"stress": atoms.get_stress()} if stress else {}))
-    return atoms
-
-
-def crystals(*constants, stress=False, element="Cu"):
-    frames = [bulk(element, "fcc", a=a, cubic=True) for a in constants]
-    for seed, atoms in enumerate(frames):
-        atoms.rattle(0.005, seed=seed)
-    return [labelled(atoms, stress) for atoms in frames]
+from tests.training.helpers import by_emt, crystals
 
 
 def trained(frames, potential=None, data=None, **options):
@@ -34,7 +19,7 @@ def trained(frames, potential=None, data=None, **options):
 
 
 def test_range_is_recorded_saved_and_widened_by_fine_tuning(tmp_path):
-    alone = labelled(Atoms("Cu", cell=[20, 20, 20], pbc=True))
+    alone = by_emt(Atoms("Cu", cell=[20, 20, 20], pbc=True))
     first, trainer = trained([*crystals(3.6, 3.6), alone])
     expected = TrainingRange((pytest.approx(4 / 3.6**3),) * 2, (18, 18), 4.0, False)
     assert training_range(first) == expected
@@ -58,8 +43,8 @@ def test_range_is_recorded_saved_and_widened_by_fine_tuning(tmp_path):
         (crystals(3.6, 3.6, stress=True), {}, True),
         (crystals(3.6, 3.6, stress=True), {"stress_weight": 0}, False),
         (crystals(3.6, 3.7), {}, True),
-        ([*crystals(3.6), labelled(crystals(3.6)[0][:3])], {}, False),
-        ([*crystals(3.6), labelled(crystals(3.6)[0].repeat((2, 1, 1)))], {}, False),
+        ([*crystals(3.6), by_emt(crystals(3.6)[0][:3])], {}, False),
+        ([*crystals(3.6), by_emt(crystals(3.6)[0].repeat((2, 1, 1)))], {}, False),
     ],
 )
 def test_pressure_needs_stress_labels_or_two_volumes(frames, options, fixes_pressure):
@@ -67,7 +52,7 @@ def test_pressure_needs_stress_labels_or_two_volumes(frames, options, fixes_pres
 
 
 def test_molecules_have_no_density_and_other_models_no_record():
-    water, _ = trained([labelled(molecule("H2O"))])
+    water, _ = trained([by_emt(molecule("H2O"))])
     assert training_range(water) == TrainingRange(None, (2, 2), 4.0, False)
     for potential in (network(), morse_pair(), mlpot.Subset(water, [0, 1])):
         assert training_range(potential) is None

@@ -148,7 +148,7 @@ def test_selects_mistakes_get_one_line(tmp_path, capsys, arguments, message):
 
 @pytest.mark.parametrize("is_stopped", [False, True])
 def test_fit_calibrates_what_it_saves(is_stopped):
-    mishap = {"class_path": "tests.training.test_stopping.Mishap", "init_args": {"step": 2, "kind": "SIGINT"}}
+    mishap = {"class_path": "tests.training.helpers.Mishap", "init_args": {"step": 2, "kind": "SIGINT"}}
     options = ["--trainer.callbacks", json.dumps([mishap])] * is_stopped
     fit = ["fit", "--data.train", str(ETHANOL_TEST), "--trainer.max_steps", "3", "--output", "tuned.mlpot"]
     assert main([*fit, "--model.start_from", "model.mlpot", *options]) == is_stopped

@@ -101,9 +101,13 @@ def test_a_model_without_one_says_how_to_get_it(ethanol_model, calibrated, frame
     with pytest.raises(PropertyNotImplementedError, match="mlpot.uncertainty.calibrate"):
         uncertainties(ethanol_model, frames[0])
     calculator = MLPotCalculator(morse_pair())
-    for name in ("uncertainties", "descriptors"):
+    reasons = {
+        "uncertainties": "this potential has no network",
+        "descriptors": "a network's features: this potential has none",
+    }
+    for name, reason in reasons.items():
         assert name not in calculator.implemented_properties
-        with pytest.raises(PropertyNotImplementedError, match="this potential has (no network|none)"):
+        with pytest.raises(PropertyNotImplementedError, match=reason):
             calculator.get_property(name, frames[0])
 
 
