@@ -82,12 +82,20 @@ def built(kind):
     return KINDS[kind]().double()
 
 
-@pytest.fixture(params=KINDS)
+def cases(names, slow):
+    return [pytest.param(name, marks=[pytest.mark.slow] if name in slow else []) for name in names]
+
+
+# The quick run keeps the deepest place, since that contains the others.
+NOT_DEEP = set(PLACES) - {"deep"}
+
+
+@pytest.fixture(params=cases(KINDS, slow={"lifted", "accurate", "coulomb", "dispersion", "dgl"}))
 def kind(request):
     return request.param
 
 
-@pytest.fixture(params=PLACES)
+@pytest.fixture(params=cases(PLACES, slow=NOT_DEEP))
 def place(request):
     return request.param
 
@@ -190,7 +198,7 @@ def test_gradient_of_a_force_loss(potential):
     assert found == pytest.approx((loss_after(1e-5) - loss_after(-1e-5)) / 2e-5, rel=1e-5, abs=1e-6)
 
 
-@pytest.mark.parametrize("place", ["alone", "deep"])
+@pytest.mark.parametrize("place", cases(["alone", "deep"], slow=NOT_DEEP))
 def test_training(potential):
     """The labels are the model's own, plus a pair term that it has at twice the strength."""
     frames, teacher = [], mlpot.MLPotCalculator(potential + user_terms.Yukawa(3.2).double(), compile=False)

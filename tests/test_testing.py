@@ -11,6 +11,7 @@ from mlpot.compiler import inductor
 from tests.helpers import Gaussians, message_passing, morse_pair, network, silicon_carbide
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("periodic", [True, False])
 @pytest.mark.parametrize(
     "build", [morse_pair, network, message_passing, lambda: network() + morse_pair(), lambda: Gaussians(4.0)]
@@ -20,12 +21,14 @@ def test_local_potentials_pass(build, periodic):
     testing.check_all(build(), atoms if periodic else Atoms(atoms.numbers, atoms.positions), compile=False)
 
 
+@pytest.mark.slow
 def test_network_with_many_elements_passes():
     atoms = silicon_carbide()
     atoms.numbers = [1, 6, 8, 14, 26, 29, 79, 92]
     testing.check_all(network(atoms.numbers), atoms, compile=False)
 
 
+@pytest.mark.slow
 def test_whole_structure_functions_pass():
     atoms = silicon_carbide()
     testing.check_all(
@@ -34,6 +37,7 @@ def test_whole_structure_functions_pass():
     testing.check_all(mlpot.wrap(lennard_jones.box_energy, params={"cutoff": 2.2}), atoms, compile=False)
 
 
+@pytest.mark.slow
 def test_a_users_torch_model_compiles():
     testing.check_compiled(Gaussians(4.0), silicon_carbide())
 
@@ -66,6 +70,7 @@ def test_each_check_catches_its_flaw(check):
             run(Flawed(FLAWS[check]), silicon_carbide())
 
 
+@pytest.mark.slow
 def test_compile_check_catches_a_graph_that_goes_stale(monkeypatch):
     def stuck(trace):
         first = []

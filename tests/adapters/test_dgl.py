@@ -24,6 +24,8 @@ from mlpot.training.runner import LossRunner
 from tests.adapters.dgl_reference import CUTOFF, FIELDS, dgl, expected_results, on_real_dgl, shaken_molecule
 from tests.helpers import ETHANOL_TEST, ROOT, assert_same, evaluate, served, silicon_carbide
 
+pytestmark = pytest.mark.slow
+
 models = pytest.importorskip("tests.adapters.dgl_models")
 
 

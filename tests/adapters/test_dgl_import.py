@@ -9,6 +9,8 @@ import pytest
 
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 WITHOUT_DGL = """
 import sys
 sys.modules["dgl"] = None

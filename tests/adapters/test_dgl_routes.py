@@ -19,6 +19,8 @@ from mlpot.errors import WrapError
 from tests.adapters.dgl_reference import CUTOFF, FIELDS, dgl, expected_results, on_real_dgl, shaken_molecule
 from tests.helpers import assert_same, evaluate, numerical_gradient, served, silicon_carbide
 
+pytestmark = pytest.mark.slow
+
 models = pytest.importorskip("tests.adapters.dgl_models")
 
 COMPILING = [

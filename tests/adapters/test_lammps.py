@@ -141,6 +141,7 @@ def reference():
     return mlpot.MLPotCalculator(all_kernels(), compile=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["triclinic", "small", "island", "apart", "moving", "ghosts"])
 def test_lammps_gives_what_the_calculator_does(cases, finished, reference, name):
     atoms, found = cases[name].outcome(name, finished[0])
@@ -150,6 +151,7 @@ def test_lammps_gives_what_the_calculator_does(cases, finished, reference, name)
     assert_same(found, reference.results, 1e-8, EVERYTHING)
 
 
+@pytest.mark.slow
 def test_a_function_in_a_moved_folder_gives_each_atom_its_stress(cases, finished):
     atoms, found = cases["function"].outcome("function", finished[0])
     peer = LennardJones(sigma=1.7, rc=4.0)
@@ -157,12 +159,14 @@ def test_a_function_in_a_moved_folder_gives_each_atom_its_stress(cases, finished
     assert_same(found, peer.results, 1e-8, (*EVERYTHING, "stresses"))
 
 
+@pytest.mark.slow
 def test_users_subclasses_run_on_kernels(cases, finished):
     atoms, found = cases["own"].outcome("own", finished[0])
     assert_same(found, evaluate(subclasses(), atoms), 1e-8, EVERYTHING)
     assert not re.search("Yukawa|Embedded", finished[1].stderr)
 
 
+@pytest.mark.slow
 def test_only_terms_without_kernels_run_eagerly(cases, finished):
     atoms, found = cases["eager"].outcome("eager", finished[0])
     assert_same(found, evaluate(no_kernels(), atoms), 1e-8, EVERYTHING)
@@ -170,6 +174,7 @@ def test_only_terms_without_kernels_run_eagerly(cases, finished):
     assert {line.partition("Warning: ")[2].split()[0] for line in notes} == {"converged", "opaque"}
 
 
+@pytest.mark.slow
 def test_types_that_are_left_to_another_style_are_not_seen(cases, finished, reference):
     atoms, found = cases["hybrid"].outcome("hybrid", finished[0])
     silicon = atoms.numbers == 14
@@ -179,6 +184,7 @@ def test_types_that_are_left_to_another_style_are_not_seen(cases, finished, refe
     assert_same(found, reference.results, 1e-8, EVERYTHING)
 
 
+@pytest.mark.slow
 def test_from_python_where_wrong_units_or_swapped_elements_raise_and_leave_it_usable(
     cases, reference, tmp_path
 ):
@@ -204,6 +210,7 @@ engine.close()
     assert_same(found, reference.results, 1e-8, EVERYTHING)
 
 
+@pytest.mark.slow
 def test_a_nan_on_one_rank_stops_them_all(tmp_path):
     lines = exported(mlpot.wrap_pair(broken_when_close, 3.0), tmp_path / "broken.pkl", ["C"])
     atoms = Atoms("C4", [[5, 5, 5], [7, 5, 5], [30, 5, 5], [30.5, 5, 5]], cell=[40, 10, 10], pbc=True)
@@ -231,6 +238,7 @@ def stepped(style, atoms):
     return {"energy": data.energy, "energies": data.eatoms, "forces": forces}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:this LAMMPS does not tell its units")
 class TestWithoutLammps:
     def test_threads_and_elements_that_arrive_later(self, monkeypatch, reference):

@@ -10,6 +10,8 @@ import pytest
 import mlpot
 from tests.helpers import ROOT, evaluate, message_passing, silicon_carbide
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def workspace(tmp_path, monkeypatch):

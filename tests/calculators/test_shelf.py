@@ -18,6 +18,8 @@ from mlpot.calculators.tersoff import Tersoff
 from tests.calculators.shelf_cases import lammps_cases, load
 from tests.helpers import shared
 
+pytestmark = pytest.mark.slow
+
 every_case = pytest.mark.parametrize("case", lammps_cases(), ids=lambda case: case.name)
 MADE_UP = ["made_up.eam.fs", "made_up.sw", "made_up.tersoff"]
 

@@ -15,6 +15,8 @@ from mlpot.cli import main
 from mlpot.training import StructureDataModule
 from tests.helpers import ETHANOL_TEST, ROOT, evaluate, morse_pair, network
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def workspace(tmp_path, monkeypatch):

@@ -21,6 +21,7 @@ from tests.helpers import ROOT, quiet_trainer
 from tests.training.helpers import LOOPBACK
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.usefixtures("among_dimers"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
 ]

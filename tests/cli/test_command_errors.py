@@ -18,7 +18,7 @@ from mlpot.core import store
 from tests.helpers import network, silicon_carbide
 
 # Outside pytest, Python hides these.
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
 ARGUMENTS = {
     "check": "{model} {structures} --no-compile",

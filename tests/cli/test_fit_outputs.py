@@ -16,6 +16,7 @@ from tests.cli.helpers import callback, fit
 from tests.helpers import files_up_to
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.usefixtures("among_dimers"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
 ]

@@ -9,6 +9,8 @@ from mlpot.compiler.lanes import cpp
 from tests.compiler import expressions
 from tests.compiler.expressions import Expression, compare, compare_random
 
+pytestmark = pytest.mark.slow
+
 PARTS = 6
 
 

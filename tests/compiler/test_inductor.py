@@ -21,6 +21,8 @@ from mlpot.errors import CompileError, NotOneGraphError
 from mlpot.serving import runner as serving
 from tests.helpers import ROOT, Gaussians, assert_same, evaluate, morse_pair, network, served, silicon_carbide
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def no_local_kernels(monkeypatch):

@@ -30,6 +30,8 @@ from tests.helpers import (
     used_kernels,
 )
 
+pytestmark = pytest.mark.slow
+
 TABLE = torch.linspace(0, 1, 40, dtype=torch.float64).sin().reshape(10, 4)
 UNARY = [name for name in program.FLOAT_FUNCTIONS if hasattr(torch, name)]
 UNARY = [name for name in UNARY if name not in ("acosh", "div", "atan2", "copysign")]

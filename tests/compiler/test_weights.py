@@ -135,6 +135,7 @@ def test_a_weight_whose_value_was_read_is_never_stale(name):
     assert_right(kernel, function, recorded)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("elements", [[14], [6, 14]])
 def test_a_network_takes_the_weights_of_another(elements):
     def recording(model, count):

@@ -12,6 +12,8 @@ from mlpot.calculators import lennard_jones
 from mlpot.core.batch import Batch
 from tests.helpers import assert_same, evaluate, message_passing, morse_pair, network, silicon_carbide
 
+pytestmark = pytest.mark.slow
+
 LOCAL = {
     "pair": morse_pair,
     "network": network,

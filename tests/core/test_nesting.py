@@ -17,6 +17,8 @@ from mlpot.terms.offsets import Offsets
 from tests.helpers import Gaussians, assert_same, evaluate, network, silicon_carbide
 from tests.user_terms import Halved, Yukawa
 
+pytestmark = pytest.mark.slow
+
 DEPTH = 1.0
 
 

@@ -19,6 +19,8 @@ import mlpot
 from mlpot.training import least_squares
 from tests.helpers import assert_same, evaluate, morse_pair, silicon_carbide
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(monkeypatch):

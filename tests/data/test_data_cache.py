@@ -24,6 +24,8 @@ from mlpot.serving.samples import join_samples
 from mlpot.training.data import StructureDataModule
 from tests.helpers import files_up_to, morse_pair
 
+pytestmark = pytest.mark.slow
+
 
 def dimer(energy, symbols="H2", **info):
     atoms = Atoms(symbols, [[0, 0, 0], [0, 0, 2.5]], info=info)

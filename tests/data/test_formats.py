@@ -371,7 +371,7 @@ def test_one_file_of_several_may_lack_a_key_but_not_rename_it(tmp_path):
         ("a.traj", b"PickleTrajectory\x80\x02}.", "cannot be read as traj"),
         ("a.json", b'{"energy": 1}', "JSON is unsupported"),
         ("a.json", b'[{"@module": "pymatgen.core.structure"}]', "pymatgen's JSON is not supported"),
-        ("a.tar.gz", gzip.compress(tarfile.TarInfo("a.xyz").tobuf()), "Unpack it"),
+        ("a.tar.gz", gzip.compress(tarfile.TarInfo("a.xyz").tobuf(), mtime=0), "Unpack it"),
         ("a.zip", b"PK\x03\x04", "Unpack it"),
         ("notes", b"some words", "format option"),
         ("a.out", b"some words", "format option"),

@@ -16,6 +16,8 @@ from mlpot.data.reading import ReadOptions, iterate
 from mlpot.data.survey import Survey
 from tests.helpers import ETHANOL_TEST, shared
 
+pytestmark = pytest.mark.slow
+
 
 def copper():
     frames = [bulk("Cu", a=3.5 + 0.02 * seed, cubic=True).repeat((2, 2, 1)) for seed in range(6)]

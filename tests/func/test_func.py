@@ -11,6 +11,8 @@ from torch.func import grad, hessian, jacfwd, jvp, vmap
 import mlpot
 from mlpot.func import from_numpy, numerical, per_sample_gradients
 
+pytestmark = pytest.mark.slow
+
 both = pytest.mark.parametrize("convert", [from_numpy, numerical])
 
 

@@ -20,7 +20,7 @@ from mlpot.compiler import inductor
 from mlpot.func import compile, from_numpy
 from tests.helpers import quiet_trainer
 
-pytestmark = pytest.mark.filterwarnings("error:.*stays in eager mode")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*stays in eager mode")]
 SCALE = 2.0
 TABLE = np.array([1.0, 2.0, 3.0])
 

@@ -43,6 +43,7 @@ POTENTIALS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", POTENTIALS)
 def test_every_form_matches_differences_of_the_forces(name):
     potential, atoms = POTENTIALS[name](), small_carbide()
@@ -58,6 +59,7 @@ def test_every_form_matches_differences_of_the_forces(name):
     assert_close(product, (expected @ vectors[0]).reshape(4, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "atoms", "tolerance"),
     [
@@ -78,6 +80,7 @@ def test_site_kernels_match_differences(make, atoms, tolerance, monkeypatch):
     assert_close(mlpot.hessian_vector_product(potential, atoms, vector), expected @ vector, tolerance)
 
 
+@pytest.mark.slow
 def test_a_large_sparse_hessian_is_local_and_equals_the_dense_one(monkeypatch):
     potential, atoms = sites(StillingerWeber()), silicon(4, 0.03)
     dense = mlpot.hessian(potential, atoms)
@@ -93,6 +96,7 @@ def test_a_large_sparse_hessian_is_local_and_equals_the_dense_one(monkeypatch):
     assert sparse.nnz < 0.06 * dense.size
 
 
+@pytest.mark.slow
 def test_a_compiled_graph_serves_other_sizes_and_notices_a_changed_attribute():
     class Scaled(Gaussians):
         factor = 1.0
@@ -165,6 +169,7 @@ def test_smooth_energies_with_singular_parts_get_their_true_curvature():
     assert_close(found, np.kron(2 * shifts.T @ shifts, np.eye(3)), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [network, message_passing, morse_pair])
 def test_lines_axes_padding_and_lone_atoms(make):
     potential = make().double()
@@ -189,6 +194,7 @@ def test_the_callers_state_is_kept_and_inference_mode_changes_nothing():
     assert_close(found, by_differences(potential, atoms))
 
 
+@pytest.mark.slow
 def test_the_stochastic_laplacian_is_within_its_own_error():
     potential, atoms = morse_pair(), silicon_carbide()
     matrix = by_differences(potential, atoms)
@@ -207,6 +213,7 @@ def test_silicon_has_its_published_elastic_constants():
         np.testing.assert_allclose(found, expected, atol=0.06)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("relax", [False, True])
 def test_elastic_constants_are_the_derivatives_of_the_stress_in_a_strained_cell(relax):
     potential, atoms = sites(StillingerWeber()) + morse_pair(), bulk("Si", a=5.3)

@@ -20,6 +20,8 @@ from mlpot.kernels import recheck
 from tests.adapters.lammps_functions import in_own_box
 from tests.helpers import assert_same, evaluate, network, served, silicon_carbide, used_kernels
 
+pytestmark = pytest.mark.slow
+
 CUTOFF, EVERYTHING = 2.5, ("energy", "energies", "forces", "stress")
 
 

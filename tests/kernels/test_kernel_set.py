@@ -15,6 +15,8 @@ from tests.helpers import assert_same, evaluate, network, served, silicon_carbid
 from tests.hessians.helpers import assert_close, small_carbide
 from tests.user_terms import Embedded, Yukawa
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def recordings(monkeypatch):

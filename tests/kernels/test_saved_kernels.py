@@ -21,6 +21,8 @@ from tests.adapters.lammps_functions import with_charges
 from tests.helpers import Gaussians, evaluate, network
 from tests.user_terms import Yukawa, embedded
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = r"""
 #include "model.cpp"
 #include <cstdio>

@@ -49,6 +49,7 @@ def test_messages_reach_two_cutoffs_and_no_further():
     assert abs(felt_by_the_first(2)) > 1e-7 and abs(felt_by_the_first(3)) < 1e-11
 
 
+@pytest.mark.slow
 def test_message_passing_traces_to_one_graph_and_is_saved(tmp_path, without_inductor):
     model, atoms = message_passing(), silicon_carbide()
     testing.check_compiled(model, atoms)
@@ -84,6 +85,7 @@ def test_the_cutoff_follows_bonds_and_density(name, atoms, cutoff):
     assert choose_cutoff(PRESETS[name], [frame]) == cutoff
 
 
+@pytest.mark.slow
 def test_the_accurate_preset_learns_unseen_frames():
     module, frames = PotentialModule(preset="accurate"), mlpot.read(ETHANOL_TEST)[::3]
     data = StructureDataModule(mlpot.read(ETHANOL_TRAIN)[::4], batch_size=4, validation_fraction=0)

@@ -126,6 +126,7 @@ def test_forces_are_the_same_with_gradients_off(context):
         assert_same(evaluate(potential, atoms), expected)
 
 
+@pytest.mark.slow
 def test_import_is_lazy_and_torch_is_left_as_it_was():
     script = """
 import sys, mlpot, mlpot.cli

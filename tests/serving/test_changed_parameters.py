@@ -13,6 +13,8 @@ from ase.neighborlist import neighbor_list
 import mlpot
 from tests.helpers import used_kernels
 
+pytestmark = pytest.mark.slow
+
 IMPORTS = """import argparse, array, collections, enum, functools, types, mlpot, torch, numpy as np
 from scipy import interpolate
 GRID = np.linspace(0, 6, 40)

@@ -11,6 +11,8 @@ from mlpot.calculators import morse
 from mlpot.cli import main
 from tests.helpers import Gaussians, morse_pair, network, silicon_carbide
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_sum_reports_each_term_and_the_lowest_route(without_inductor):
     def tether(x):

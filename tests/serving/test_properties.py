@@ -20,6 +20,8 @@ from mlpot.terms import Coulomb, Dispersion
 from tests.helpers import ARGON, Gaussians, argon_pair, message_passing, morse_pair, network, silicon_carbide
 from tests.hessians.helpers import assert_close, by_differences, chain, small_carbide
 
+pytestmark = pytest.mark.slow
+
 IONS = {"Si": 0.7, "C": -0.7}
 
 

@@ -25,7 +25,11 @@ from mlpot.simulation.md.settings import Settings
 from tests.release.surface import arguments_of
 from tests.simulation.md_helpers import LENNARD_JONES, argon, frames
 
-pytestmark = [pytest.mark.usefixtures("workspace"), pytest.mark.filterwarnings("ignore:.*does not vanish")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("workspace"),
+    pytest.mark.filterwarnings("ignore:.*does not vanish"),
+]
 
 
 def pair(epsilon=0.0104):

@@ -17,6 +17,8 @@ from mlpot.cli import main
 from tests.adapters.lammps_runs import launch
 from tests.helpers import ROOT, assert_same, evaluate, morse_pair, network
 
+pytestmark = pytest.mark.slow
+
 # It computes only what it is asked for, notes each call, and fails or dies on the frames that a file names.
 SOURCE = """
 import os, signal

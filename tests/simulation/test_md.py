@@ -60,6 +60,7 @@ def test_nve_conserves_energy_to_second_order(capsys):
     assert "ns/day" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("thermostat", "freedom"), [("langevin", 12), ("bussi", 6)])
 def test_a_thermostat_gives_each_vibration_its_share(thermostat, freedom):
     ase.io.write("cluster.xyz", tetrahedron())
@@ -76,6 +77,7 @@ def test_a_thermostat_gives_each_vibration_its_share(thermostat, freedom):
 
 
 # The tolerances are four standard errors. Counting their drift would make four atoms 33% too hot.
+@pytest.mark.slow
 @pytest.mark.parametrize(("repeat", "tolerance"), [(1, 0.16), (2, 0.06)])
 def test_npt_reaches_its_pressure_and_temperature(repeat, tolerance):
     ase.io.write("argon.xyz", atoms := argon(repeat))

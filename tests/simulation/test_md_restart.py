@@ -22,7 +22,11 @@ from mlpot.simulation.md.run import Run
 from tests.helpers import ROOT, network, silicon_carbide
 from tests.simulation.md_helpers import ARGON, LENNARD_JONES, argon, error_line, frames, log, md, on
 
-pytestmark = [pytest.mark.usefixtures("workspace"), pytest.mark.filterwarnings("ignore:.*does not vanish")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("workspace"),
+    pytest.mark.filterwarnings("ignore:.*does not vanish"),
+]
 
 COMMON = "--temperature 150 --timestep 5 --seed 3 --log-every 3 --trajectory-every 7"
 

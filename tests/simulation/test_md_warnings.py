@@ -19,7 +19,11 @@ from mlpot.simulation.md.surroundings import SurroundingsWatch
 from tests.helpers import ETHANOL_TRAIN, network
 from tests.simulation.md_helpers import argon, log, md, on
 
-pytestmark = [pytest.mark.usefixtures("workspace"), pytest.mark.filterwarnings("ignore:.*does not vanish")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("workspace"),
+    pytest.mark.filterwarnings("ignore:.*does not vanish"),
+]
 
 # Copper's 12, 6 and 24 neighbors lie within 4.8 Å.
 COPPER = TrainingRange(density=(0.084, 0.087), neighbors=(42, 42), cutoff=4.8, fixes_pressure=True)

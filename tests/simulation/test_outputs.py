@@ -19,7 +19,10 @@ from mlpot.core.placement import placed_copy
 from tests.helpers import network, silicon_carbide
 from tests.simulation.md_helpers import frames, log
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*If so, (give|add)", "ignore:.*does not vanish")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*If so, (give|add)", "ignore:.*does not vanish"),
+]
 
 COMMANDS = {
     "predict": "predict a.mlpot in.xyz --no-compile --output out.xyz",
@@ -157,8 +160,8 @@ def test_of_a_launchers_tasks_one_writes_each_output(name, launcher, no_locks, m
             as_task("0", [*arguments[:-1], f"own{output.suffix}"])
         return placed_copy(*given, **options)
 
-    home = "serving.batching" if name in ("predict", "relax") else "core.placement"
-    monkeypatch.setattr(f"mlpot.{home}.placed_copy", while_the_first_works)
+    homes = {"predict": "serving.batching", "relax": "serving.batching", "evaluate": "uncertainty.evaluation"}
+    monkeypatch.setattr(f"mlpot.{homes.get(name, 'core.placement')}.placed_copy", while_the_first_works)
     as_task("1", arguments)
     assert statuses == [0, 0, 0] and output.exists() and Path(f"own{output.suffix}").exists()
     assert not [name for name in os.listdir() if name.startswith(".") or ".bak" in name]

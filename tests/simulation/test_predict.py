@@ -28,7 +28,7 @@ from tests.helpers import (
 )
 
 # Made-up potentials give numbers that look like other units.
-pytestmark = pytest.mark.filterwarnings("ignore:.*If so, (give|add)")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*If so, (give|add)")]
 
 
 @pytest.fixture(autouse=True)

@@ -24,6 +24,8 @@ from mlpot.simulation.bfgs import InverseBFGS
 from mlpot.simulation.model_hessian import model_hessian
 from tests.helpers import ARGON, ETHANOL_TEST, ROOT, evaluate, network, numerical_gradient
 
+pytestmark = pytest.mark.slow
+
 LENNARD_JONES = f"{ROOT}/calculators/lennard_jones.py:pair_energy"
 CUTOFF = 7.0
 AS_PAIR = ["--kind", "pair", "--cutoff", str(CUTOFF), "--shift", "--compile"]

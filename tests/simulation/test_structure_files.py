@@ -11,6 +11,8 @@ from mlpot.data.structures import read_structure
 from tests.data import program_outputs as out
 from tests.helpers import ROOT, silicon_carbide
 
+pytestmark = pytest.mark.slow
+
 MORSE = [f"{ROOT}/calculators/morse.py:smooth_pair_energy", "--kind=pair", "--cutoff=5", "--no-compile"]
 
 

@@ -23,6 +23,8 @@ from mlpot.terms.coulomb import charges_and_dipole
 from tests.helpers import assert_same, evaluate, morse_pair
 from tests.terms.helpers import learned
 
+pytestmark = pytest.mark.slow
+
 COULOMB = Hartree * Bohr
 SALT = {"Na": 1, "Cl": -1}
 periodic = pytest.mark.skipif(find_spec("torchpme") is None, reason="needs torch-pme")

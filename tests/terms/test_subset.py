@@ -32,6 +32,8 @@ from tests.helpers import (
 )
 from tests.terms.helpers import REGION, embedded, solvated
 
+pytestmark = pytest.mark.slow
+
 
 def crowding(vectors):
     return np.sqrt(1 + np.sum((4 - np.linalg.norm(vectors, axis=1)) ** 3))

@@ -16,6 +16,7 @@ from tests.terms.helpers import learned
 from tests.training.helpers import labelled
 
 
+@pytest.mark.slow
 def test_the_manuals_config_learns_the_charges_of_distant_ions(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs/terms.md").read_text(encoding="utf-8")

@@ -9,7 +9,7 @@ from benchmarks.legacy_functions import cluster, force_error
 from mlpot.core.references import find_code
 from tests.helpers import ROOT, shared
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(finite differences|eager mode)")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*(finite differences|eager mode)")]
 
 # They use structured arrays, `array.array`, a cache of the last result, or rare corners of SciPy.
 NUMERICAL = {

@@ -24,6 +24,8 @@ from mlpot.tracer import tables
 from mlpot.tracer.tables.elementwise import ARITHMETIC, EXACT, PRODUCTS
 from tests.tracer.tracing import agrees
 
+pytestmark = pytest.mark.slow
+
 GRID = np.linspace(0.2, 0.8, 7)
 seeds = given(seed=st.integers(0, 1000))
 

@@ -203,6 +203,7 @@ COMPILING = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [*COMPILING, text_and_python_containers])
 @settings(max_examples=3)
 @given(seed=st.integers(0, 1000))

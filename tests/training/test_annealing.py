@@ -9,6 +9,8 @@ from mlpot.training import StructureDataModule
 from tests.helpers import morse_pair, quiet_trainer
 from tests.training.helpers import Scripted, labelled
 
+pytestmark = pytest.mark.slow
+
 AN_HOUR = {"max_time": "00:01:00:00", "max_epochs": -1}
 
 

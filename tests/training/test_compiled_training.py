@@ -15,6 +15,8 @@ from mlpot.training.runner import LossRunner
 from tests.helpers import Gaussians, message_passing, morse_pair, network, silicon_carbide
 from tests.training.helpers import OBJECTIVE, gradients
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def two_threads():

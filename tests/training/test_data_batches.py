@@ -23,6 +23,8 @@ from mlpot.training.data import StructureDataModule
 from mlpot.training.sampler import Share, ShuffledBatches, ordered_batches
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 SIZES = st.lists(st.integers(1, 40) | st.integers(200, 900), min_size=1, max_size=60).map(np.array)
 QUIET = {
     "accelerator": "cpu",

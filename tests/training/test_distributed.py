@@ -26,6 +26,8 @@ from tests.helpers import (
 )
 from tests.training.helpers import LOOPBACK, Mishap, tensors_in
 
+pytestmark = pytest.mark.slow
+
 # The schedule starts at zero, so the first step changes no weight. The other two do.
 THREE_STEPS = {"max_steps": 3, "terms": True}
 MISHAPS = [("SIGINT", 0), ("SIGTERM", 1), ("NaN", 1)]

@@ -14,6 +14,8 @@ from mlpot.training.presets import PRESETS
 from tests.helpers import assert_same, evaluate, morse_pair, network, quiet_trainer, silicon_carbide
 from tests.training.helpers import Mishap, Rates, labelled
 
+pytestmark = pytest.mark.slow
+
 
 def made_of(numbers, seed=0):
     atoms = silicon_carbide(seed=seed)

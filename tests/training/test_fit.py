@@ -24,6 +24,8 @@ from mlpot.training import TrainingStopped, least_squares
 from tests.helpers import ETHANOL_TEST, Gaussians, evaluate, morse_pair
 from tests.training.helpers import Mishap
 
+pytestmark = pytest.mark.slow
+
 TRUE = {"strength": 40.0, "screening": 1.3}
 
 

@@ -13,7 +13,10 @@ from mlpot.calculators import morse
 from mlpot.training import least_squares
 from tests.helpers import evaluate, network
 
-pytestmark = pytest.mark.filterwarnings("error:.*(on a bound|do not determine|not converged)")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("error:.*(on a bound|do not determine|not converged)"),
+]
 TRUE = {"depth": 0.35, "stiffness": 1.4, "distance": 2.85}
 START = {"depth": 0.5, "stiffness": 1.1, "distance": 3.0}
 NOISES = {"energy": 0.002, "forces": 0.02, "stress": 0.001}

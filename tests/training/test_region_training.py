@@ -23,6 +23,8 @@ from tests.helpers import ROOT, Gaussians, assert_same, evaluate, morse_pair, ne
 from tests.terms.helpers import REGION, embedded, solvated
 from tests.training.helpers import gradients
 
+pytestmark = pytest.mark.slow
+
 
 def labelled(frames, potential, zeros=None):
     for atoms in frames:

@@ -16,6 +16,8 @@ from mlpot.training.cadence import LatestCheckpoint, StepCadence
 from tests.helpers import Gaussians, morse_pair, network, quiet_trainer
 from tests.training.helpers import Mishap, labelled, tensors_in
 
+pytestmark = pytest.mark.slow
+
 
 def fit(module, folder, *callbacks, checkpoint=None, limit=None):
     """Four steps in each epoch, with the callbacks of `mlpot fit`."""

@@ -23,6 +23,8 @@ from tests.helpers import (
 )
 from tests.training.helpers import Rates, labelled
 
+pytestmark = pytest.mark.slow
+
 
 def fit(module, frames, **options):
     trainer = quiet_trainer(**options)

@@ -14,6 +14,8 @@ from mlpot.cli import main
 from mlpot.training import PotentialModule, StructureDataModule
 from tests.helpers import evaluate, quiet_trainer, shared
 
+pytestmark = pytest.mark.slow
+
 TRUE = {"depth": 0.35, "stiffness": 1.4, "distance": 2.85}
 
 

@@ -12,6 +12,8 @@ from mlpot.training import StructureDataModule
 from mlpot.uncertainty import calibrate
 from tests.helpers import ETHANOL_TEST, ETHANOL_TRAIN, morse_pair, silicon_carbide
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def calibrated(ethanol_model):

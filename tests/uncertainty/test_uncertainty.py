@@ -138,6 +138,7 @@ def test_calibration_needs_a_network_and_forces(ethanol_model, frames):
     assert np.isfinite(uncertainties(few, unseen)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["eager", "graph", "kernel", "kernel, many elements"])
 def test_every_route_gives_it_along_with_the_forces(kind, without_inductor):
     is_kernel = kind.startswith("kernel")

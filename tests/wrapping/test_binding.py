@@ -12,6 +12,8 @@ from ase.calculators.lj import LennardJones
 import mlpot
 from tests.helpers import assert_same, evaluate
 
+pytestmark = pytest.mark.slow
+
 CUTOFF = 2.9
 
 

@@ -24,7 +24,7 @@ from tests.helpers import (
     used_kernels,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*does not vanish")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*does not vanish")]
 BOX = np.array([5.2, 5.4, 5.6])
 
 

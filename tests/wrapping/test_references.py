@@ -16,6 +16,8 @@ import mlpot
 from mlpot.calculators import lennard_jones
 from tests.helpers import ARGON, argon_pair, evaluate, network, shared
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("case", range(8))
 @pytest.mark.parametrize("kind", ["pair", "structure"])

@@ -26,7 +26,7 @@ from mlpot.tracer import tables
 from mlpot.wrapping import verifier
 from tests.helpers import assert_same, evaluate, numerical_gradient, silicon_carbide
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(finite differences|eager mode)")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*(finite differences|eager mode)")]
 
 
 def cluster(seed=0, count=6):

@@ -12,6 +12,8 @@ import mlpot
 import mlpot.testing
 from tests.helpers import evaluate, numerical_gradient, silicon_carbide, used_kernels
 
+pytestmark = pytest.mark.slow
+
 CUTOFF = 3.3
 WEIGHTS = np.arange(15.0) / 10
 

@@ -10,6 +10,8 @@ from mlpot.calculators import spce
 from tests.calculators.shelf_cases import lammps_cases
 from tests.helpers import shared, used_kernels
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("case", lammps_cases(), ids=lambda case: case.name)
 def test_energy_forces_and_stress_are_those_of_lammps(case):
