@@ -3,6 +3,7 @@
 import json
 import resource
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,11 @@ def shared(relative):
     if not path.exists():
         pytest.skip(f"needs the reference data in ../shared/{relative}")
     return path
+
+
+def needs(module):
+    """Marks a test or a case that is skipped without an optional package."""
+    return pytest.mark.skipif(find_spec(module) is None, reason=f"needs {module}")
 
 
 def argon_pair(cutoff=8.5, **options):

@@ -3,11 +3,10 @@
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, needs
 
 pytestmark = pytest.mark.slow
 
@@ -44,7 +43,7 @@ def test_without_dgl_the_rest_works_and_the_adapter_names_its_extra(tmp_path):
     assert run(WITHOUT_DGL, tmp_path).stdout.count("pip install 'mlpot[dgl]'") == 3
 
 
-@pytest.mark.skipif(find_spec("dgl") is None, reason="needs DGL: pip install 'mlpot[dgl]'")
+@needs("dgl")
 def test_dgl_is_imported_silently_and_writes_nothing_at_home(tmp_path):
     done = run(WITH_DGL, tmp_path)
     assert (done.stdout, done.stderr, list(tmp_path.iterdir())) == ("12\n", "", [])

@@ -9,15 +9,21 @@ from ase.build import bulk, molecule
 from ase.calculators.calculator import PropertyNotImplementedError
 from ase.calculators.lj import LennardJones
 from ase.vibrations import Vibrations, VibrationsData
-from phonopy import Phonopy
-from phonopy.structure.atoms import PhonopyAtoms
 
 import mlpot
-from examples import silicon_properties
 from mlpot import MLPotCalculator
 from mlpot.calculators.stillinger_weber import StillingerWeber
 from mlpot.terms import Coulomb, Dispersion
-from tests.helpers import ARGON, Gaussians, argon_pair, message_passing, morse_pair, network, silicon_carbide
+from tests.helpers import (
+    ARGON,
+    Gaussians,
+    argon_pair,
+    message_passing,
+    morse_pair,
+    needs,
+    network,
+    silicon_carbide,
+)
 from tests.hessians.helpers import assert_close, by_differences, chain, small_carbide
 
 pytestmark = pytest.mark.slow
@@ -41,7 +47,11 @@ def test_frequencies_match_ases_vibrations(tmp_path):
     np.testing.assert_allclose(found[moving], expected[moving], rtol=1e-5)
 
 
+@needs("phonopy")
 def test_force_constants_match_phonopys_own():
+    from phonopy import Phonopy
+    from phonopy.structure.atoms import PhonopyAtoms
+
     cell, calculator = small_carbide(), MLPotCalculator(network().double(), compile=False)
     unit = PhonopyAtoms(list(cell.symbols), cell=cell.cell[:], positions=cell.positions)
     phonons = Phonopy(unit, np.diag([1, 2, 1]), primitive_matrix=np.eye(3))
@@ -58,9 +68,11 @@ def test_force_constants_match_phonopys_own():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: Coulomb(IONS, accuracy=1e-10),
-        lambda: Coulomb("learned", elements=IONS, accuracy=1e-10).double(),
-        lambda: Dispersion("PBE"),
+        pytest.param(lambda: Coulomb(IONS, accuracy=1e-10), marks=needs("torchpme")),
+        pytest.param(
+            lambda: Coulomb("learned", elements=IONS, accuracy=1e-10).double(), marks=needs("torchpme")
+        ),
+        pytest.param(lambda: Dispersion("PBE"), marks=needs("dftd3")),
         lambda: mlpot.Subset(network().double(), [3, 0, 1]),
     ],
     ids=["coulomb", "learned charges", "dispersion", "subset"],
@@ -101,7 +113,7 @@ def test_atom_stresses_match_ases_lennard_jones():
         lambda: network().double() + morse_pair(),
         lambda: message_passing().double(),
         lambda: mlpot.wrap_site(lambda vectors: np.sum(vectors**2) ** 0.5, 3.0),
-        lambda: Gaussians(4.0).double() + Coulomb(IONS),
+        pytest.param(lambda: Gaussians(4.0).double() + Coulomb(IONS), marks=needs("torchpme")),
     ],
     ids=["local", "message passing", "site", "coulomb"],
 )
@@ -139,7 +151,10 @@ def silicon_site(vectors, number, neighbor_numbers):
 SILICON = StillingerWeber()
 
 
+@needs("phonopy")
 def test_the_silicon_example_finds_stillinger_webers_properties(tmp_path, capsys):
+    from examples import silicon_properties
+
     mlpot.save(mlpot.wrap_site(silicon_site, SILICON.cutoff), model := tmp_path / "si.mlpot")
     silicon_properties.main(
         [str(model), "--trust-code", "--steps", "500", "--plot", str(tmp_path / "si.png")]

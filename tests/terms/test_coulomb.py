@@ -3,7 +3,6 @@
 import copy
 import sys
 from dataclasses import replace
-from importlib.util import find_spec
 from itertools import product
 
 import numpy as np
@@ -20,14 +19,14 @@ from mlpot.core.derivatives import differentiate_term
 from mlpot.serving.samples import predict
 from mlpot.terms import Coulomb, ewald
 from mlpot.terms.coulomb import charges_and_dipole
-from tests.helpers import assert_same, evaluate, morse_pair
+from tests.helpers import assert_same, evaluate, morse_pair, needs
 from tests.terms.helpers import learned
 
 pytestmark = pytest.mark.slow
 
 COULOMB = Hartree * Bohr
 SALT = {"Na": 1, "Cl": -1}
-periodic = pytest.mark.skipif(find_spec("torchpme") is None, reason="needs torch-pme")
+periodic = needs("torchpme")
 
 
 @pytest.fixture(params=["waves", "mesh"])

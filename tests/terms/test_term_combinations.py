@@ -11,12 +11,13 @@ from mlpot.cli import main
 from mlpot.networks.base import featured_term
 from mlpot.terms import Coulomb
 from mlpot.training import PotentialModule, StructureDataModule
-from tests.helpers import ROOT, evaluate, morse_pair, network, quiet_trainer
+from tests.helpers import ROOT, evaluate, morse_pair, needs, network, quiet_trainer
 from tests.terms.helpers import learned
 from tests.training.helpers import labelled
 
 
 @pytest.mark.slow
+@needs("dftd3")
 def test_the_manuals_config_learns_the_charges_of_distant_ions(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs/terms.md").read_text(encoding="utf-8")
