@@ -1,5 +1,8 @@
 """The exceptions that mlpot raises on purpose."""
 
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+
 
 class MLPotError(Exception):
     """Base of every error whose message is written for the user."""
@@ -7,6 +10,10 @@ class MLPotError(Exception):
 
 class InputError(MLPotError, ValueError):
     """A structure, file or option cannot be used."""
+
+
+class UnknownOptionError(InputError, TypeError):
+    """Also what Python itself raises for a wrong keyword."""
 
 
 class WrapError(InputError):
@@ -35,3 +42,9 @@ class TooManyOperationsError(TraceError):
 
 class ValuesNeededError(NotOneGraphError):
     """The code reads values that do not exist yet, because it is being compiled or vectorized."""
+
+
+def require_known_options(names: Iterable[str], known: Collection[str], advice: str = "") -> None:
+    for name in (name for name in names if name not in known):
+        guess = "".join(f": did you mean {each}?" for each in get_close_matches(name, known, 1))
+        raise UnknownOptionError(f"there is no option {name}{guess or '.'}{advice}")

@@ -4,6 +4,7 @@ import filecmp
 import glob
 import itertools
 import os
+import sys
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -29,6 +30,25 @@ def require_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
         raise InputError(f"cannot write {target}: {error.filename}: {error.strerror}") from error
     if not os.access(target.parent, os.W_OK):
         raise InputError(f"cannot write {target}: no permission to write in {target.parent}")
+
+
+def loaded_files() -> list[str]:
+    """Of every Python module that has been imported."""
+    # Not by getattr, which makes a lazy module import its parts.
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    return [file for file in files if isinstance(file, str)]
+
+
+def require_no_code(path: StrPath | None) -> None:
+    """Raise if `path` is a Python file that a potential has loaded, by its name or through an import."""
+    if path and Path(path).resolve().suffix == ".py":
+        require_output(path, loaded_files())
+
+
+def cache_root() -> Path:
+    """The user's folder for all that mlpot can make again."""
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("MLPOT_CACHE") or Path(base, "mlpot"))
 
 
 def files_named_in(value: Any, follows: Callable[[Any], bool] = lambda key: True) -> Iterator[Path]:

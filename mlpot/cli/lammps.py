@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from mlpot.cli.options import add_source_arguments, inputs_of
-from mlpot.files import require_output
+from mlpot.files import require_no_code, require_output
 from mlpot.simulation.inputs import is_model
-from mlpot.simulation.outputs import claimed, require_no_code
+from mlpot.simulation.outputs import claimed
 
 
 def run(arguments: list[str]) -> None:

@@ -19,7 +19,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from mlpot.errors import CompileError
-from mlpot.files import locked, write_atomically
+from mlpot.files import cache_root, locked, write_atomically
 
 _FLAGS = (
     "-std=c++17",
@@ -40,8 +40,7 @@ class NotCachedError(CompileError):
 
 def cache_folder() -> Path | None:
     """A folder that no other user can write to, since what is in it gets run. None if there is none."""
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(os.environ.get("MLPOT_CACHE") or Path(base, "mlpot")) / "kernels"
+    folder = cache_root() / "kernels"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.stat()

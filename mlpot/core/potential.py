@@ -34,7 +34,20 @@ class _Default:
 _default: Any = _Default
 
 
-class Potential(nn.Module):
+class MixedPrecision(nn.Module):
+    """`.float()` and `.to(dtype)` leave the buffers and parameters in `_kept_in_float64` as they are."""
+
+    _kept_in_float64: tuple[str, ...] = ()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        exact = {name: getattr(self, name).data for name in self._kept_in_float64}
+        super()._apply(fn, recurse)
+        for name, tensor in exact.items():
+            getattr(self, name).data = tensor.to(getattr(self, name).device)
+        return self
+
+
+class Potential(MixedPrecision):
     """Maps a `Batch` to one energy per atom. Potentials add with `+`.
 
     Subclass it, and write `forward(batch)` to return (atoms,) energies in eV. Write no force code: forces
@@ -71,8 +84,6 @@ class Potential(nn.Module):
     # The arguments and keywords from which `load` builds it again.
     constructor_call: tuple[tuple[Any, ...], dict[str, Any]]
     verifier: Verifier
-    # Buffers and parameters that `.float()` and `.to(dtype)` leave as they are.
-    _kept_in_float64: tuple[str, ...] = ()
     _precision: Tensor
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -164,13 +175,6 @@ class Potential(nn.Module):
     def _differentiate(self, batch: Batch, engine: Engine) -> Results[Tensor]:
         """The hook for a term that has its derivatives from elsewhere than `engine`."""
         return self.verifier.differentiate(batch, engine)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        exact = {name: getattr(self, name).data for name in self._kept_in_float64}
-        super()._apply(fn, recurse)
-        for name, tensor in exact.items():
-            getattr(self, name).data = tensor.to(self._precision.device)
-        return self
 
 
 def _copied(value: Any) -> Any:

@@ -36,11 +36,6 @@ class Findings(NamedTuple):
     warnings: list[str]
 
 
-def default_folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("MLPOT_CACHE") or Path(base, "mlpot")) / "data"
-
-
 class CacheEntry:
     """The file in `folder` for the source and options that `identity` describes, as `files` now stand."""
 

@@ -9,15 +9,16 @@ from pathlib import Path
 
 from ase import Atoms
 
-from mlpot.data.cache import CacheEntry, Findings, default_folder
+from mlpot.data.cache import CacheEntry, Findings
 from mlpot.data.formats.common import errors_at, open_text
 from mlpot.data.formats.custom import find_reader, is_custom
 from mlpot.data.formats.detection import format_of, traits_of
 from mlpot.data.labelled import Frame, Frames, labelled, numbered
 from mlpot.data.options import ReadOptions
 from mlpot.data.reading import iterate
-from mlpot.data.sources import Source, paths_of, source_files
+from mlpot.data.sources import Paths, paths_of, source_files
 from mlpot.data.survey import Survey
+from mlpot.files import cache_root
 
 # With neighbor tables, a frame takes some 8 kB and an atom 2 kB, so this is about a gigabyte at most.
 FRAMES_IN_MEMORY, ATOMS_IN_MEMORY = 20_000, 500_000
@@ -37,14 +38,14 @@ def load_atoms(atoms: Sequence[Atoms], title: str) -> tuple[Frames, Findings]:
     return frames, _findings(survey)
 
 
-def load_files(source: Source, options: ReadOptions, cache: Path | None) -> tuple[Frames, Findings]:
+def load_files(source: Paths, options: ReadOptions, cache: Path | None) -> tuple[Frames, Findings]:
     """With a `cache` folder, the frames go there however few they are."""
     names = [os.fspath(name) for name in ([source] if isinstance(source, str | os.PathLike) else source)]
     identity: list[object] = [[os.path.abspath(name) for name in names], asdict(options)]
     if any(_was_misread(path, options) for path in paths_of(source)):
         identity.append(_READERS_VERSION)
     code = find_reader(options.format)[1] if options.format and is_custom(options.format) else []
-    entry = CacheEntry(cache or default_folder(), identity, source_files(source) + code)
+    entry = CacheEntry(cache or cache_root() / "data", identity, source_files(source) + code)
     if (found := entry.read()) is not None:
         return found
     survey = Survey()

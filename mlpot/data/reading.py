@@ -13,11 +13,11 @@ from mlpot.data.formats.common import errors_at, place_of
 from mlpot.data.formats.detection import format_of, records_of, traits_of
 from mlpot.data.labels import LABELS, candidates_for, resembling
 from mlpot.data.options import ReadOptions
-from mlpot.data.sources import Source, paths_of, source_files
+from mlpot.data.sources import Paths, paths_of, source_files
 from mlpot.data.survey import LeftOut, Survey
 from mlpot.errors import InputError
 
-__all__ = ["ReadOptions", "Source", "iterate", "read", "source_files", "unused_options"]
+__all__ = ["ReadOptions", "iterate", "read", "source_files", "unused_options"]
 
 _KEYS = ("energy_key", "forces_key", "stress_key")
 _NO_EFFECT = dict.fromkeys(_KEYS, "the format fixes the labels") | {
@@ -27,7 +27,7 @@ _NO_EFFECT = dict.fromkeys(_KEYS, "the format fixes the labels") | {
 
 
 def read(
-    source: Source,
+    source: Paths,
     *,
     energy_key: str | None = None,
     forces_key: str | None = None,
@@ -63,7 +63,7 @@ def read(
     return frames
 
 
-def iterate(source: Source, options: ReadOptions, survey: Survey) -> Iterator[tuple[Atoms, str]]:
+def iterate(source: Paths, options: ReadOptions, survey: Survey) -> Iterator[tuple[Atoms, str]]:
     """Each labelled frame in eV and Å with the words that say where it is, one at a time.
 
     The survey collects the warnings, so that a cache can repeat them.

@@ -1,21 +1,47 @@
-"""From what a user names (files, folders, patterns) to the paths that are read."""
+"""From what a user names (files, folders, patterns or `Atoms`) to what is read."""
 
 import glob
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+from ase import Atoms
 
 from mlpot.data.formats import deepmd
 from mlpot.data.formats.common import errors_at, natural_order
 from mlpot.data.formats.detection import format_of, traits_of
 from mlpot.data.formats.table import imported
+from mlpot.data.options import ReadOptions
 from mlpot.errors import InputError
+from mlpot.files import StrPath
 
-Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Paths = StrPath | Sequence[StrPath]
+# What every workflow takes as its frames.
+Source = Atoms | Iterable[Atoms] | StrPath | Iterable[StrPath]
 
 
-def paths_of(source: Source) -> list[Path]:
+def paths_or_atoms(source: Any, name: str, options: ReadOptions | None = None) -> list[Any]:
+    """A `Source`, which messages call `name`, as a list of paths alone or of `Atoms` alone."""
+    single = isinstance(source, str | os.PathLike | Atoms) or not isinstance(source, Iterable)
+    items = [source] if single else list(source)
+    if all(isinstance(item, str | os.PathLike) for item in items):
+        return items
+    if not all(isinstance(item, Atoms) for item in items):
+        kinds = " and ".join(sorted({type(item).__name__ for item in items}))
+        raise InputError(f"{name} must be paths or Atoms, not {kinds}")
+    if options and (given := [key for key, value in vars(options).items() if value]):
+        warnings.warn(
+            f"{name} is given as Atoms, on which {' and '.join(given)} can have no effect: they and the "
+            "labels in their calculators are taken to be in eV and Å",
+            stacklevel=3,
+        )
+    return items
+
+
+def paths_of(source: Paths) -> list[Path]:
     """Each file, or folder that is one data set, in the order of reading."""
     names = [source] if isinstance(source, str | os.PathLike) else list(source)
     if not names:
@@ -23,7 +49,7 @@ def paths_of(source: Source) -> list[Path]:
     return [path for name in names for path in _expand(name)]
 
 
-def source_files(source: Source) -> list[Path]:
+def source_files(source: Paths) -> list[Path]:
     """Every file whose change could change what is read from `source`."""
     files = []
     for path in paths_of(source):

@@ -1,21 +1,19 @@
 """The work on one atom that both networks share: from its neighbor density to many-body features."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
 from mlpot.core.batch import Components
+from mlpot.core.potential import MixedPrecision
 from mlpot.errors import InputError
 from mlpot.networks.base import random_weights
 from mlpot.networks.basis import PRODUCT_DEGREE, degrees_up_to, lobe, lobe_basis, sphere_grid
 
 _HARMONICS = (PRODUCT_DEGREE + 1) ** 2
-# Rounded to float32, these would spoil rotation invariance after a later cast to float64.
-_EXACT = ("lobe_axes", "from_lobes", "to_grid", "from_grid", "degree_sums")
 
 
 class Correlated(NamedTuple):
@@ -25,13 +23,15 @@ class Correlated(NamedTuple):
     tensors: Tensor  # (16, atoms, channels), by spherical harmonic
 
 
-class Correlation(nn.Module):
+class Correlation(MixedPrecision):
     """Mixes densities into channels within each degree, and multiplies those on a spherical grid.
 
     Rotation invariants of the result, with up to five bodies, feed a small MLP. With `degree` 4, that degree
     adds three-body invariants alone, which costs little. It is the lowest that sees a cubic crystal's shape.
     """
 
+    # Rounded to float32, these would spoil rotation invariance after a later cast to float64.
+    _kept_in_float64 = ("lobe_axes", "from_lobes", "to_grid", "from_grid", "degree_sums")
     whitening: Tensor
     lobe_axes: Tensor
     from_lobes: Tensor
@@ -69,7 +69,7 @@ class Correlation(nn.Module):
 
         members = (torch.arange(degree + 1)[:, None] == degrees_up_to(degree)).double()
         exact = *lobe_basis(degree), *sphere_grid(), members / members.sum(1, keepdim=True)
-        for name, constant in zip(_EXACT, exact, strict=True):
+        for name, constant in zip(self._kept_in_float64, exact, strict=True):
             self.register_buffer(name, constant, persistent=False)
 
     def lobes(self, directions: Components, axis: int) -> Tensor:
@@ -115,13 +115,6 @@ class Correlation(nn.Module):
     def _mlp(self, values: Tensor) -> Tensor:
         first = silu(values)
         return first + silu(linear(first, self.hidden_weights))
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        exact = {name: getattr(self, name) for name in _EXACT}
-        super()._apply(fn, recurse)
-        for name, tensor in exact.items():
-            setattr(self, name, tensor.to(self.whitening.device))
-        return self
 
 
 def transform(matrix: Tensor, values: Tensor) -> Tensor:

@@ -1,15 +1,12 @@
 """Structures and their labels as tensors."""
 
-import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from ase import Atoms
 from torch import Tensor
 
 from mlpot.core.batch import Batch, join_batches, search_batch
@@ -17,14 +14,10 @@ from mlpot.core.potential import Potential, cutoffs_of, device_of, differentiate
 from mlpot.core.results import Results, concatenated
 from mlpot.core.verifier import Verifiers
 from mlpot.data.labelled import Frame, Frames
-from mlpot.data.options import ReadOptions
 from mlpot.errors import InputError
-from mlpot.files import StrPath
 from mlpot.serving.batching import in_groups
 
 _ATOMS_PER_CHUNK = 1000
-
-Source: TypeAlias = Atoms | Iterable[Atoms] | StrPath | Iterable[StrPath]
 
 
 class Values(NamedTuple):
@@ -78,24 +71,6 @@ def constant_terms(potential: Potential) -> tuple[Potential, ...]:
 def frozen_terms(potential: Potential) -> tuple[Potential, ...]:
     """Those with no trainable parameters. Their offsets are still refitted, before and after the steps."""
     return tuple(term for term in potential.terms if not any(x.requires_grad for x in term.parameters()))
-
-
-def paths_or_atoms(source: Any, name: str, options: ReadOptions) -> list[Any]:
-    """What a user gave as the frames that messages call `name`: a list of paths alone, or `Atoms` alone."""
-    single = isinstance(source, str | os.PathLike | Atoms) or not isinstance(source, Iterable)
-    items = [source] if single else list(source)
-    if not items:
-        raise InputError(f"the {name} list is empty")
-    if not any(all(isinstance(item, kind) for item in items) for kind in (str | os.PathLike, Atoms)):
-        kinds = " and ".join(sorted({type(item).__name__ for item in items}))
-        raise InputError(f"{name} must be paths or labelled Atoms, not {kinds}")
-    if isinstance(items[0], Atoms) and (given := [key for key, value in vars(options).items() if value]):
-        warnings.warn(
-            f"{name} is given as Atoms, on which {' and '.join(given)} can have no effect: their labels are "
-            "those in their calculators, in eV and Å",
-            stacklevel=3,
-        )
-    return items
 
 
 def searched(frame: Frame, cutoffs: Iterable[float]) -> Sample:

@@ -14,13 +14,13 @@ from tqdm import tqdm
 
 from mlpot.data.structures import Frame
 from mlpot.errors import InputError, MLPotError
-from mlpot.files import StrPath, require_output
+from mlpot.files import StrPath, require_no_code, require_output
 from mlpot.serving.batching import BatchPredictor, in_groups, labelled
 from mlpot.signals import StopRequest
 from mlpot.simulation.frame_writer import holds_labels, require_format_for, writing_frames
 from mlpot.simulation.inputs import Inputs
 from mlpot.simulation.label_store import LabelStore
-from mlpot.simulation.outputs import claimed, claimed_by_first_rank, require_no_code
+from mlpot.simulation.outputs import claimed, claimed_by_first_rank
 from mlpot.simulation.relaxation import Goal, Relaxation, relax_together
 from mlpot.uncertainty.selection import select_frames
 

@@ -4,12 +4,10 @@ import hashlib
 import inspect
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
-
-from ase import Atoms
 
 import mlpot
 from mlpot.errors import InputError
@@ -41,19 +39,20 @@ class Inputs:
     format: str | None = None
 
     def __post_init__(self) -> None:
+        from mlpot.data.options import ReadOptions
+        from mlpot.data.sources import paths_or_atoms
+
         models = self.potential if isinstance(self.potential, list | tuple) else [self.potential]
         self.potential = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in models]
-        is_one = isinstance(self.structures, Atoms | str) or not isinstance(self.structures, Iterable)
-        self.structures = [self.structures] if is_one else list(self.structures)
+        self._reading = ReadOptions(units=self.data_units, elements=self.elements, format=self.format)
+        self.structures = paths_or_atoms(self.structures, "frames", self._reading)
 
     def frames(self) -> Iterator["Frame"]:
         """Copies without their old results, read anew at each call."""
-        from mlpot.data.options import ReadOptions
         from mlpot.data.structures import unlabelled_frames
 
         try:
-            reading = ReadOptions(units=self.data_units, elements=self.elements, format=self.format)
-            yield from unlabelled_frames(self.structures, reading)
+            yield from unlabelled_frames(self.structures, self._reading)
         except InputError as error:
             # --units is a wrapped function's.
             message = str(error).replace("the units option", "--data-units").replace('units="', '"')

@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 
 from mlpot.core.geometry import Structure
-from mlpot.files import files_named_in, naming_errors
+from mlpot.files import files_named_in, loaded_files, naming_errors
 from mlpot.launchers import mpi_rank
-from mlpot.simulation.outputs import loaded_files
 from mlpot.tracer.context import CALCULATORS_FOLDER
 from mlpot.wrapping.own_results import Calculate
 from mlpot.wrapping.results import Outcome

@@ -1,17 +1,12 @@
 """An option is a parameter of a function or a dataclass. Its annotation serves the command's parser too."""
 
-import difflib
 import inspect
 from collections.abc import Callable, Mapping
 from numbers import Real
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from mlpot.errors import InputError
-
-
-class UnknownOptionError(InputError, TypeError):
-    """Also what Python itself raises for a wrong keyword."""
+from mlpot.errors import InputError, require_known_options
 
 
 def flag(name: str) -> str:
@@ -34,11 +29,9 @@ def given_to(owner: Callable[..., Any], options: Mapping[str, Any]) -> dict[str,
 def checked(options: Mapping[str, Any], *owners: Callable[..., Any]) -> dict[str, Any]:
     """Keywords as a parser would give them, if one of the `owners` takes each. None means the default."""
     known = {name: each for owner in owners for name, each in inspect.signature(owner).parameters.items()}
+    require_known_options(options, known)
     converted = {}
     for name, value in options.items():
-        if name not in known:
-            similar = "".join(f": did you mean {each}?" for each in difflib.get_close_matches(name, known, 1))
-            raise UnknownOptionError(f"there is no option {name}{similar}")
         if value is None and known[name].default is not inspect.Parameter.empty:
             continue
         kind, choices = type_and_choices(known[name].annotation)

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from mlpot.errors import MLPotError
-from mlpot.files import StrPath, locked, naming_errors, require_output
+from mlpot.files import StrPath, locked, naming_errors
 from mlpot.launchers import launch_and_task, mpi_rank
 
 
@@ -24,19 +23,6 @@ class IncompleteError(MLPotError):
 
 class LeftToAnotherTask(MLPotError):
     """No failure of a command, since a launcher ends all its tasks when one fails."""
-
-
-def loaded_files() -> list[str]:
-    """Of every Python module that has been imported."""
-    # Not by getattr, which makes a lazy module import its parts.
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-    return [file for file in files if isinstance(file, str)]
-
-
-def require_no_code(path: StrPath | None) -> None:
-    """Raise if `path` is a Python file that a potential has loaded, by its name or through an import."""
-    if path and Path(path).resolve().suffix == ".py":
-        require_output(path, loaded_files())
 
 
 @contextmanager

@@ -22,8 +22,8 @@ from mlpot.simulation.outputs import IncompleteError
 
 if TYPE_CHECKING:
     from mlpot.core.store import Model
+    from mlpot.data.sources import Source
 
-Frames: TypeAlias = Atoms | StrPath | Iterable[Atoms] | Iterable[StrPath]
 Observer: TypeAlias = Callable[[Atoms], Any] | tuple[Callable[[Atoms], Any], int]
 
 
@@ -49,13 +49,15 @@ def _pass_on(number: signal.Signals | None, frames: list[Atoms]) -> None:
 
 @_python_errors()
 def predict(
-    potential: "Model", frames: Frames, *, output: StrPath | None = None, **options: Any
+    potential: "Model", frames: "Source", *, output: StrPath | None = None, **options: Any
 ) -> list[Atoms]:
     """Label frames with a potential's energy, forces and stress, as `mlpot predict` does.
 
     Args:
         potential: A `Potential`, a model's path, or a NumPy function's name, as in "file.py:energy".
-        frames: An `Atoms` or any iterable of them; or files, DeePMD folders or glob patterns.
+        frames: An `Atoms` or any iterable of them; or files, DeePMD folders or glob patterns. The
+            potential sees no old results: neither labels such as `info["REF_energy"]`, nor any other number
+            in a file that is named like one.
         output: An .xyz or .traj file to write them to as well. A different earlier one is kept as a backup.
         **options: The following, which `md`, `relax` and `select` take too.
 
@@ -96,7 +98,7 @@ def predict(
 @_python_errors()
 def relax(
     potential: "Model",
-    frames: Frames,
+    frames: "Source",
     *,
     fmax: float = 0.01,
     steps: int = 1000,
@@ -146,7 +148,7 @@ def relax(
 @_python_errors()
 def select(
     potential: "Model | Sequence[Model]",
-    frames: Frames,
+    frames: "Source",
     count: int = 20,
     *,
     max_uncertainty: float = math.inf,
@@ -179,7 +181,7 @@ def select(
 @_python_errors()
 def md(
     potential: "Model | Sequence[Model]",
-    atoms: Frames,
+    atoms: "Source",
     *,
     observers: Observer | Iterable[Observer] = (),
     output: StrPath | None = None,

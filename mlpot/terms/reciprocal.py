@@ -44,16 +44,16 @@ class _HalfSpace(torchpme.CoulombPotential):
 
     def __init__(self, wave_cutoff: float) -> None:
         super().__init__(smearing=SMEARING)
-        self._wave_cutoff = wave_cutoff
+        self.wave_cutoff = wave_cutoff
 
     def lr_from_k_sq(self, k_sq: Tensor) -> Tensor:
-        return 2 * super().lr_from_k_sq(k_sq) * fading(k_sq.sqrt() / self._wave_cutoff)
+        return 2 * super().lr_from_k_sq(k_sq) * fading(k_sq.sqrt() / self.wave_cutoff)
 
 
 def _over_waves(
     kernel: _HalfSpace, charges: Tensor, positions: Tensor, basis: Tensor, waves: Tensor
 ) -> Tensor:
-    calculator = torchpme.EwaldCalculator(kernel, lr_wavelength=2 * math.pi / kernel._wave_cutoff)
+    calculator = torchpme.EwaldCalculator(kernel, lr_wavelength=2 * math.pi / kernel.wave_cutoff)
     # Neighbors are summed elsewhere, for the whole batch at once.
     no_pairs = torch.zeros((0, 2), dtype=torch.int64, device=charges.device), charges.new_zeros(0)
     return 2 * calculator(charges[:, None], basis, positions, *no_pairs, kvectors=waves)[:, 0]

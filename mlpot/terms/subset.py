@@ -86,8 +86,12 @@ class Subset(Potential):
     def reach(self) -> float:
         return self.potential.reach
 
+    @property
+    def is_weighted(self) -> bool:
+        return self._weight != 1
+
     def extra_repr(self) -> str:
-        return str(self.selection) + f", weight={self._weight:g}" * (self._weight != 1)
+        return str(self.selection) + f", weight={self._weight:g}" * self.is_weighted
 
     def forward(self, batch: Batch) -> Tensor:
         if is_symbolic(batch.positions) and not isinstance(batch, RegionBatch):

@@ -178,7 +178,7 @@ class Assembly:
 def _only_holder(network: Potential, potential: Potential) -> Potential:
     """Offsets and scales are fitted as if the network's energy counted exactly once."""
     holder, *others = (term for term in potential.terms if innermost(term) is network)
-    if others or any(part._weight != 1 for part in holder.modules() if isinstance(part, Subset)):
+    if others or any(part.is_weighted for part in holder.modules() if isinstance(part, Subset)):
         raise InputError(
             "a network cannot be trained while it stands in two terms, or in a Subset with a weight: "
             "train it first, and build the sum afterwards"

@@ -17,6 +17,7 @@ from mlpot.data.coverage import NO_PRESSURE
 from mlpot.data.labelled import Frames
 from mlpot.data.loading import load_atoms, load_files
 from mlpot.data.reading import ReadOptions, source_files
+from mlpot.data.sources import paths_or_atoms
 from mlpot.errors import InputError
 from mlpot.serving.samples import (
     LazySamples,
@@ -24,7 +25,6 @@ from mlpot.serving.samples import (
     constant_terms,
     frozen_terms,
     naming,
-    paths_or_atoms,
     spread,
     with_results_of,
 )
@@ -102,6 +102,8 @@ class StructureDataModule(pl.LightningDataModule):
             for name, source in given.items()
             if source is not None or name == "train"
         }
+        for name in (name for name, items in self._items.items() if not items):
+            raise InputError(f"the {name} list is empty")
         self._cache = None if cache is None else Path(cache)
         self._validation_fraction, self._split_seed = validation_fraction, split_seed
         self.batch_size, self._workers, self._shuffle_seed = batch_size, num_workers, shuffle_seed

@@ -17,10 +17,11 @@ from torch import Tensor
 from mlpot.compiler.modes import with_autograd
 from mlpot.core.potential import Potential, Sum
 from mlpot.core.verifier import potentials_in
+from mlpot.data.sources import Source
 from mlpot.errors import InputError, WrapError
 from mlpot.serving.metrics import UNITS
 from mlpot.training.optimizer import is_formula
-from mlpot.training.per_structure import Source, frames_of, require_potential
+from mlpot.training.per_structure import frames_of, require_potential
 from mlpot.training.reference_energies import offsets_in, with_offsets_for
 from mlpot.training.residuals import Residuals, assign
 from mlpot.wrapping.base import WrappedFunction

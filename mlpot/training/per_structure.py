@@ -1,6 +1,5 @@
 """The gradient of each structure's own loss, as the rows of one matrix."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 
@@ -14,9 +13,10 @@ from mlpot.core.potential import Potential, device_of
 from mlpot.data.labelled import Frame, Frames, numbered
 from mlpot.data.labels import labels_of, weights_of
 from mlpot.data.reading import read
+from mlpot.data.sources import Source, paths_or_atoms
 from mlpot.errors import InputError
 from mlpot.func.per_sample import empty_rows, gradient_row
-from mlpot.serving.samples import LazySamples, Sample, Source, Values, naming, predict
+from mlpot.serving.samples import LazySamples, Sample, Values, naming, predict
 
 Quantities = dict[str, Tensor]
 
@@ -69,13 +69,10 @@ def require_potential(potential: object) -> None:
 
 def frames_of(source: Source) -> Frames:
     """With whatever labels each has, which may be none."""
-    name = "the list"
-    if isinstance(source, str | os.PathLike):
-        name, source = os.fspath(source), read(source)
-    frames = []
-    for atoms, place in numbered([source] if isinstance(source, Atoms) else source, name):
-        if not isinstance(atoms, Atoms):
-            raise InputError(f"{place} is a {type(atoms).__name__}: frames must be Atoms, or one file's path")
+    name, items, frames = "the list", paths_or_atoms(source, "frames"), []
+    if items and not isinstance(items[0], Atoms):
+        name, items = ", ".join(map(str, items)), read(items)
+    for atoms, place in numbered(items, name):
         with naming([place]):
             frames.append(Frame(Structure.from_atoms(atoms), labels_of(atoms), weights_of(atoms), place))
     return Frames.held(frames)

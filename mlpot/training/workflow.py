@@ -13,7 +13,6 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
-from difflib import get_close_matches
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -27,13 +26,11 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from mlpot.compiler.modes import with_autograd
 from mlpot.core.potential import Potential
 from mlpot.core.store import Model, describe, serialized
-from mlpot.data.cache import default_folder
-from mlpot.errors import InputError, MLPotError
-from mlpot.files import StrPath, files_named_in, require_output, write_atomically
+from mlpot.data.sources import Source
+from mlpot.errors import InputError, MLPotError, require_known_options
+from mlpot.files import StrPath, cache_root, files_named_in, require_no_code, require_output, write_atomically
 from mlpot.networks.base import featured_term
-from mlpot.serving.samples import Source
 from mlpot.signals import StopRequest
-from mlpot.simulation.outputs import require_no_code
 from mlpot.training.checkpoints import DirectCheckpointIO, read_checkpoint
 from mlpot.training.configured import ConfiguredModule, Term
 from mlpot.training.data import StructureDataModule
@@ -105,9 +102,9 @@ def fit(
     if "default_root_dir" not in of_trainer:
         of_trainer = {"logger": False, "enable_checkpointing": False} | of_trainer
     with _isolated(seed), without_noise():
+        listed = terms if isinstance(terms, list | tuple | Iterator) else [] if terms is None else [terms]
         # In one copy, so that what they share stays shared.
-        terms, start_from = copy.deepcopy((terms, start_from))
-        listed = terms if isinstance(terms, list | tuple) else [] if terms is None else [terms]
+        listed, start_from = copy.deepcopy(([*listed], start_from))
         parts: list[Any] = [_term(each) if isinstance(each, Mapping) else each for each in listed]
         module = ConfiguredModule(parts, preset, start_from, trust_code, **of_model)  # type: ignore[arg-type]
         data = StructureDataModule(frames, validation, **of_data)  # type: ignore[arg-type]
@@ -121,12 +118,8 @@ def _sorted_options(options: Mapping[str, Any]) -> list[dict[str, Any]]:
     owners: list[Any] = [PotentialModule, StructureDataModule, pl.Trainer]
     names = [inspect.signature(owner).parameters.keys() - {"potential", "train"} for owner in owners]
     known = set(inspect.signature(fit).parameters).union(*names) - {"options"}
-    for name in sorted(options.keys() - known):
-        guess = "".join(f" Is it {match}?" for match in get_close_matches(name, known, 1))
-        raise InputError(
-            f"mlpot.fit has no option {name!r}.{guess} Besides its own, it takes the keywords of "
-            "PotentialModule, StructureDataModule and Lightning's Trainer."
-        )
+    others = "the keywords of PotentialModule, StructureDataModule and Lightning's Trainer"
+    require_known_options(options, known, f" Besides its own, mlpot.fit takes {others}.")
     given = {name: value for name, value in options.items() if value is not None}
     return [{name: given[name] for name in given if name in own} for own in names]
 
@@ -305,7 +298,7 @@ def _finished(
 def _rescue(potential: Potential, output: Path, logs: Path) -> Path | None:
     """Try the folders that are likely to be on other disks, and the one that a cluster wipes last."""
     name = f"{output.stem}-{uuid.uuid4().hex[:8]}{output.suffix}"
-    for folder in (lambda: logs, lambda: default_folder().with_name("rescued"), tempfile.gettempdir):
+    for folder in (lambda: logs, lambda: cache_root() / "rescued", tempfile.gettempdir):
         with suppress(OSError, MLPotError):
             path = Path(folder(), name)
             write_atomically(path, serialized(potential, path))

@@ -12,11 +12,13 @@ from mlpot.core.store import Model, potential_from
 from mlpot.data.labelled import Frames, labelled
 from mlpot.data.options import ReadOptions
 from mlpot.data.reading import iterate, source_files
+from mlpot.data.sources import Source, paths_or_atoms
 from mlpot.data.survey import Survey
+from mlpot.errors import InputError
 from mlpot.files import StrPath, files_named_in, require_output
 from mlpot.networks.base import featured_term
 from mlpot.serving import metrics
-from mlpot.serving.samples import LazySamples, Source, paths_or_atoms
+from mlpot.serving.samples import LazySamples
 from mlpot.uncertainty.suspects import find_suspects, format_suspects
 
 
@@ -53,7 +55,7 @@ def evaluate(
     *,
     plot: StrPath | None = None,
     json: bool = False,
-    device: str = "cpu",
+    device: str | None = None,
     trust_code: bool = False,
     energy_key: str | None = None,
     forces_key: str | None = None,
@@ -72,14 +74,15 @@ def evaluate(
         frames: Labelled `Atoms`, one or many, or whatever paths `mlpot.read` takes.
         plot: A .png, .pdf or .svg file for a parity plot. An earlier one is kept beside it.
         json: Let the result print as JSON, in eV and Å.
-        device: "cpu" or "cuda".
+        device: "cpu" or "cuda". By default where the potential is, and cpu for a file.
         trust_code: Allow a saved model to run the Python code that it names.
 
     Returns:
         The MAE and RMSE of the energy per atom, and of the components of the forces and the stress.
     """
     options = ReadOptions(energy_key, forces_key, stress_key, units, stress_unit, elements, format)
-    items = paths_or_atoms(frames, "frames", options)
+    if not (items := paths_or_atoms(frames, "frames", options)):
+        raise InputError("there are no frames")
     files = [] if isinstance(items[0], Atoms) else items
     if plot:
         require_output(plot, [*files_named_in(potential), *(files and source_files(files))])

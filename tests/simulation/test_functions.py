@@ -212,7 +212,7 @@ def test_an_ase_calculator_needs_no_store():
         ("md", {"observers": [(print, 0)]}, "an observer is"),
         ("md", {"atoms": []}, "no frames"),
         ("relax", {"fmax": 0}, "`fmax` must be positive"),
-        ("relax", {"frames": [argon(), 3]}, "frame 1: expected an ase.Atoms, not a int"),
+        ("relax", {"frames": [argon(), 3]}, "must be paths or Atoms, not Atoms and int"),
         ("predict", {"fmax": 1}, "no option fmax"),
         ("predict", {"frames": "argon.xyz", "output": "argon.xyz"}, "also an input"),
         ("predict", {"potential": pair_energy}, "mlpot.wrap"),

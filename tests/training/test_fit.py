@@ -175,7 +175,7 @@ def test_a_frozen_network_is_trained_beside_with_its_refitted_offsets(ethanol_mo
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"max_step": 3}, "no option 'max_step'. Is it max_steps?"),
+        ({"max_step": 3}, "no option max_step: did you mean max_steps?"),
         ({"max_time": -1}, "positive number of seconds"),
         ({"max_time": "5 min"}, "DD:HH:MM:SS"),
         ({"seed": -1}, "seed must be"),

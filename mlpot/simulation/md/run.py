@@ -97,7 +97,7 @@ class Run:
             self.settings: Settings = new_settings(given, atoms.get_masses().min())
             keeps_velocities = has_velocities(structure) and not self.settings.new_velocities
             if keeps_velocities and self.settings.ensemble == "nve" and "temperature" in given:
-                message = "the file's velocities are kept, so --temperature needs --new-velocities to matter"
+                message = "the start's velocities are kept, so --temperature needs --new-velocities to matter"
                 warnings.warn(message, stacklevel=2)
         else:
             self._require_same_inputs(checkpoint, files)
