@@ -1,10 +1,12 @@
 """One structure as NumPy arrays, and the checks that it makes sense."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from ase import Atoms
+from ase.data import atomic_numbers, chemical_symbols
 from ase.geometry import minkowski_reduce
 from scipy.spatial import KDTree
 
@@ -33,6 +35,8 @@ class Structure:
 
     @classmethod
     def from_atoms(cls, atoms: Atoms) -> "Structure":
+        if not hasattr(atoms, "positions"):
+            raise InputError(f"expected one ase.Atoms, not a {type(atoms).__name__}")
         if len(atoms) == 0:
             raise InputError("the structure has no atoms")
         if not np.isfinite(atoms.positions).all():
@@ -82,6 +86,23 @@ class Structure:
     @property
     def volume(self) -> float:
         return volume_of(self.cell)
+
+
+def numbers_of(elements: Iterable[str | int] | str) -> list[int]:
+    """From symbols or atomic numbers, or from text such as "H,C,O"."""
+    if isinstance(elements, str):
+        elements = elements.replace(",", " ").split()
+    if not isinstance(elements, Iterable):
+        raise InputError(f'elements must be a list such as ["H", "O"], not {elements!r}')
+    return [_number_of(element) for element in elements]
+
+
+def _number_of(element: Any) -> int:
+    if isinstance(element, str) and element in atomic_numbers:
+        return atomic_numbers[element]
+    if not isinstance(element, str | bool) and element in range(len(chemical_symbols)):
+        return int(element)
+    raise InputError(f"{element!r} is neither the symbol of an element nor an atomic number")
 
 
 def volume_of(cell: np.ndarray) -> float:

@@ -37,7 +37,7 @@ class LocalPotential(Potential):
     # True where that method has no masks or branches, so that a few samples show whether a kernel is right.
     is_smooth = False
 
-    def __init__(self, cutoff: float, elements: Iterable[int] | None = None) -> None:
+    def __init__(self, cutoff: float, elements: Iterable[int | str] | None = None) -> None:
         if cutoff is None:
             raise InputError("a pair or site potential needs a cutoff, in Å")
         super().__init__(cutoff, elements)
@@ -93,14 +93,19 @@ class PairPotential(LocalPotential):
 
     Args:
         cutoff: In Å. Pairs at this distance or beyond are left out, so bring the energy to zero there.
-        elements: The atomic numbers that it is defined for, or None for all.
+        elements: The symbols or atomic numbers that it is defined for, or None for all.
 
     Attributes:
         reads_charges: Set it to True, and `pair_energy` also gets `charges_i` and `charges_j`, in e.
     """
 
-    def pair_energy(self, r: Tensor, numbers_i: Tensor, numbers_j: Tensor, *charges: Tensor) -> Tensor:
+    _averages_orders = False
+
+    def pair_energy(self, r: Tensor, numbers_i: Tensor, numbers_j: Tensor) -> Tensor:
         """Each pair's energy in eV, which must not change when its two atoms swap places.
+
+        If it does in a class with parameters, as a fitted table can, the mean of both orders is used, with a
+        warning. Training fits only that mean.
 
         Args:
             r: (pairs,) distances in Å, in the potential's `dtype`.
@@ -115,13 +120,16 @@ class PairPotential(LocalPotential):
 
     def energies_of_pairs(self, r: Tensor, numbers_i: Tensor, numbers_j: Tensor, *charges: Tensor) -> Tensor:
         """`pair_energy`, for a caller that has the charges whether or not it reads them."""
-        energies = self.pair_energy(r, numbers_i, numbers_j, *(charges if self.reads_charges else ()))
+        charges = charges if self.reads_charges else ()
+        energies = self.pair_energy(r, numbers_i, numbers_j, *charges)
         if not isinstance(energies, Tensor) or energies.shape != r.shape:
             found = tuple(energies.shape) if isinstance(energies, Tensor) else type(energies).__name__
             raise InputError(
                 f"pair_energy of {self.name} must return a tensor of the shape of r, which is "
                 f"{tuple(r.shape)}, not {found}"
             )
+        if self._averages_orders:
+            return (energies + self.pair_energy(r, numbers_j, numbers_i, *charges[::-1])) / 2
         return energies
 
     def check_inputs(self, batch: Batch) -> None:
@@ -149,7 +157,18 @@ class PairPotential(LocalPotential):
             with torch.no_grad():
                 return values_of(self.energies_of_pairs(r, *both, *(q + 0 * r for q in (0.4, -0.7)[::order])))
 
-        self._require_pair_energy(energies, True)
+        self._require_pair_energy(energies, False)
+        try:
+            self._require_pair_energy(energies, True)
+        except InputError:
+            if not list(self.parameters()):
+                raise
+            self._averages_orders = True
+            self.verifier.version += 1
+            self.verifier.warn(
+                "changes when the two atoms swap places, so it gets the mean of both orders, at twice the "
+                "cost. To keep a table A symmetric as it is fitted, index (A + A.T) / 2"
+            )
 
     def _require_pair_energy(self, energies: Callable[[slice, int], np.ndarray], reads_atoms: bool) -> None:
         """`energies` are of some rows of a sample of pairs, whose atoms swap places at an order of -1."""
@@ -194,7 +213,7 @@ class SitePotential(LocalPotential):
 
     Args:
         cutoff: In Å. Neighbors at this distance or beyond are left out, so let their effect fade by then.
-        elements: The atomic numbers that it is defined for, or None for all.
+        elements: The symbols or atomic numbers that it is defined for, or None for all.
     """
 
     why_eager: str | None = "its atoms are grouped by their count of neighbors, which no graph can do"
@@ -263,6 +282,9 @@ class SitePotential(LocalPotential):
             return self.site_energy(vectors, number, neighbor_numbers)
         with IndexingByTensors():
             energy = self.site_energy(vectors, number, neighbor_numbers)
+        if isinstance(energy, int | float) and not len(vectors):
+            # As from a loop over no neighbors.
+            return vectors.new_tensor(energy)
         if not isinstance(energy, Tensor) or energy.numel() != 1:
             found = (
                 f"shape {tuple(energy.shape)}" if isinstance(energy, Tensor) else f"a {type(energy).__name__}"

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from mlpot.compiler.values import is_symbolic, outside_transforms, unwrapped
 from mlpot.core.batch import Batch
 from mlpot.core.derivatives import differentiate_term
+from mlpot.core.geometry import numbers_of
 from mlpot.core.results import Results, add_up
 from mlpot.core.verifier import Engine, Verifier, Verifiers, inner_potentials
 from mlpot.errors import InputError
@@ -58,7 +59,7 @@ class Potential(MixedPrecision):
     Args:
         cutoff: The largest radius in Å that `forward` passes to `batch.neighborhood`, or None if it
             reads no neighbors.
-        elements: The atomic numbers that it is defined for, or None for all.
+        elements: The symbols or atomic numbers that it is defined for, or None for all.
 
     Attributes:
         cutoff: As given.
@@ -104,12 +105,12 @@ class Potential(MixedPrecision):
         twin.__dict__.update(self.__dict__, verifier=copy.deepcopy(self.verifier, {id(self): twin}))
         return twin
 
-    def __init__(self, cutoff: float | None = None, elements: Iterable[int] | None = None) -> None:
+    def __init__(self, cutoff: float | None = None, elements: Iterable[int | str] | None = None) -> None:
         super().__init__()
         if cutoff is not None and not (isinstance(cutoff, Real) and 0 < float(cutoff) < math.inf):
             raise InputError(f"cutoff must be a positive number of Å, not {cutoff!r}")
         self.cutoff: float | None = None if cutoff is None else float(cutoff)
-        self.elements = None if elements is None else tuple(sorted({int(number) for number in elements}))
+        self.elements = None if elements is None else tuple(sorted(set(numbers_of(elements))))
         self.register_buffer("_precision", torch.empty(0), persistent=False)
 
     @property

@@ -1,10 +1,13 @@
 """The model file: safetensors, with a versioned JSON description in its header."""
 
+import copy
 import hashlib
 import json
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from importlib import import_module
+from numbers import Number
 from pathlib import Path
 from typing import Any, cast
 
@@ -60,6 +63,8 @@ def serialized(potential: Potential, path: str | os.PathLike[str]) -> bytes:
         for name, tensor in term.state_dict().items()
     }
     _require_no_nan(tensors, f"{path} was not written")
+    for term in potential.terms:
+        _warn_of_lost_attributes(term)
     description["sha256"] = _checksum(description, tensors)
     return safetensors.torch.save(tensors, metadata={"mlpot": json.dumps(description)})
 
@@ -110,8 +115,8 @@ def potential_from(model: Model, trust_code: bool = False) -> Potential:
         return load(model, trust_code=trust_code)
     if not isinstance(model, Potential):
         raise InputError(
-            f"expected a Potential or a model's path, not a {type(model).__name__}. "
-            "A NumPy function becomes a Potential through mlpot.wrap or mlpot.wrap_pair."
+            f"expected a Potential or a model's path, not {model!r:.80}. A NumPy function or an ASE "
+            "calculator becomes a Potential through mlpot.wrap, and potentials add with +."
         )
     return model
 
@@ -123,6 +128,33 @@ def describe(potential: Potential, folder: Path) -> dict[str, Any]:
     terms = [_describe_term(term, folder) for term in potential.terms]
     version = 2 if any("source" in (entry["code"] or ()) for entry in _with_nested(terms)) else 1
     return {"format_version": version, "written_by": mlpot.__version__, "terms": terms}
+
+
+def _warn_of_lost_attributes(term: Potential) -> None:
+    """Of those numbers, texts and arrays of a user's class that its constructor would not give back."""
+    arguments, keywords = term.constructor_call
+    for given in (*arguments, *keywords.values()):
+        for inner in given.terms if isinstance(given, Potential) else ():
+            _warn_of_lost_attributes(inner)
+    if type(term).__module__.startswith("mlpot."):
+        return
+    with torch.random.fork_rng(devices=[]):
+        again = vars(type(term)(*copy.deepcopy(arguments), **copy.deepcopy(keywords)))
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if isinstance(value, torch.Tensor | np.ndarray) else value
+
+    if lost := [
+        name
+        for name, value in vars(term).items()
+        if name in again and name != "training" and not name.startswith("_")
+        if isinstance(value, Number | str | torch.Tensor | np.ndarray) and plain(value) != plain(again[name])
+    ]:
+        warnings.warn(
+            f"the file will not give back {', '.join(lost)} of {term.name}: a model is built again from its "
+            "constructor's arguments, its parameters and its buffers, so make each one of those",
+            stacklevel=4,
+        )
 
 
 def _require_known_version(description: dict[str, Any]) -> None:

@@ -1,11 +1,14 @@
 """Labelled frames as NumPy arrays, whether they are held in memory or on disk."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
+from ase.geometry import find_mic
 
 from mlpot.core.geometry import Structure
 from mlpot.data.labels import labels_of, weights_of
@@ -37,12 +40,37 @@ def labelled(placed: Iterable[tuple[Atoms, str]], source: str) -> Iterator[Frame
     if not found:
         raise InputError(
             f"{source} has no energies or forces. Its keys are {', '.join(sorted(keys))}; the energy_key and "
-            "forces_key options choose among them."
+            "forces_key options choose among those of a file. An Atoms needs them in its calculator's "
+            "results, as from SinglePointCalculator or mlpot.predict."
         )
 
 
 def numbered(atoms: Iterable[Atoms], source: str) -> Iterator[tuple[Atoms, str]]:
-    return ((each, f"{source}, frame {index}") for index, each in enumerate(atoms))
+    """Each with its place, if the results in its calculator are its own."""
+    for index, each in enumerate(atoms):
+        place = f"{source}, frame {index}"
+        if getattr(each.calc, "results", None) and _has_moved(each):
+            if not isinstance(each.calc, SinglePointCalculator):
+                raise InputError(
+                    f"{place}: the results in its calculator are those of another geometry, as when frames "
+                    "share one. mlpot.predict(mlpot.wrap(calculator), frames) gives each its own"
+                )
+            # Not refused, since a user may have converted the positions and the results alike.
+            warnings.warn(f"{source}: some frames were changed after they were labelled", stacklevel=2)
+        yield each, place
+
+
+def _has_moved(atoms: Atoms) -> bool:
+    """Since its calculator last ran, by more than a shift of all atoms or a wrap into the cell."""
+    known: Any = getattr(atoms.calc, "atoms", None)
+    if known is atoms:
+        return bool(atoms.calc.check_state(atoms))
+    if known is None or np.array_equal(known.positions, atoms.positions):
+        return False
+    if len(known) != len(atoms):
+        return True
+    moves = atoms.positions - known.positions
+    return bool(find_mic(moves - moves[0], atoms.cell, atoms.pbc)[1].max() > 1e-6)
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,6 +19,12 @@ class ReadOptions:
     elements: str | Sequence[str] | None = None
     format: str | None = None
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.format, str | None):
+            raise InputError(
+                f'format must be a name, or "file.py:function" for a reader, not {self.format!r}'
+            )
+
     def key(self, label: str) -> str | None:
         return getattr(self, f"{label}_key")
 

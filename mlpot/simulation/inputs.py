@@ -86,7 +86,8 @@ class Inputs:
     def only_potential(self) -> "mlpot.Potential":
         if len(self.potential) != 1:
             raise InputError(
-                f"expected one potential, not {len(self.potential)}: a committee has no use here"
+                f"expected one potential, not {len(self.potential)}: a committee has no use here. "
+                "Potentials add with +"
             )
         return self._placed(self.potential[0])
 
@@ -105,7 +106,8 @@ class Inputs:
         if not isinstance(model, str) or is_model(model):
             if isinstance(model, str | mlpot.Potential) and (settings or self.kind):
                 raise InputError(
-                    "a saved model holds its own settings, so it takes none of a function's options"
+                    "a saved model holds its own settings, so it takes none of a function's options. "
+                    "The units of the structures' file are --data-units"
                 )
             return potential_from(model, self.trust_code)
         wrapper: Any = {"pair": mlpot.wrap_pair, "site": mlpot.wrap_site}.get(self.kind or "", mlpot.wrap)

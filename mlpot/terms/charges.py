@@ -1,14 +1,13 @@
 """The charges that a user gives: by element, on the atoms, or as a structure's total."""
 
 import math
-from collections.abc import Iterable, Mapping
-from numbers import Integral, Real
+from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
-from ase.data import atomic_numbers, chemical_symbols
 
-from mlpot.core.geometry import Structure
+from mlpot.core.geometry import Structure, numbers_of
 from mlpot.errors import InputError
 
 _TOTAL_KEYS = ("charge", "total_charge")
@@ -16,23 +15,6 @@ _TOTAL_KEYS = ("charge", "total_charge")
 
 def is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def numbers_of(elements: Iterable[str | int] | str) -> list[int]:
-    """From symbols or atomic numbers, or from text such as "H,C,O"."""
-    if isinstance(elements, str):
-        elements = elements.replace(",", " ").split()
-    if not isinstance(elements, Iterable):
-        raise InputError(f'elements must be a list such as ["H", "O"], not {elements!r}')
-    return [_number_of(element) for element in elements]
-
-
-def _number_of(element: Any) -> int:
-    if isinstance(element, str) and element in atomic_numbers:
-        return atomic_numbers[element]
-    if isinstance(element, Integral) and is_number(element) and int(element) in range(len(chemical_symbols)):
-        return int(element)
-    raise InputError(f"{element!r} is neither the symbol of an element nor an atomic number")
 
 
 def charges_by_number(charges: Mapping[Any, float]) -> dict[int, float]:

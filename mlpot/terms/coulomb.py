@@ -12,11 +12,11 @@ from ase.units import Bohr, Hartree
 from torch import Tensor
 
 from mlpot.core.batch import Batch
-from mlpot.core.geometry import Structure
+from mlpot.core.geometry import Structure, numbers_of
 from mlpot.core.potential import Potential, device_of
 from mlpot.errors import InputError
 from mlpot.networks.charges import ChargeNetwork
-from mlpot.terms.charges import charges_by_number, initial_charges, is_number, numbers_of, total_charge
+from mlpot.terms.charges import charges_by_number, initial_charges, is_number, total_charge
 from mlpot.terms.ewald import Split, fading, smooth_part
 from mlpot.terms.long_range import LongRangeTerm, each_structure, import_extra
 

@@ -195,7 +195,10 @@ def _parameters_of(potential: Potential) -> dict[str, Tensor]:
     counts = Counter(name for _, name, _ in found.values())
     named = {name if counts[name] == 1 else f"{index}.{name}": x for index, name, x in found.values()}
     if not named:
-        raise InputError("there is nothing to fit: name parameters in `trainable` when you wrap the function")
+        raise InputError(
+            "there is nothing to fit: name parameters in `trainable` when you wrap the function. A pair or "
+            "site class may have up to 64 numbers here, and any count in mlpot.fit"
+        )
     if len(named) < len(found):
         raise InputError("two functions within one term have trainable parameters of the same name")
     return named

@@ -192,6 +192,8 @@ def _treatment(term: Potential, name: str) -> tuple[str, float]:
     # Physical constants differ by orders of magnitude, so each moves in proportion to its first value.
     if isinstance(term, WrappedFunction):
         return "together" if is_formula(term) else "plain", term.initial_size(name)
-    if is_formula(term):
-        return "together", parameter.detach().abs().mean().item() or 1.0
+    if isinstance(term, LocalPotential) and not isinstance(term, Network):
+        # A table by atomic number is mostly zeros.
+        size = (parameter.detach().abs().sum() / parameter.count_nonzero().clamp(min=1)).item() or 1.0
+        return ("together", size) if is_formula(term) else ("plain", max(size, 1.0))
     return "matrix" if isinstance(term, Network) and parameter.ndim > 1 else "plain", 1.0

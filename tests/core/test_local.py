@@ -140,12 +140,12 @@ def test_a_changed_global_rebuilds_the_kernel():
     assert calculator.get_potential_energy(silicon_carbide()) == pytest.approx(3 * first)
 
 
-def test_weights_that_came_to_tell_the_two_atoms_apart_are_refused():
+def test_weights_that_came_to_tell_the_two_atoms_apart_are_noticed():
     potential = pair_potential(lambda r, first, second: potential.table[first, second] * (4 - r) ** 2)
     potential.table = torch.nn.Parameter(torch.ones(15, 15, dtype=torch.float64))
     potential(mlpot.Batch.from_atoms(silicon_carbide(), 4.0))
     potential.table.data[6, 14] = 3
-    with pytest.raises(mlpot.MLPotError, match="swap places"):
+    with pytest.warns(UserWarning, match="swap places"):
         evaluate(potential, silicon_carbide())
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from mlpot.core.batch import Batch, Components
+from mlpot.core.geometry import numbers_of
 from mlpot.errors import InputError
-from mlpot.terms.charges import numbers_of
 
 Place = Literal["ndata", "edata", "arguments"]
 
