@@ -73,25 +73,6 @@ def _has_moved(atoms: Atoms) -> bool:
     return bool(find_mic(moves - moves[0], atoms.cell, atoms.pbc)[1].max() > 1e-6)
 
 
-def require_own_labels(frames: Sequence[Atoms], source: str) -> None:
-    """A calculator holds the results of the last geometry that it saw, which may not be its frame's."""
-    owners, moved = {id(atoms.calc): atoms for atoms in frames}, []
-    for atoms, place in numbered(frames, source):
-        if not getattr(atoms.calc, "results", None):
-            continue
-        if not np.array_equal(atoms.positions, owners[id(atoms.calc)].positions):
-            raise InputError(
-                f"{place} shares its calculator with another frame, so they cannot both have labels. Give "
-                "each a SinglePointCalculator, or use mlpot.predict(mlpot.wrap(calculator), frames)"
-            )
-        seen = getattr(atoms.calc, "atoms", None)
-        if seen is not None and not np.array_equal(atoms.positions, seen.positions):
-            moved.append(place)
-    if moved:
-        # Not an error, since a frame that was only wrapped or shifted keeps its labels.
-        warnings.warn(f"{moved[0]} has moved since it was labelled, so its labels may be wrong", stacklevel=2)
-
-
 @dataclass(frozen=True, eq=False)
 class Frames(Sequence[Frame]):
     """Some of the frames of a list or a cache, at a cost of twelve bytes each."""
@@ -110,8 +91,7 @@ class Frames(Sequence[Frame]):
         return cls(store, np.arange(len(store)), sizes, elements)
 
     @classmethod
-    def numbered(cls, atoms: Sequence[Atoms], source: str) -> "Frames":
-        require_own_labels(atoms, source)
+    def numbered(cls, atoms: Iterable[Atoms], source: str) -> "Frames":
         return cls.held(labelled(numbered(atoms, source), source))
 
     @property

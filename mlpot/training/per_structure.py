@@ -10,7 +10,7 @@ from torch import Tensor
 from mlpot.compiler.modes import with_autograd
 from mlpot.core.geometry import Structure
 from mlpot.core.potential import Potential, device_of
-from mlpot.data.labelled import Frame, Frames, numbered, require_own_labels
+from mlpot.data.labelled import Frame, Frames, numbered
 from mlpot.data.labels import labels_of, weights_of
 from mlpot.data.reading import read
 from mlpot.data.sources import Source, paths_or_atoms
@@ -72,7 +72,6 @@ def frames_of(source: Source) -> Frames:
     name, items, frames = "the list", paths_or_atoms(source, "frames"), []
     if items and not isinstance(items[0], Atoms):
         name, items = ", ".join(map(str, items)), read(items)
-    require_own_labels(items, name)
     for atoms, place in numbered(items, name):
         with naming([place]):
             frames.append(Frame(Structure.from_atoms(atoms), labels_of(atoms), weights_of(atoms), place))

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 from ase import Atoms
-from ase.calculators.lj import LennardJones
 from ase.calculators.singlepoint import SinglePointCalculator
 
 import mlpot
@@ -75,22 +74,3 @@ def test_least_squares_takes_a_list_of_files(tmp_path):
         ase.io.write(name, labelled_dimer(length))
     fitted = mlpot.training.least_squares(Spring(), ["a.xyz", tmp_path / "b.xyz"]).potential
     assert fitted.stiffness.item() == pytest.approx(3.0)
-
-
-@pytest.mark.parametrize(
-    "use", [mlpot.evaluate, mlpot.training.least_squares, lambda term, frames: mlpot.fit(frames, max_steps=1)]
-)
-def test_frames_that_share_a_calculator_do_not_all_get_the_last_ones_labels(use):
-    frames, calculator = [dimer(1.0), dimer(2.0)], LennardJones()
-    for atoms in frames:
-        atoms.calc = calculator
-        atoms.get_forces()
-    with pytest.raises(mlpot.MLPotError, match="frame 0 shares its calculator"):
-        use(Spring(), frames)
-
-
-def test_a_frame_that_has_moved_since_it_was_labelled_is_named():
-    frames = [labelled_dimer(1.0), labelled_dimer(2.0)]
-    frames[1].rattle(0.1)
-    with pytest.warns(UserWarning, match="frame 1 has moved since it was labelled"):
-        mlpot.evaluate(Spring(), frames)
