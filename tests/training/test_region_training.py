@@ -3,6 +3,7 @@
 import re
 import runpy
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -54,6 +55,9 @@ def test_the_example_trains_through_the_command(tmp_path, monkeypatch, capsys):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path / "examples/ml_mm")
+    # Other tests have a module of this name. Set first, so that this one is taken away afterwards.
+    monkeypatch.setitem(sys.modules, "force_field", None)
+    del sys.modules["force_field"]
     runpy.run_path("examples/ml_mm/make_data.py")["main"](tmp_path / "output", {"train": 6, "test": 2})
     options = ["--trainer.max_steps", "5", "--model.compile", "false"]
     assert main(["fit", "--config", "examples/ml_mm/fit.yaml", *options]) == 0
