@@ -69,6 +69,10 @@ def _same(first: Any, second: Any) -> bool:
     return np.allclose(first, second, rtol=1e-8, atol=1e-13, equal_nan=True)
 
 
+class NotPairSumError(WrapError):
+    """The function runs, but its energy is not a sum over pairs. It may still be one over sites."""
+
+
 class _NotDefinedError(WrapError):
     """The function fails on a cluster that it need not be able to take."""
 
@@ -137,8 +141,8 @@ class PairProof:
                 f"a cluster of {count} atoms has {whole - sum(parts):+.3g} eV more than its pairs alone"
             )
 
-    def _refusal(self, reason: str) -> WrapError:
-        return WrapError(
+    def _refusal(self, reason: str) -> NotPairSumError:
+        return NotPairSumError(
             f"{self._name} is not a sum over pairs of an energy of their distance, elements and charges: "
             f"{reason}. Write one atom's energy for mlpot.wrap_site, or leave the cutoff out"
         )
