@@ -37,6 +37,7 @@ from mlpot.tracer.dispatch import Tracer
 from mlpot.tracer.library_calls import Callee, LibraryCalls, is_followed_class
 from mlpot.tracer.library_objects import needs_stand_in
 from mlpot.tracer.matrices import Matrix
+from mlpot.tracer.rewriting import Pass, rewritten
 from mlpot.tracer.watch import Reads
 
 _LIBRARIES = ("numpy", "scipy", "math", "cmath", "statistics")
@@ -44,6 +45,8 @@ _LIBRARIES = ("numpy", "scipy", "math", "cmath", "statistics")
 _OUTSIDE = ("subprocess", "ctypes", "_ctypes", "cffi", "_cffi_backend", "socket", "multiprocessing")
 _PLAIN = frozenset([type(None), bool, int, float, complex, str, bytes, np.float64, np.int64, range, slice])
 _NOT_COPIED = ("__dict__", "__weakref__", "__slots__", "__del__", "__init_subclass__", "_abc_impl")
+# What is done to the source of the user's functions, in order. Its helpers are among the builtins.
+_PASSES: tuple[Pass, ...] = ()
 
 
 class _Namespace(dict[str, Any]):
@@ -222,9 +225,8 @@ class Rebinder:
         if isinstance(function.__globals__, _Namespace):
             return function
         cells = tuple(map(self._cell, function.__code__.co_freevars, function.__closure__ or ()))
-        copy = FunctionType(
-            function.__code__, self._namespace(function.__globals__), function.__name__, None, cells
-        )
+        code = rewritten(function.__code__, _PASSES) if _is_rewritten(function) else function.__code__
+        copy = FunctionType(code, self._namespace(function.__globals__), function.__name__, None, cells)
 
         def finish() -> None:
             copy.__defaults__ = self._stand_in(function.__defaults__)
@@ -355,6 +357,15 @@ class _Uncached:
 
     def __get__(self, instance: Any, kind: Any = None) -> Any:
         return self if instance is None else partial(self, instance)
+
+
+def _is_rewritten(function: FunctionType) -> bool:
+    """Not a library's own code, nor ASE's outside its calculators, which is much and holds no energy."""
+    module = str(function.__globals__.get("__name__"))
+    package = package_of(module)
+    return (
+        module.startswith("ase.calculators.") if package == "ase" else package not in (*_LIBRARIES, "mlpot")
+    )
 
 
 def _is_foreign_method(value: Any) -> bool:
