@@ -151,6 +151,8 @@ class TracedArray(NDArrayOperatorsMixin):
                 values = TracedArray(self.tracer, self.tracer.tensor(value)).spread_over(mask, current.ndim)
             mask = mask.reshape(*mask.shape, *[1] * (current.ndim - mask.ndim))
             self.assign(torch.where(mask, values.to(current.dtype), current))
+        elif key is ... or (isinstance(key, slice) and _is_whole(key) and self.ndim):
+            self.assign(self.tracer.tensor(value))
         else:
             select, is_view = self.selector(key)
             self.put(select, self.tracer.tensor(value), distinct=is_view)
@@ -330,7 +332,13 @@ for _name in _FUNCTIONS_AS_METHODS:
 def _fitted(values: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     while values.ndim > len(shape):
         values = values.squeeze(0) if values.shape[0] == 1 else values.reshape(shape)
-    return values.to(dtype).broadcast_to(shape)
+    # The same tensor if possible, by which a copy is known to be unchanged.
+    values = values if values.dtype == dtype else values.to(dtype)
+    return values if values.shape == shape else values.broadcast_to(shape)
+
+
+def _is_whole(key: slice) -> bool:
+    return key.start is None and key.stop is None and key.step is None
 
 
 def _is_unknown_mask(key: Any) -> bool:

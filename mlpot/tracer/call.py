@@ -16,9 +16,11 @@ from mlpot.tracer.source_lines import place_of
 
 @contextmanager
 def tracing(
-    function: Callable[..., Any], dtype: torch.dtype, device: torch.device
+    function: Callable[..., Any], dtype: torch.dtype, device: torch.device, isolated: bool = False
 ) -> Iterator[tuple[Tracer, Rebinder]]:
     """Within it, call `rebind(function)` on `tracer.wrap(tensor)`, and take `tracer.tensor(result)`.
+
+    `isolated` is as for `Rebinder`.
 
     Raises:
         ValuesNeededError: The code can be traced only on tensors that have values.
@@ -27,7 +29,7 @@ def tracing(
     tracer = Tracer(dtype, device)
     try:
         with np.errstate(all="ignore"):
-            yield tracer, Rebinder(tracer, getattr(function, "__module__", None))
+            yield tracer, Rebinder(tracer, getattr(function, "__module__", None), isolated)
         if tracer.failure is not None:
             raise tracer.failure
     except Exception as error:

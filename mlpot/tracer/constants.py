@@ -45,6 +45,7 @@ class Constant(np.ndarray):
         return TracedArray(tracer, tracer.tensor(self))[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        value = value if self.dtype == object else Context.array_inside(value)
         traced = next(traced_in((key, value)), None)
         if traced is None or self.dtype.kind not in "biufc":
             return super().__setitem__(key, value)

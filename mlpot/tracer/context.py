@@ -62,6 +62,8 @@ class Context:
         self.choose_branch: Callable[[Tensor], bool] | None = None
         # Once a value has become text, a number read from text may be that value without its gradient.
         self.wrote_text = False
+        # The cell of the `Atoms` that the code is given, and which of its three vectors are not zero.
+        self.cell: tuple[Tensor, np.ndarray] | None = None
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -74,6 +76,14 @@ class Context:
     def tensor(self, value: Any) -> Tensor:
         """Anything that NumPy would take as an array."""
         raise NotImplementedError
+
+    @staticmethod
+    def array_inside(value: Any) -> Any:
+        """The array in an object of a copied class that stands for one, as ASE's `Cell` does."""
+        stands_for_one = getattr(type(value), "__array_ufunc__", True) is None and hasattr(
+            type(value), "__array__"
+        )
+        return value.__array__() if stands_for_one else value
 
     def wrap(self, result: Any) -> Any:
         """Tensors as the arrays that the user's code gets."""

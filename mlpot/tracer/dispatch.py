@@ -14,7 +14,7 @@ from mlpot.compiler.values import has_values, values_of
 from mlpot.errors import TraceError
 from mlpot.tracer import fallbacks, tables
 from mlpot.tracer.array import TracedArray, common, holds_traced, is_inexact
-from mlpot.tracer.constants import Constant, writable
+from mlpot.tracer.constants import Constant, as_constant, writable
 from mlpot.tracer.context import Context
 from mlpot.tracer.masked import Masked
 from mlpot.tracer.selection import Selection, call_with_selection, on_all_rows
@@ -67,14 +67,6 @@ class Tracer(Context):
         if array.ndim == 0:
             return torch.full((), array.item(), dtype=dtype, device=self.device)
         return torch.tensor(array.copy(), dtype=dtype, device=self.device)
-
-    @staticmethod
-    def array_inside(value: Any) -> Any:
-        """The array in an object of a copied class that stands for one, as ASE's `Cell` does."""
-        stands_for_one = getattr(type(value), "__array_ufunc__", True) is None and hasattr(
-            type(value), "__array__"
-        )
-        return value.__array__() if stands_for_one else value
 
     def wrap(self, result: Any) -> Any:
         if isinstance(result, tuple | list):
@@ -208,6 +200,8 @@ class Tracer(Context):
             result = call_with_selection(self, function, args, kwargs)
             if result is not NotImplemented:
                 return result
+        if function is np.any and (known := self._known_any(*args, **kwargs)) is not None:
+            return known
         if function in tables.VIEWS and _accepts(tables.VIEWS[function], args, kwargs):
             return self._view(function, *args, **kwargs)
         if function in tables.COMPOSITES and _accepts(tables.COMPOSITES[function], (self, *args), kwargs):
@@ -229,6 +223,14 @@ class Tracer(Context):
                     return result
                 raise self.failure
         return fallbacks.call_on_values(self, function, args, kwargs)
+
+    def _known_any(self, a: Any, axis: Any = None, *others: Any, **options: Any) -> Any:
+        """ASE often asks which vectors a cell has, and that is known without its values."""
+        if self.cell is None or others or options or axis not in (None, 1, -1):
+            return None
+        if not isinstance(a, TracedArray) or isinstance(a, Selection) or a.tensor is not self.cell[0]:
+            return None
+        return self.cell[1].any() if axis is None else as_constant(self.cell[1])
 
     def _without_harmless(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Less the options that change nothing here."""
@@ -277,7 +279,8 @@ class Tracer(Context):
         wanted = tensor.dtype if dtype is None else self.torch_dtype(dtype)
         if not copy and isinstance(value, TracedArray) and wanted == tensor.dtype and tensor.ndim >= ndmin:
             return value
-        return self.wrap(tensor.to(wanted)[(None,) * (ndmin - tensor.ndim)])
+        tensor = tensor if wanted == tensor.dtype else tensor.to(wanted)
+        return self.wrap(tensor[(None,) * (ndmin - tensor.ndim)] if ndmin > tensor.ndim else tensor)
 
     def _create(self, function: Any, first: Any, *args: Any, **kwargs: Any) -> Any:
         fill, dtype, shape = _fill_arguments(

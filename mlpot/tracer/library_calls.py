@@ -76,6 +76,7 @@ class LibraryCalls:
         return self._tracer.attempt(self._tracer.call, function, args, {})
 
     def compiled(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = mapped(self._tracer.array_inside, (args, kwargs))
         if not holds_traced([args, list(kwargs.values())]):
             plain = mapped(lambda x: np.asarray(x) if type(x) is Constant else original(x), (args, kwargs))
             return self._result(function(*plain[0], **plain[1]), args)

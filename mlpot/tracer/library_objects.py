@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+import vesin
 from scipy import interpolate, spatial
 from scipy.spatial.transform import Rotation
 
@@ -16,6 +17,7 @@ from mlpot.tracer.array import TracedArray, holds_traced
 from mlpot.tracer.branches import on_each
 from mlpot.tracer.context import Context
 from mlpot.tracer.fallbacks import real, without_gradient
+from mlpot.tracer.neighbor_lists import vesin_pairs
 from mlpot.tracer.tables.elementwise import Operation
 
 
@@ -161,6 +163,7 @@ METHODS: dict[tuple[Any, str], Operation] = {
     (interpolate.BivariateSpline, "ev"): splines.from_surface,
     (interpolate.BivariateSpline, "__call__"): partial(splines.from_surface, grid=True),
     (interpolate.RegularGridInterpolator, "__call__"): splines.from_grid,
+    (vesin.NeighborList, "compute"): vesin_pairs,
     (Rotation, "apply"): rotations.apply_fixed,
     (np.poly1d, "__call__"): lambda tracer, series, x: tracer.call(np.polyval, (series.coeffs, x), {}),
     (_SERIES, "__call__"): _polynomial,
@@ -184,7 +187,7 @@ METHODS: dict[tuple[Any, str], Operation] = {
 def needs_stand_in(kind: type) -> bool:
     """Whether it is a library's class whose objects may be given traced arrays."""
     module = str(kind.__module__)
-    if not module.startswith(("numpy", "scipy")):
+    if not module.startswith(("numpy", "scipy", "vesin")):
         return False
     return issubclass(kind, tuple(owner for owner, _ in METHODS)) or module.startswith(
         ("scipy.interpolate", "scipy.spatial")

@@ -27,22 +27,25 @@ from typing import Any
 
 import numpy as np
 import torch
+from ase.calculators.calculator import equal
 
 from mlpot.errors import TraceError
+from mlpot.tracer import isolation
 from mlpot.tracer.array import TracedArray
 from mlpot.tracer.builtins import NUMBER_TYPES, NumberType, is_instance, is_subclass, length
 from mlpot.tracer.constants import Constant, as_constant
 from mlpot.tracer.context import CALCULATORS, package_of
 from mlpot.tracer.dispatch import Tracer
+from mlpot.tracer.isolation import OUTSIDE
+from mlpot.tracer.kept_state import LazyCopies, is_unchanged, keeps_state
 from mlpot.tracer.library_calls import Callee, LibraryCalls, is_followed_class
 from mlpot.tracer.library_objects import needs_stand_in
 from mlpot.tracer.matrices import Matrix
+from mlpot.tracer.neighbor_lists import is_compiled_search, search_form
 from mlpot.tracer.rewriting import Pass, rewritten
 from mlpot.tracer.watch import Reads
 
 _LIBRARIES = ("numpy", "scipy", "math", "cmath", "statistics")
-# What comes back from these may depend on the inputs by a way that no tracer sees.
-_OUTSIDE = ("subprocess", "ctypes", "_ctypes", "cffi", "_cffi_backend", "socket", "multiprocessing")
 _PLAIN = frozenset([type(None), bool, int, float, complex, str, bytes, np.float64, np.int64, range, slice])
 _NOT_COPIED = ("__dict__", "__weakref__", "__slots__", "__del__", "__init_subclass__", "_abc_impl")
 # What is done to the source of the user's functions, in order. Its helpers are among the builtins.
@@ -86,11 +89,16 @@ class _Module:
 class Rebinder:
     """Maps each object that a function can reach to its stand-in, for one call."""
 
-    def __init__(self, tracer: Tracer, home: str | None) -> None:
-        """`home` is the module of the function, whose package counts as the user's even if installed."""
-        self._tracer, self._home = tracer, package_of(home)
+    def __init__(self, tracer: Tracer, home: str | None, isolated: bool = False) -> None:
+        """`home` is the module of the function, whose package counts as the user's even if installed.
+
+        If `isolated`, as for an ASE calculator, every package does, and code that could reach beyond the
+        copy is refused before it runs.
+        """
+        self._tracer, self._home, self._isolated = tracer, package_of(home), isolated
         tracer.follow = self._follow
         self.reads, self._calls = Reads(), LibraryCalls(tracer, self)
+        self._lazy = LazyCopies(self, self.reads)
         # By id, with the original, which must stay alive for its id to stay its own.
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
         self._namespaces: dict[int, _Namespace] = {}
@@ -103,6 +111,10 @@ class Rebinder:
             **{kind.__name__: self(kind) for kind in (float, complex)},
             **{function.__name__: partial(self._calls.extreme, function) for function in (min, max)},
         }
+        if isolated:
+            self.builtins["open"] = lambda *args, **kwargs: tracer.attempt(
+                partial(isolation.open_to_read, *args, **kwargs)
+            )
 
     def __call__(self, value: Any) -> Any:
         return self._finished(self._stand_in(value))
@@ -127,7 +139,7 @@ class Rebinder:
         if kind is np.ndarray:
             self.reads.add_array(value, copy := as_constant(value))
             if value.dtype == object:
-                self.reads.add_state(value)
+                self._unfinished.append(partial(self._fill_objects, copy))
             return copy
         if kind is np.matrix:
             return Matrix(self._tracer, self._tracer.tensor(each(np.asarray(value))))
@@ -137,6 +149,9 @@ class Rebinder:
             return self._container(value)
         if isinstance(value, TracedArray | Constant | np.generic):
             return value
+        if self._isolated and not isinstance(value, type | ModuleType) and not is_compiled_search(value):
+            is_standard = package_of(kind.__module__) in sys.stdlib_module_names
+            self._tracer.attempt(isolation.require_harmless, value, self._is_users(kind), is_standard)
         if isinstance(value, np.ndarray | torch.Tensor):
             self.reads.add_state(value)
             return value
@@ -171,13 +186,22 @@ class Rebinder:
             return self._calls.stand_in(value)
         return self._callable(value) if callable(value) else value
 
+    def _fill_objects(self, array: np.ndarray) -> None:
+        for index in np.ndindex(array.shape):
+            np.ndarray.__setitem__(array, index, self._stand_in(array[index]))
+
     def _callable(self, value: Any) -> Any:
         owner = getattr(value, "__self__", None)
         module = getattr(value, "__module__", None) or type(value if owner is None else owner).__module__
         package = package_of(module)
         if isinstance(value, np.ufunc):
             return Callee(value, self._calls.library)
-        if package in _OUTSIDE or value in (os.system, os.popen):
+        if (form := is_unchanged if value is equal else search_form(value)) is not None:
+            # A function, so that it is bound where it stands for a method.
+            return lambda *args, **kwargs: self._tracer.attempt(
+                partial(form, self._tracer, value, *args, **kwargs)
+            )
+        if package in OUTSIDE or value in (os.system, os.popen) or self._must_not_run(value, package):
             return partial(
                 self._tracer.attempt, partial(_refuse_outside, getattr(value, "__name__", package))
             )
@@ -196,23 +220,32 @@ class Rebinder:
             return _Uncached(value, self._stand_in(value.__wrapped__), self)
         return Callee(value, self._calls.compiled)
 
-    def _container(self, value: Any) -> Any:
-        copy = value.copy()
-        copy.clear()
+    def _must_not_run(self, function: Any, package: str) -> bool:
+        if not self._isolated or is_compiled_search(function):
+            return False
+        is_known = package in sys.stdlib_module_names or package in isolation.HARMLESS
+        return isolation.changes_files(function) or (inspect.isbuiltin(function) and not is_known)
+
+    def _container(self, value: Any, copy: Any = None) -> Any:
+        """`copy` is an empty one, for a class of the user's own."""
+        if copy is None:
+            copy = value.copy()
+            copy.clear()
         self.reads.add_contents(value, copy)
         if isinstance(value, dict):
             items = list(value.items())
-            self._unfinished.append(lambda: copy.update(map(self._stand_in, item) for item in items))
+            add = copy.update if type(copy) is type(value) else partial(dict.update, copy)
+            self._unfinished.append(lambda: add(map(self._stand_in, item) for item in items))
         else:
-            add = copy.update if isinstance(value, set) else copy.extend
+            add = partial(list.extend, copy) if isinstance(value, list) else None
+            add = add or (copy.update if isinstance(value, set) else copy.extend)
             self._unfinished.append(lambda: add([self._stand_in(item) for item in value]))
         return copy
 
     def _module(self, module: ModuleType) -> Any:
         package = package_of(module.__name__)
-        if package == "torch" or (
-            package in sys.stdlib_module_names and package not in (*_LIBRARIES, *_OUTSIDE, "os")
-        ):
+        followed = (*_LIBRARIES, *OUTSIDE, "os", *isolation.FILE_PACKAGES * self._isolated)
+        if package == "torch" or (package in sys.stdlib_module_names and package not in followed):
             return module
         return _Module(module, self._namespace(vars(module)), self)
 
@@ -246,7 +279,8 @@ class Rebinder:
         """Of a function, a class or an instance, once its copy is filled."""
         for name, value in vars(owner).items():
             # ASE's classes have hundreds of methods, which nobody replaces.
-            is_fixed = callable(value) and isinstance(owner, type) and package_of(owner.__module__) == "ase"
+            is_code = callable(value) or isinstance(value, property | classmethod)
+            is_fixed = is_code and isinstance(owner, type) and package_of(owner.__module__) == "ase"
             is_own = name not in _NOT_COPIED and (callable(value) or not name.startswith("__"))
             if is_own and not is_fixed and name in vars(copy):
                 self.reads.add_entry(owner, name, vars(owner), vars(copy))
@@ -271,6 +305,7 @@ class Rebinder:
             return False
         file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
         is_followed = package in (self._home, "ase", CALCULATORS) or "-packages" not in file
+        is_followed |= self._isolated and package not in isolation.HARMLESS
         return is_followed and _is_plain_python(kind)
 
     def _class(self, kind: type) -> Any:
@@ -278,7 +313,7 @@ class Rebinder:
             return NumberType(kind, self._tracer)
         if is_followed_class(kind):
             return self._calls.stand_in(kind)
-        if package_of(kind.__module__) in _OUTSIDE and not issubclass(kind, BaseException):
+        if package_of(kind.__module__) in OUTSIDE and not issubclass(kind, BaseException):
             return self._callable(kind)
         if not self._is_users(kind):
             return kind
@@ -296,6 +331,8 @@ class Rebinder:
         if "__array__" in members:
             # NumPy's operators then leave it to the class's own, instead of asking it for a real array.
             contents.setdefault("__array_ufunc__", None)
+        if keeps_state(kind):
+            contents = self._lazy.methods() | contents
         copy = type(kind)(
             kind.__name__, bases, contents | {"__orig_bases__": getattr(kind, "__orig_bases__", ())}
         )
@@ -315,7 +352,13 @@ class Rebinder:
         kind = self._stand_in(type(value))
         if isinstance(value, tuple):
             return tuple.__new__(kind, map(self._stand_in, value))
-        copy = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
+        base: Any = next(each for each in (SimpleNamespace, dict, list, object) if isinstance(value, each))
+        copy = base.__new__(kind)
+        if base in (dict, list):
+            self._container(value, copy)
+        if keeps_state(type(value)):
+            self._lazy.add(value, copy)
+            return copy
 
         def finish() -> None:
             for name, item in _state(value).items():
@@ -384,7 +427,7 @@ def _is_plain_python(kind: type) -> bool:
     """Whether a copy of the class can stand for it: no metaclass, and no state that Python cannot see."""
     heap_type, immutable = 1 << 9, 1 << 8
     return type(kind) in (type, abc.ABCMeta) and all(
-        base in (object, tuple)
+        base in (object, tuple, dict, list)
         or base.__module__ == "typing"
         or base.__flags__ & (heap_type | immutable) == heap_type
         for base in kind.__mro__

@@ -17,7 +17,8 @@ _NUMBERS = (bytes, int, float, complex, str, np.generic)
 _CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType, CodeType)
 # Their objects lead to half the interpreter, or change by themselves, and hold no parameter of an energy.
 _NO_PARAMETERS = frozenset(
-    "logging io _io threading _thread random numba llvmlite matplotlib tqdm weakref pathlib re mlpot".split()  # noqa: SIM905
+    "logging io _io threading _thread random numba llvmlite matplotlib tqdm weakref pathlib re".split()  # noqa: SIM905
+    + ["mlpot", "vesin"]
 )
 # In one object that the tracer does not copy. Any more would slow every step.
 _MOST_PARTS = 1000

@@ -4,19 +4,22 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from ase import Atoms
-from ase.calculators.calculator import BaseCalculator, PropertyNotImplementedError
+from ase.calculators.calculator import BaseCalculator, PropertyNotImplementedError, all_changes
 from ase.stress import voigt_6_to_full_3x3_stress
 
+from mlpot.compiler.values import has_values, values_of
 from mlpot.core.geometry import details_of
 from mlpot.core.references import CodeReference, reference_to
-from mlpot.errors import WrapError
+from mlpot.errors import TraceError, WrapError
+from mlpot.tracer.array import TracedArray
 from mlpot.wrapping.results import Outcome
 
 # Options of ASE's base class, which change where a calculator works but not what it gives.
@@ -39,6 +42,8 @@ class CalculatorFunction:
         self.__name__, self._lock = self._kind.__name__, threading.Lock()
         self._details: tuple[Any, ...] | None = None
         self._last_options: str | None = None
+        # Whether its atoms' energies have added up to its energy in every real call.
+        self._shares_add_up = True
 
     def __call__(self, atoms: Atoms, *, with_stress: bool = False, **params: Any) -> Outcome:
         # Copies of a potential share the one calculator, which keeps its results in itself.
@@ -78,8 +83,44 @@ class CalculatorFunction:
         if stress is not None and stress.shape == (6,):
             stress = voigt_6_to_full_3x3_stress(stress)
         shares = np.array(getattr(calculator, "results", {}).get("energies", []), float)
-        whole = len(shares) == len(atoms) and np.isclose(shares.sum(), energy, rtol=1e-12, atol=1e-12)
+        whole = len(shares) == len(atoms) and _add_up(shares, energy)
+        self._shares_add_up &= whole or not len(shares)
         return Outcome(shares if whole else np.array(energy, float), gradient, stress)
+
+    def traced(self, arguments: Mapping[str, Any], stand_in: Callable[[Any], Any]) -> Any:
+        """The energy or the atoms' energies, from a private copy that has no results yet.
+
+        Args:
+            arguments: `atoms`, and the parameters, of which the trainable ones are tensors.
+            stand_in: Gives what traced code takes in place of an object.
+        """
+        params = {name: value for name, value in arguments.items() if name != "atoms"}
+        if any(isinstance(value, torch.Tensor) for value in params.values()):
+            calculator = stand_in(self._kind)(**{name: stand_in(value) for name, value in params.items()})
+            original = self._calculator
+        else:
+            with self._lock:
+                calculator = stand_in(original := self._with(params))
+        if calculator is original or type(calculator) is self._kind:
+            raise TraceError(f"{self.__name__} has a metaclass or a compiled base, and cannot be copied")
+        atoms = stand_in(arguments["atoms"])
+        atoms.calc = calculator
+        has_free_energy = "free_energy" in (getattr(original, "implemented_properties", None) or ())
+        if _calculates_plainly(original):
+            if getattr(calculator, "use_cache", True):
+                calculator.atoms = atoms.copy()
+            calculator.calculate(atoms, ["energy"] + ["free_energy"] * has_free_energy, list(all_changes))
+            energy = calculator.results.get("free_energy" if has_free_energy else "energy")
+            energy = calculator.results["energy"] if energy is None else energy
+        else:
+            refusal = stand_in(PropertyNotImplementedError)
+            energy = _free_energy(atoms, refusal) if has_free_energy else atoms.get_potential_energy()
+        shares = getattr(calculator, "results", {}).get("energies", ())
+        if len(shares) != len(atoms) or not isinstance(energy, TracedArray):
+            return energy
+        if not has_values(energy.tensor):
+            return shares if self._shares_add_up else energy
+        return shares if _add_up(*(values_of(energy.tracer.tensor(x)) for x in (shares, energy))) else energy
 
     def _all_at_once(self, calculator: Any, atoms: Atoms, wanted: list[str]) -> dict[str, Any]:
         """ASE's getters ask for one property at a time, and a calculator may start anew for each."""
@@ -141,8 +182,12 @@ def _calculates_plainly(calculator: Any) -> bool:
     )
 
 
-def _free_energy(atoms: Atoms) -> float:
-    with suppress(PropertyNotImplementedError):
+def _add_up(shares: np.ndarray, energy: Any) -> bool:
+    return bool(np.isclose(shares.sum(), energy, rtol=1e-12, atol=1e-12))
+
+
+def _free_energy(atoms: Atoms, refusal: type[Exception] = PropertyNotImplementedError) -> Any:
+    with suppress(refusal):
         return atoms.get_potential_energy(force_consistent=True)
     return atoms.get_potential_energy()
 

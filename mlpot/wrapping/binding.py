@@ -109,6 +109,7 @@ class _WholeAtoms(Deferred):
     def traced(self, tracer: Tracer, rebind: Rebinder) -> Any:
         atoms = rebind(self.structure.to_atoms())
         atoms.arrays["positions"], atoms.cell.array = tracer.wrap((self.positions, self.cell))
+        tracer.cell = self.cell, self.structure.cell.any(axis=1)
         return atoms
 
 
@@ -164,4 +165,5 @@ class Binding:
         ]
         if self.uses("atoms"):
             values += [structure.numbers.tobytes(), structure.pbc.tobytes(), structure.details()]
+            values.append(structure.cell.any(axis=1).tobytes())
         return *self.sources.items(), *values

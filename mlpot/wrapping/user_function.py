@@ -101,7 +101,7 @@ class UserFunction:
         return name not in self.signature.parameters and self.owner is not None and hasattr(self.owner, name)
 
     def watch_on_settings(self) -> Watch:
-        """For an ASE calculator, which is not traced."""
+        """For an ASE calculator, while it is not traced."""
         watch, reads, calculator = Watch(), Reads(), self.calculator
         assert calculator is not None
         reads.add(calculator, "", lambda places: places.value(calculator.options, "its settings"))
@@ -142,11 +142,14 @@ class UserFunction:
             pick: Takes the energy out of what the function returns.
             watch: Is told all else that the function reads, also if tracing it fails.
         """
-        with tracing(self.function, like.dtype, like.device) as (tracer, rebind), ExitStack() as stack:
+        session = tracing(self.function, like.dtype, like.device, isolated=self.calculator is not None)
+        with session as (tracer, rebind), ExitStack() as stack:
             stack.callback(watch.include, rebind.reads)
-            function = rebind(self.function)
+            function: Any = rebind(self.function) if self.calculator is None else None
 
             def call(given: Mapping[str, Any]) -> Any:
+                if self.calculator is not None:
+                    return self.calculator.traced(given, partial(_traced, tracer=tracer, rebind=rebind))
                 target = function
                 if any(map(self.is_attribute, given)) and function.__self__ is self.owner:
                     target = MethodType(function.__func__, copy.copy(self.owner))
