@@ -63,10 +63,21 @@ def has_values(tensor: Tensor) -> bool:
     return not is_symbolic(tensor)
 
 
+def can_guard(tensor: Tensor) -> bool:
+    """Whether `values_of` gives its numbers in this recording, which then holds only for those."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        if _functorch.is_batchedtensor(tensor):
+            return False
+        tensor = _functorch.get_unwrapped(tensor)
+    return hasattr(_recorder(), "read")
+
+
 def values_of(tensor: Tensor) -> np.ndarray:
-    """A copy of its numbers, with no gradient."""
+    """A copy of its numbers, with no gradient. A recorder that has guards makes them one."""
     if not has_values(tensor):
-        raise ValuesNeededError("its path or an array's size depends on the values")
+        if not can_guard(tensor):
+            raise ValuesNeededError("its path or an array's size depends on the values")
+        _recorder().read(unwrapped(tensor))
     return first_sample(tensor)
 
 

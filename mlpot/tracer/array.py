@@ -149,6 +149,8 @@ class TracedArray(NDArrayOperatorsMixin):
                 values = value.spread_over(mask, current.ndim)
             else:
                 values = TracedArray(self.tracer, self.tracer.tensor(value)).spread_over(mask, current.ndim)
+            if values is None:
+                return self._set(values_of(mask), value)
             mask = mask.reshape(*mask.shape, *[1] * (current.ndim - mask.ndim))
             self.assign(torch.where(mask, values.to(current.dtype), current))
         elif key is ... or (isinstance(key, slice) and _is_whole(key) and self.ndim):
@@ -157,11 +159,9 @@ class TracedArray(NDArrayOperatorsMixin):
             select, is_view = self.selector(key)
             self.put(select, self.tracer.tensor(value), distinct=is_view)
 
-    def spread_over(self, mask: Tensor, dimensions: int) -> Tensor:
-        """These values in a form that broadcasts to the array whose entries `mask` picks for them."""
-        if self.ndim > dimensions - mask.ndim:
-            values_of(mask)
-        return self.tensor
+    def spread_over(self, mask: Tensor, dimensions: int) -> Tensor | None:
+        """These values in a form that broadcasts to the array whose entries `mask` picks, if there is one."""
+        return None if self.ndim > dimensions - mask.ndim else self.tensor
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         return self.tracer.attempt(self.tracer.call_ufunc, ufunc, method, inputs, kwargs)

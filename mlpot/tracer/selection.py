@@ -1,7 +1,7 @@
 """`array[mask]` in a graph, where the number of entries that it picks is not known.
 
 All entries are kept beside the mask. Arithmetic acts on all of them, and a sum or a masked assignment
-then leaves out the others. Any other use needs the values, and so makes the code run eagerly.
+then leaves out the others. Any other use needs the values, and so makes the mask a guard.
 """
 
 from collections.abc import Callable
@@ -26,8 +26,7 @@ class Selection(TracedArray):
 
     @property
     def tensor(self) -> Tensor:
-        self.tracer.attempt(values_of, self.mask)
-        raise AssertionError("a known mask selects at once")
+        return self.rows.tensor[torch.from_numpy(self.tracer.attempt(values_of, self.mask).ravel())]
 
     @property
     def ndim(self) -> int:
@@ -42,9 +41,9 @@ class Selection(TracedArray):
             return Selection(self.rows[key], self.mask)
         return super()._get(key)
 
-    def spread_over(self, mask: Tensor, dimensions: int) -> Tensor:
+    def spread_over(self, mask: Tensor, dimensions: int) -> Tensor | None:
         if mask is not self.mask or self.ndim != dimensions - mask.ndim + 1:
-            return self.tensor
+            return None
         return self.rows.tensor.unflatten(0, mask.shape)
 
     def zero_elsewhere(self) -> TracedArray:
@@ -54,7 +53,7 @@ class Selection(TracedArray):
         return TracedArray(self.tracer, torch.where(picked, rows, torch.zeros_like(rows)))
 
 
-def on_all_rows(step: Callable[..., TracedArray], operands: tuple[Any, ...]) -> Selection:
+def on_all_rows(step: Callable[..., TracedArray], operands: tuple[Any, ...]) -> TracedArray:
     """`step(*operands)`, for a step that treats each row by itself."""
     first = next(operand for operand in operands if isinstance(operand, Selection))
     for operand in operands:
@@ -63,7 +62,9 @@ def on_all_rows(step: Callable[..., TracedArray], operands: tuple[Any, ...]) -> 
         else:
             fits = np.ndim(operand) < first.ndim
         if not fits:
-            values_of(first.mask)
+            return step(
+                *(TracedArray(x.tracer, x.tensor) if isinstance(x, Selection) else x for x in operands)
+            )
     return Selection(step(*(x.rows if isinstance(x, Selection) else x for x in operands)), first.mask)
 
 

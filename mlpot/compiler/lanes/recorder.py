@@ -21,7 +21,6 @@ from mlpot.compiler.lanes.preparation import Preparation, tensors_in
 from mlpot.compiler.lanes.program import Literal, Program, leaves
 from mlpot.errors import NotOneGraphError
 
-MAXIMUM_STATEMENTS = 5000
 _DTYPES = (torch.float64, torch.float32, torch.int64, torch.bool)
 
 
@@ -32,6 +31,8 @@ class Recorder(TorchDispatchMode):
         wants_guards: False asks the code to leave out its provisions for masked infinities, for speed.
         float32_sources: The types of the inputs of float32 results. torch makes one of `0.5 * numbers`.
     """
+
+    maximum_statements = 5000
 
     def __init__(self, inputs: Sequence[Tensor], wants_guards: bool, preparation: Preparation) -> None:
         super().__init__()
@@ -78,8 +79,8 @@ class Recorder(TorchDispatchMode):
             views = func(*args, **kwargs)
             if all(self.varies(x) or not x.numel() for x in tensors_in([views])):
                 return views
-        if len(self._memory.program.statements) > MAXIMUM_STATEMENTS:
-            raise NotOneGraphError(f"it has more than the limit of {MAXIMUM_STATEMENTS:,} operations")
+        if len(self._memory.program.statements) > self.maximum_statements:
+            raise NotOneGraphError(f"it has more than the limit of {self.maximum_statements:,} operations")
         if any(tensor.is_complex() for tensor in tensors):
             raise NotOneGraphError("it uses complex numbers")
         if name.endswith("_") and not name.startswith("__"):
