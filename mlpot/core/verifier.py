@@ -39,6 +39,7 @@ class Route(NamedTuple):
 
     backend: str  # one of `BACKENDS`
     reason: str
+    linear: bool = False  # whether it runs over a neighbor list, in O(N)
 
 
 class Verifier:
@@ -52,6 +53,8 @@ class Verifier:
 
     # Whether the potential stands for other code, with which it must be compared.
     wraps_code = False
+    # Whether that code is a black box only because nobody has called `try_tracing` yet.
+    is_untried = False
     built: Any = None
 
     def __init__(self, potential: "Potential") -> None:
@@ -69,6 +72,17 @@ class Verifier:
     def opaque_route(self) -> Route | None:
         """If the code is a black box, whose derivatives are its own or numerical ones."""
         return None
+
+    def try_tracing(self, batch: Batch) -> None:
+        """Trace code that has so far run on its own forces. `opaque_route` then tells if that has failed."""
+
+    def has_own_results(self, batch: Batch) -> bool:
+        """Whether the code's own forces may serve in place of those of its trace."""
+        return False
+
+    def own_results(self, batch: Batch) -> Results[Tensor]:
+        """From those, with no gradients."""
+        raise NotImplementedError
 
     def explain(self, route: Route) -> Route:
         """`route`, with a better reason if it knows one."""
@@ -187,6 +201,12 @@ class Verifiers:
         """The worst, if any part is a black box."""
         routes = filter(None, (verifier.opaque_route for verifier in self._all))
         return max(routes, key=lambda route: BACKENDS.index(route.backend), default=None)
+
+    def try_tracing(self, batch: Batch) -> None:
+        for part, given in [(self._potential, batch), *_within(self._potential, batch)]:
+            # A model may give that part other atoms.
+            with suppress(InputError):
+                part.verifier.try_tracing(given)
 
     def check(self, batch: Batch) -> None:
         """Raise unless every part can be trusted on `batch`. A graph or a kernel checks nothing itself."""

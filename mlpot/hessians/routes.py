@@ -55,6 +55,8 @@ class TermCurvature:
 
     def __init__(self, term: Potential, batch: Batch, mode: CompileMode) -> None:
         self.term, self._batch, self._mode, self._atoms = term, batch, mode, len(batch.numbers)
+        # Differences of a calculator's own forces would lose half the digits.
+        Verifiers(term).try_tracing(batch)
 
     def assembled(self, assembly: Assembly) -> Any:
         def by_rows(general: GeneralCurvature) -> Any:

@@ -47,6 +47,7 @@ class Report:
         seconds_per_call: For energy and forces.
         notes: Broken symmetries, and what else is worth knowing.
         terms: One report for each term.
+        linear: Whether it runs over a neighbor list, so that its cost is O(N).
     """
 
     name: str
@@ -59,6 +60,7 @@ class Report:
     seconds_per_call: float | None = None
     notes: tuple[str, ...] = ()
     terms: tuple["Report", ...] = ()
+    linear: bool = False
 
     def __str__(self) -> str:
         if len(self.terms) > 1:
@@ -71,7 +73,7 @@ class Report:
             ("jump at cutoff", self.cutoff_jump, "eV"),
             ("time per call", milliseconds, "ms"),
         ]
-        rows = [("route", self.route), ("reason", self.reason)]
+        rows = [("route", self.route + ", O(N)" * self.linear), ("reason", self.reason)]
         rows += [(label, f"{value:.3g} {unit}") for label, value, unit in figures if value is not None]
         rows += [("note", note) for note in self.notes] + [("symmetry", "kept")] * self._symmetric
         lines = [f"  {label:<16}{text}" for label, text in rows]
@@ -109,6 +111,7 @@ def check(potential: Potential | Any, atoms: Atoms, *, compile: bool = True) -> 
         f"{worst.name}: {worst.reason}",
         notes=tuple(f"{term.name}: {note}" for term in terms for note in term.notes),
         terms=terms,
+        linear=all(term.linear for term in terms),
         **{name: total(name) for name in ("force_error", "stress_error", "cutoff_jump", "seconds_per_call")},
     )
 
@@ -157,7 +160,7 @@ class _Examination:
     def report(self) -> Report:
         seconds = self._seconds_per_call()
         results = self._evaluator(self._shaken.to_atoms(), wants_stress=self._shaken.volume > 0)
-        ((route, reason),) = self._evaluator.routes()
+        ((route, reason, linear),) = self._evaluator.routes()
         reason = self._obstacle if self._obstacle and route == "eager" else reason
         energy, faults = self._energy(self._shaken), []
         if abs(results.energy - energy) > 1e-9 * abs(energy) + 1e-8:
@@ -177,7 +180,9 @@ class _Examination:
             notes.append(f"the energy jumps at the cutoff of {self._term.cutoff:g} Å, so MD will drift")
         figures = errors["forces"], errors["stress"] / self._shaken.volume if "stress" in errors else None
         reason = "; ".join([*faults, reason])
-        return Report(self._term.name, not faults, route, reason, *figures, jump, seconds, tuple(notes))
+        return Report(
+            self._term.name, not faults, route, reason, *figures, jump, seconds, tuple(notes), linear=linear
+        )
 
     def _seconds_per_call(self) -> float:
         times: list[float] = []

@@ -1,8 +1,11 @@
 """Running one term again and again: eagerly at first, and compiled once that pays."""
 
+import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -18,13 +21,16 @@ from mlpot.core.local import LocalPotential, is_local
 from mlpot.core.potential import Potential, device_of, results_of
 from mlpot.core.results import Results
 from mlpot.core.snapshot import Snapshot
-from mlpot.core.verifier import Route, Verifiers
+from mlpot.core.verifier import Route, Verifiers, potentials_in
 from mlpot.errors import CompileError, InputError, NotOneGraphError, TraceError
 from mlpot.kernels.force_loop import ForceLoop
 from mlpot.kernels.kernel_set import KernelSet
+from mlpot.serving.speed_trial import SpeedTrial
 
 # From this size, one eager call could cost as much as building kernels.
 _ATOMS_TO_COMPILE_AT_ONCE = 2000
+# Tracing a calculator takes about as long as this many of its own calls, however dear those are.
+_CALLS_TO_TRACE = 100
 
 
 class TermRunner:
@@ -44,6 +50,10 @@ class TermRunner:
         if policy.may_compile and is_local(term) and self._device.type == "cpu":
             self._local_term = term
         self._kernel_cost, self._has_tried_cache = Cost(KERNEL_SECONDS), False
+        # Against the code's own forces: of the graph for each number of atoms, and at None of eager calls.
+        self._trials: dict[int | None, SpeedTrial] = defaultdict(SpeedTrial)
+        # How many times as fast its own forces are, if they served the last call.
+        self._own_gain: float | None = None
         # Two threads in one C++ loop would corrupt its memory.
         self._lock = threading.Lock()
 
@@ -58,8 +68,16 @@ class TermRunner:
 
     def route(self) -> Route:
         """That of the calls so far."""
+        is_short = all(math.isfinite(part.reach) for part in potentials_in(self.term))
+        return self._route()._replace(linear=self.local is not None or is_short)
+
+    def _route(self) -> Route:
         if (route := self._verifiers.opaque_route()) is not None:
             return route
+        if self._own_gain is not None:
+            reason = f"they are {self._own_gain:.0f} times as fast as those of its trace"
+            obstacle = self.policy.obstacle
+            return Route("own-forces", f"{reason}, which is not compiled: {obstacle}" if obstacle else reason)
         if self.compilations and self.policy.obstacle is None:
             return self.term.verifier.explain(Route("compiled", "it traces to one graph"))
         reason = self.policy.obstacle or (None if self._local_term else self._why_eager)
@@ -103,13 +121,47 @@ class TermRunner:
         start = time.perf_counter()
         with torch.inference_mode(False), torch.no_grad():
             batch = snapshot.batch(self.term.cutoff, self._device)
+            cost = self._trace_if_it_pays(batch) if self.term.verifier.is_untried else None
             self._verifiers.check(batch)
-            results = results_of(self.term, batch, self._evaluate).map(lambda x: x.contiguous().cpu().numpy())
+            results = results_of(self.term, batch, self._fastest).map(lambda x: x.contiguous().cpu().numpy())
+        if cost is not None:
+            cost.add(min(time.perf_counter() - start, cost.build_seconds / _CALLS_TO_TRACE))
         self._kernel_cost.add(time.perf_counter() - start)
         if not results.is_finite:
             refuse_coincident_atoms(snapshot.structure)
             broken = np.flatnonzero(~np.isfinite(results.energies + results.forces.sum(axis=1)))[:10].tolist()
             raise InputError(f"{self.term.name} gives a NaN or infinite energy or force on atoms {broken}")
+        return results
+
+    def _trace_if_it_pays(self, batch: Batch) -> Cost | None:
+        """If it does not yet, what this call counts toward."""
+        if not self.policy.may_compile or len(batch.numbers) == 1:
+            return None
+        if not self.policy.should_build(cost := self._graphs.graph_for(batch).cost):
+            return cost
+        self.term.verifier.try_tracing(batch)
+        return None
+
+    def _fastest(self, batch: Batch) -> Results[Tensor]:
+        """Traced code that has forces of its own is timed against them, and they serve if clearly faster."""
+        verifier, self._own_gain = self.term.verifier, None
+        if not verifier.has_own_results(batch):
+            return self._evaluate(batch)
+        graph, before = self._graphs.graph_for(batch), (self._graphs.count, self.policy.obstacle)
+        is_compiled = self.policy.may_compile and (graph.builds or self.policy.should_build(graph.cost))
+        trial, start = self._trials[len(batch.numbers) if is_compiled else None], time.perf_counter()
+        if trial.gain is not None:
+            results, self._own_gain = verifier.own_results(batch), trial.gain
+            graph.cost.add(time.perf_counter() - start)
+            return results
+        results = self._evaluate(batch)
+        if trial.is_open and before == (self._graphs.count, self.policy.obstacle):
+            seconds = time.perf_counter() - start
+            # Moved, since the code may keep its last result.
+            shift = batch.positions.new_tensor(trial.random.normal(0, 1e-7, batch.positions.shape))
+            moved, start = replace(batch, positions=batch.positions + shift), time.perf_counter()
+            verifier.own_results(moved)
+            trial.add(seconds, time.perf_counter() - start)
         return results
 
     def _evaluate(self, batch: Batch) -> Results[Tensor]:

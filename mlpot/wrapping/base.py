@@ -82,15 +82,28 @@ class WrappedFunction(Potential):
 
     def check_inputs(self, batch: Batch) -> None:
         self.verifier.refresh()
+        if self.verifier.is_untried and self._is_being_fitted():
+            self.verifier.try_tracing(batch)
         calls = self.function.calls
         self._examine(batch)
         if self.function.calls != calls:
             self.verifier.remember()
 
+    def _is_being_fitted(self) -> bool:
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.fitted().values())
+
     def traced_energies(self, batch: Batch) -> Tensor:
         raise NotImplementedError
 
     def opaque_energies(self, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def has_own_results(self, batch: Batch) -> bool:
+        """Whether one call for each structure gives all that `batch` wants."""
+        return False
+
+    def own_results(self, batch: Batch) -> Results[Tensor]:
+        """From those calls, with no gradients."""
         raise NotImplementedError
 
     def real_energy(self, structure: Structure) -> float:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mlpot.core.batch import Batch
+from mlpot.core.derivatives import VOIGT_COLUMNS, VOIGT_ROWS
 from mlpot.core.geometry import Structure
 from mlpot.core.results import Results
 from mlpot.errors import TooManyOperationsError, TraceError, WrapError
@@ -31,6 +32,7 @@ class WrappedStructure(BoundFunction):
 
     # Until the function is seen to return them.
     has_atom_energies = False
+    _has_own_stress = False
 
     def __init__(
         self,
@@ -65,10 +67,11 @@ class WrappedStructure(BoundFunction):
             )
         properties = calculator.properties(self.params)
         self._options = {"atoms": ("atoms",)}
-        self.verifier.opaque_reason, self.verifier.has_own_forces = (
-            "it is an ASE calculator",
-            "forces" in properties,
-        )
+        self.verifier.has_own_forces = "forces" in properties
+        self._has_own_stress = "stress" in properties
+        if self.verifier.has_own_forces:
+            # A trace takes far longer than a call, and a short run would never win that back.
+            self.verifier.defer_tracing("it is an ASE calculator")
         self.has_stress = "stress" in properties or not self.verifier.has_own_forces
         if not calculator.is_class and self.code_reference is None:
             self.code_reference, self.constructor_call[1]["params"] = calculator.recipe()
@@ -101,7 +104,7 @@ class WrappedStructure(BoundFunction):
                 pass
 
     def refuse_if_too_slow(self, error: TraceError, atoms: int) -> None:
-        if atoms > _LARGEST_SLOW_STRUCTURE and not self.verifier.has_own_forces:
+        if atoms > _LARGEST_SLOW_STRUCTURE and not (self.verifier.has_own_forces or self.function.calculator):
             raise WrapError(
                 f"cannot wrap {self.name} for {atoms:,} atoms: {error}. If it is a sum over pairs, give "
                 "wrap a `cutoff`. Otherwise write its loops as array expressions"
@@ -162,6 +165,30 @@ class WrappedStructure(BoundFunction):
         shares = total.new_tensor(box.first[1].energies).flatten()
         return shares + (total - total.detach()) / len(shares)
 
+    def has_own_results(self, batch: Batch) -> bool:
+        needs_stress = batch.wants_stress and self.has_stress and any(s.volume > 0 for s in batch.structures)
+        return self.verifier.has_own_forces and (self._has_own_stress or not needs_stress)
+
+    def own_results(self, batch: Batch) -> Results[Tensor]:
+        ends = np.cumsum([len(structure.numbers) for structure in batch.structures])
+        places = np.split(batch.positions.numpy(force=True), ends[:-1]), batch.cells.numpy(force=True)
+        parts = map(partial(self._own_result, batch.wants_stress), batch.structures, *places)
+        device = batch.positions.device
+        return Results(*(torch.from_numpy(np.concatenate(x)).to(device) for x in zip(*parts, strict=True)))
+
+    def _own_result(
+        self, wants_stress: bool, structure: Structure, positions: np.ndarray, cell: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        with_stress = wants_stress and self.has_stress and structure.volume > 0
+        options: dict[str, Any] = {"with_stress": with_stress} if self.function.calculator else {}
+        variables = {"positions": positions, "cell": cell} | self._fitted_values()
+        energies, gradient, stress = self._outcome(self._binding(structure), structure, variables, **options)
+        assert gradient is not None
+        if energies.size != len(positions):
+            energies = np.full(len(positions), energies.sum() / len(positions))
+        strain = positions.T @ gradient if stress is None else stress * structure.volume
+        return energies.ravel(), -gradient, (strain + strain.T)[None, VOIGT_ROWS, VOIGT_COLUMNS] / 2
+
     def possible_strain(self, strain: np.ndarray) -> np.ndarray:
         """The part of a (3, 3) strain that the function can be told of."""
         for binding in self._bindings.values():
@@ -195,7 +222,7 @@ class WrappedStructure(BoundFunction):
                     self._refuse_endless(binding, structure)
                 self._verify_on(binding, structure)
                 self.verifier.verified.add(key)
-            own_stress = self.function.calculator and self.verifier.has_own_forces and self.has_stress
+            own_stress = self._has_own_stress and self.verifier.has_own_forces
             if own_stress and batch.wants_stress and structure.volume and not self._stress_verified:
                 run = partial(self._outcome, binding, structure)
                 verify_own_stress(self.name, structure, run, self._fitted_values())
@@ -248,7 +275,9 @@ class WrappedStructure(BoundFunction):
 
         is_opaque, tolerance = self.verifier.opaque_reason is not None, self.verifier.tolerance(results)
         same = is_opaque or abs(self.real_energy(structure) - energies.sum()) <= tolerance
-        return same and gradients_agree(at, structure.positions, -forces[None], roughly=is_opaque)
+        return same and gradients_agree(
+            at, structure.positions, -forces[None], roughly=self.verifier.is_rough
+        )
 
     def graph_key(self, batch: Batch) -> Hashable:
         return tuple((len(each.numbers), self._binding(each).constants(each)) for each in batch.structures)

@@ -53,8 +53,12 @@ def repeatable_outcome(probe: Probe) -> Outcome:
     return second
 
 
-def verify_trace(probe: Probe, expected: Outcome) -> None:
-    """Raise `TraceError` unless tracing gives the real values, and their gradients."""
+def verify_trace(probe: Probe, expected: Outcome) -> np.ndarray:
+    """Raise `TraceError` unless tracing gives the real values, and their gradients.
+
+    Returns:
+        The gradient of the total by the first variable.
+    """
     with torch.inference_mode(False), torch.enable_grad():
         leaves = {name: torch.tensor(value, requires_grad=True) for name, value in probe.start.items()}
         found = probe.traced(leaves).flatten()
@@ -65,6 +69,7 @@ def verify_trace(probe: Probe, expected: Outcome) -> None:
         scale = 1.0 if position == 0 or name == "cell" else float(np.abs(start).mean()) or 1.0
         if not gradients_agree(partial(probe.energies, name), start, gradients[position], scale):
             raise GradientError(f"its traced gradient by {name} disagrees with finite differences")
+    return gradients[0].sum(0)
 
 
 def _gradients(values: Tensor, leaves: list[Tensor]) -> list[np.ndarray]:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from mlpot.core.batch import Batch
@@ -36,6 +38,8 @@ class CodeVerifier(Verifier):
 
     wraps_code = True
     _potential: "WrappedFunction"
+    # Whether its own forces have been the trace's in every comparison, so that either may serve.
+    _are_own_forces_exact = True
 
     def __init__(self, potential: "WrappedFunction", function: UserFunction, has_own_forces: bool) -> None:
         super().__init__(potential)
@@ -49,6 +53,43 @@ class CodeVerifier(Verifier):
     @property
     def opaque_route(self) -> Route | None:
         return None if self.opaque_reason is None else Route(self._opaque_backend, self.opaque_reason)
+
+    @property
+    def is_rough(self) -> bool:
+        """Whether its forces may be the energy's gradient only as nearly as opaque code's must."""
+        return self.opaque_reason is not None or self._may_use_own_forces and not self._are_own_forces_exact
+
+    @property
+    def _may_use_own_forces(self) -> bool:
+        # A calculator has started on them, so its user loses nothing by them.
+        return self.has_own_forces and (self._are_own_forces_exact or self._function.calculator is not None)
+
+    def defer_tracing(self, reason: str) -> None:
+        """Run it opaque until `try_tracing` is called."""
+        self.opaque_reason, self.is_untried = reason, True
+
+    def try_tracing(self, batch: Batch) -> None:
+        if not self.is_untried:
+            return
+        watch, self.eager_watch = self.eager_watch, None
+        try:
+            # Before any comparison, whose real calls may be dear and are in vain if it does not trace.
+            with torch.inference_mode(False), torch.no_grad():
+                differentiate_term(self._potential.traced_energies, batch.narrowed(self._potential.cutoff))
+        except TraceError as error:
+            self.eager_watch = watch
+            self.stop_tracing(error, batch.largest_size)
+        else:
+            self.opaque_reason, self.is_untried, self._work_until_recheck = None, False, 0.0
+            self.verified.clear()
+        self.remember()
+        self._potential.check_inputs(batch)
+
+    def has_own_results(self, batch: Batch) -> bool:
+        return self._may_use_own_forces and self._potential.has_own_results(batch)
+
+    def own_results(self, batch: Batch) -> Results[Tensor]:
+        return self._potential.limit_stress(batch, self._potential.own_results(batch), True)
 
     @property
     def _opaque_backend(self) -> str:
@@ -97,7 +138,7 @@ class CodeVerifier(Verifier):
         """`atoms` is the size of the structure that was traced, if one was."""
         if isinstance(error, TooManyOperationsError):
             self._potential.refuse_if_too_slow(error, atoms)
-        self.opaque_reason = str(error)
+        self.opaque_reason, self.is_untried = str(error), False
         self.version += 1
 
     def verify(self, probe: Probe, other_probe: Callable[[], Probe] | None = None) -> None:
@@ -110,7 +151,10 @@ class CodeVerifier(Verifier):
                 probe.real(probe.start)
         try:
             if self.opaque_reason is None:
-                verify_trace(probe, outcome)
+                exact = verify_trace(probe, outcome)
+                if outcome.gradient is not None:
+                    gap = np.abs(outcome.gradient - exact).max()
+                    self._are_own_forces_exact &= bool(gap <= 1e-9 * np.abs(exact).max() + 1e-11)
         except TooManyOperationsError:
             raise
         except TraceError as error:
@@ -161,6 +205,9 @@ class CodeVerifier(Verifier):
                     "has no finite exact derivative at some geometries, as where eigenvalues are equal. "
                     f"There it takes the {self._opaque_backend} route"
                 )
+        # With gradients on, the results must lead back to the parameters.
+        if not torch.is_grad_enabled() and term.has_own_results(batch):
+            return self.own_results(batch)
         return term.limit_stress(batch, differentiate_term(term.opaque_energies, batch), True)
 
     def _after_disagreement(self, batch: Batch, engine: Engine, earlier: Results[Tensor]) -> Results[Tensor]:
