@@ -106,7 +106,7 @@ def matscipy_ewald():
     from matscipy.calculators.ewald import Ewald
 
     calculator = Ewald()
-    calculator.set(accuracy=1e-4, cutoff=REACH, verbose=False)
+    calculator.set(accuracy=1e-4, cutoff=REACH, verbose=False, kspace={"alpha": 0.8, "nbk_c": [3, 3, 3]})
     return calculator
 
 
