@@ -4,6 +4,7 @@ import dis
 import sys
 from collections.abc import Callable, Iterator
 from functools import partialmethod, reduce
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -115,16 +116,36 @@ class TracedArray(NDArrayOperatorsMixin):
         parts = [part for entry in (key if isinstance(key, tuple) else (key,)) for part in _plain(entry)]
         arrays = [isinstance(part, TracedArray | np.ndarray | list) for part in parts]
         backward = any(isinstance(part, slice) and (part.step or 1) < 0 for part in parts)
-        if backward or (any(arrays) and len(parts) > 2 and any(isinstance(part, int) for part in parts)):
+        numbers = [isinstance(part, TracedArray) and part.ndim == 0 for part in parts]
+        if any(numbers) and numbers == arrays:
+            return self._at_numbers(parts), True
+        mixed = any(arrays) and len(parts) > 2 and any(type(part) is int for part in parts)
+        if not backward and (any(numbers) or (mixed and holds_traced(parts))):
+            # Beside arrays, a number acts as one. Indexing by the number itself would read its value.
+            parts = [
+                [part] if is_one or type(part) is int else part
+                for part, is_one in zip(parts, numbers, strict=True)
+            ]
+            return self.selector(tuple(parts))
+        if backward or mixed:
             # torch has no negative steps, and orders the axes of such mixed keys differently.
             concrete = tuple(np.asarray(part) if isinstance(part, TracedArray) else part for part in parts)
             places = self.tracer.tensor(np.arange(self.size).reshape(self.shape)[concrete])
             return lambda tensor: tensor.flatten()[places[None]][0], not any(arrays)
         index = [self._index(part) if array else part for part, array in zip(parts, arrays, strict=True)]
-        if len(parts) == 1 and isinstance(parts[0], TracedArray) and index[0].ndim == 0:
-            # Indexing by a single number would read its value.
-            return lambda tensor: tensor[index[0][None]][0], False
         return lambda tensor: tensor[tuple(index)], not any(arrays)
+
+    def _at_numbers(self, parts: list[Any]) -> Select:
+        """For a key whose traced parts are single numbers, and which has no arrays."""
+        others, _ = self.selector(tuple(slice(None) if isinstance(x, TracedArray) else x for x in parts))
+        skipped = self.ndim - sum(part is not None and part is not ... for part in parts)
+        ends = accumulate(skipped if part is ... else type(part) is not int for part in parts)
+        found = {
+            end - 1: part for end, part in zip(ends, parts, strict=True) if isinstance(part, TracedArray)
+        }
+        # With a new axis, because indexing by a single number would read its value.
+        axes, index = tuple(found), tuple(part.tensor[None] for part in found.values())
+        return lambda tensor: others(tensor).movedim(axes, tuple(range(len(axes))))[index][0]
 
     def _index(self, part: Any) -> Tensor:
         tensor = self.tracer.tensor(part)

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
+from torch import Tensor
 
 from mlpot.compiler.values import has_values, values_of
 from mlpot.errors import TraceError
@@ -41,8 +42,7 @@ class Constant(np.ndarray):
     def __getitem__(self, key: Any) -> Any:
         if not holds_traced(key) or self.dtype.kind not in "biufc":
             return super().__getitem__(key)
-        tracer = next(traced_in(key)).tracer
-        return TracedArray(tracer, tracer.tensor(self))[key]
+        return _Indexed(next(traced_in(key)).tracer, self)[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         value = value if self.dtype == object else Context.array_inside(value)
@@ -60,6 +60,21 @@ class Constant(np.ndarray):
         if getattr(other, "__array_ufunc__", True) is None:
             return self @ other
         return np.dot(self, as_operand(other), **({} if out is None else {"out": out}))
+
+
+class _Indexed(TracedArray):
+    """A `Constant` under a traced index. It is promoted only by a write, as in `grid[a][b] += w`."""
+
+    def __init__(self, tracer: Context, constant: Constant) -> None:
+        super().__init__(tracer, tracer.tensor(constant))
+        self._constant = constant
+
+    @property
+    def tensor(self) -> Tensor:
+        return self._constant.tensor if isinstance(self._constant, TracedArray) else super().tensor
+
+    def assign(self, values: Tensor) -> None:
+        writable(self._constant, self.tracer).assign(values)
 
 
 def as_operand(value: Any) -> Any:

@@ -23,6 +23,7 @@ from mlpot.tracer.library_objects import (
 )
 from mlpot.tracer.masked import MASKED_ARRAYS, Masked
 from mlpot.tracer.matrices import DENSE_MATRICES, SPARSE_MATRICES, Matrix, SparseArray
+from mlpot.tracer.records import Records, has_float_fields, makes_records, on_records
 from mlpot.tracer.rotations import ROTATIONS
 from mlpot.tracer.solvers import SOLVERS
 
@@ -58,6 +59,8 @@ class LibraryCalls:
             args = list(args[0]), *args[1:]
         if function not in SOLVERS:
             args, kwargs = tuple(map(self._argument, args)), {k: self._argument(v) for k, v in kwargs.items()}
+        if makes_records(function, args, kwargs):
+            return self._tracer.attempt(on_records, self._tracer, function, args, kwargs)
         if _is_traced([args, list(kwargs.values())]) or function in _EVEN_WITHOUT_TRACED_ARGUMENTS:
             result = self._tracer.attempt(self._traced, function, args, kwargs)
         elif self._tracer.wrote_text and function in _READING_TEXT:
@@ -77,6 +80,7 @@ class LibraryCalls:
 
     def compiled(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = mapped(self._tracer.array_inside, (args, kwargs))
+        args, kwargs = mapped(lambda x: _unwritable(x) if isinstance(x, Records) else x, (args, kwargs))
         if not holds_traced([args, list(kwargs.values())]):
             plain = mapped(lambda x: np.asarray(x) if type(x) is Constant else original(x), (args, kwargs))
             return self._result(function(*plain[0], **plain[1]), args)
@@ -110,6 +114,8 @@ class LibraryCalls:
         return tracer.call(function, args, kwargs)
 
     def _result(self, value: Any, sources: tuple[Any, ...]) -> Any:
+        if type(value) in (np.ndarray, np.recarray, Constant) and has_float_fields(value.dtype):
+            return Records.of(self._tracer, value)
         if type(value) is np.ndarray:
             return as_constant(value, sources)
         if type(value) is tuple:
@@ -118,7 +124,14 @@ class LibraryCalls:
 
 
 def is_followed_class(kind: type) -> bool:
-    return kind in _OWN_FORMS or needs_stand_in(kind)
+    return kind in _OWN_FORMS or kind is np.recarray or needs_stand_in(kind)
+
+
+def _unwritable(records: Records) -> np.ndarray:
+    """What compiled code wrote to it would be lost."""
+    array = np.asarray(records)
+    array.setflags(write=False)
+    return array
 
 
 def _is_traced(value: Any) -> bool:

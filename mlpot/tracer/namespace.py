@@ -37,11 +37,13 @@ from mlpot.tracer.constants import Constant, as_constant
 from mlpot.tracer.context import CALCULATORS, package_of
 from mlpot.tracer.dispatch import Tracer
 from mlpot.tracer.isolation import OUTSIDE
+from mlpot.tracer.jitted import JittedCode, is_of_numba
 from mlpot.tracer.kept_state import LazyCopies, is_unchanged, keeps_state
 from mlpot.tracer.library_calls import Callee, LibraryCalls, is_followed_class
 from mlpot.tracer.library_objects import needs_stand_in
 from mlpot.tracer.matrices import Matrix
 from mlpot.tracer.neighbor_lists import is_compiled_search, search_form
+from mlpot.tracer.records import Records, has_float_fields
 from mlpot.tracer.rewriting import Pass, rewritten
 from mlpot.tracer.watch import Reads
 
@@ -99,6 +101,7 @@ class Rebinder:
         tracer.follow = self._follow
         self.reads, self._calls = Reads(), LibraryCalls(tracer, self)
         self._lazy = LazyCopies(self, self.reads)
+        self._jitted = JittedCode(tracer, self, self.reads, self._calls.compiled)
         # By id, with the original, which must stay alive for its id to stay its own.
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
         self._namespaces: dict[int, _Namespace] = {}
@@ -136,6 +139,9 @@ class Rebinder:
 
     def _make(self, value: Any) -> Any:
         kind, each = type(value), self._stand_in
+        if kind in (np.ndarray, np.recarray) and has_float_fields(value.dtype):
+            self.reads.add_array(value, value)
+            return Records.of(self._tracer, value)
         if kind is np.ndarray:
             self.reads.add_array(value, copy := as_constant(value))
             if value.dtype == object:
@@ -147,8 +153,10 @@ class Rebinder:
             return tuple(map(each, value))
         if kind in (list, set, deque, dict, defaultdict, OrderedDict):
             return self._container(value)
-        if isinstance(value, TracedArray | Constant | np.generic):
+        if isinstance(value, TracedArray | Constant | Records | np.generic):
             return value
+        if is_of_numba(value):
+            return self._jitted.stand_in(value)
         if self._isolated and not isinstance(value, type | ModuleType) and not is_compiled_search(value):
             is_standard = package_of(kind.__module__) in sys.stdlib_module_names
             self._tracer.attempt(isolation.require_harmless, value, self._is_users(kind), is_standard)

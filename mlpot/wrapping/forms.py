@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise, product
-from types import CodeType
+from types import CodeType, TracebackType
 from typing import Any
 
 import numpy as np
@@ -77,6 +77,9 @@ class _Trial:
         name = next(name for name, sources in self._options.items() if len(sources) > 1)
         if self._errors[0].__cause__ is None:
             raise self._errors[0]
+        furthest = max(self._errors, key=_progress)
+        if _is_own_objection(furthest):
+            raise furthest
         raise WrapError(
             f"{self._errors[0]}. If an argument needs another form, name it, as in "
             f"bind={{{name!r}: {self._options[name][1]!r}}}"
@@ -148,6 +151,27 @@ class _Trial:
             f"{self._function.name} runs with {name} in more than one form, and gives different energies: "
             f"choose with {choices}"
         )
+
+
+def _users_steps(error: WrapError) -> list[TracebackType]:
+    """Where the user's code was when it failed, from the outermost call."""
+    step, steps = error.__cause__ and error.__cause__.__traceback__, []
+    while step is not None:
+        steps += [step] * is_users_file(step.tb_frame.f_code.co_filename)
+        step = step.tb_next
+    return steps
+
+
+def _progress(error: WrapError) -> list[int]:
+    return [step.tb_lasti for step in _users_steps(error)]
+
+
+def _is_own_objection(error: WrapError) -> bool:
+    """Whether it comes from a `raise` or an `assert` in the user's code, which says best what is wrong."""
+    return any(
+        dis.opname[step.tb_frame.f_code.co_code[step.tb_lasti]] == "RAISE_VARARGS"
+        for step in _users_steps(error)[-1:]
+    )
 
 
 def _counts_in_threes(function: UserFunction) -> bool:

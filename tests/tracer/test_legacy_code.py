@@ -11,10 +11,9 @@ from tests.helpers import ROOT, shared
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*(finite differences|eager mode)")]
 
-# They use structured arrays, `array.array`, a cache of the last result, or rare corners of SciPy.
+# They use `array.array`, a cache of the last result, or rare corners of SciPy.
 NUMERICAL = {
     "supercoiled_plasmid",
-    "structure_based_protein",
     "residual_dipolar_couplings",
     "backbone_correction_map",
     "many_body_dispersion",
@@ -23,8 +22,6 @@ NUMERICAL = {
     "capillary_bridge_network",
     "smooth_overlap_regression",
     "invariant_polynomial_regression",
-    "generalized_born_records",
-    "buffered_van_der_waals_from_records",
 }
 OWN = [
     pytest.param(name, function, id=f"{file.stem}-{name}")

@@ -222,3 +222,13 @@ def test_lists_of_indices_and_the_keywords_of_a_partial_keep_their_meaning():
     atoms, left_out = molecule("H2O"), [(0, 1)]
     potential = mlpot.wrap(functools.partial(energy, masses=[1, 2, 3]), params={"left_out": left_out})
     assert evaluate(potential, atoms)["energy"] == pytest.approx(energy(atoms.positions, left_out, [1, 2, 3]))
+
+
+def test_the_error_is_that_of_the_form_that_got_furthest():
+    def energy(x, box):
+        if float(box) < 100:
+            raise ValueError("the box is too small")
+        return np.sum(np.cos(x / box))
+
+    with pytest.raises(mlpot.WrapError, match=r"the box is too small$"):
+        evaluate(mlpot.wrap(energy), bulk("Ar", a=5.3, cubic=True))

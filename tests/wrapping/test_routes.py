@@ -253,12 +253,14 @@ def test_c_library(tmp_path):
     assert evaluate(potential, atoms)["forces"] == pytest.approx(-3 * atoms.positions**2, abs=1e-7)
 
 
-def test_numba_is_opaque_as_an_energy_but_may_supply_indices():
+def test_numba_is_opaque_without_source_but_may_supply_indices():
     numba = pytest.importorskip("numba")
 
-    @numba.njit
+    # With `target`, it is a ufunc in machine code alone.
+    cube = numba.vectorize(["f8(f8)"], target="parallel")(lambda x: x**3)
+
     def cubes(x):
-        return (x**3).sum()
+        return cube(x).sum()
 
     @numba.njit
     def outermost(x):
