@@ -10,6 +10,7 @@ from ase.calculators.calculator import PropertyNotImplementedError
 from ase.calculators.lj import LennardJones
 
 import mlpot
+from mlpot.errors import WrapError
 from tests.helpers import assert_same, evaluate
 
 pytestmark = pytest.mark.slow
@@ -230,5 +231,5 @@ def test_the_error_is_that_of_the_form_that_got_furthest():
             raise ValueError("the box is too small")
         return np.sum(np.cos(x / box))
 
-    with pytest.raises(mlpot.WrapError, match=r"the box is too small$"):
+    with pytest.raises(WrapError, match=r"the box is too small$"):
         evaluate(mlpot.wrap(energy), bulk("Ar", a=5.3, cubic=True))
