@@ -16,9 +16,9 @@ from mlpot.tracer import rotations, splines
 from mlpot.tracer.array import TracedArray, holds_traced
 from mlpot.tracer.branches import on_each
 from mlpot.tracer.context import Context
-from mlpot.tracer.fallbacks import real, without_gradient
 from mlpot.tracer.neighbor_lists import vesin_pairs
 from mlpot.tracer.tables.elementwise import Operation
+from mlpot.tracer.trees import Geometry, Hull, Tree
 
 
 class LibraryObject:
@@ -55,60 +55,6 @@ for _name in ("__neg__", "__getitem__", "__setitem__", "__iter__", "__gt__", "__
 LibraryObject.__array_ufunc__ = None  # type: ignore[attr-defined]
 
 
-class _Geometry:
-    """A tree, hull or tessellation of traced points. Its indices come from the real one."""
-
-    def __init__(self, kind: type, tracer: Context, points: Any, *args: Any, **kwargs: Any) -> None:
-        self._tracer, self._box = tracer, kwargs.get("boxsize")
-        self._points = TracedArray(tracer, tracer.tensor(points))
-        self._real = kind(real(self._points), *real(args), **real(kwargs))
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self._real, name)
-        if name in ("points", "data"):
-            return self._points
-        return partial(self._method, name) if callable(value) else self._guard(name, value, ())
-
-    def _method(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        given = [argument._real if isinstance(argument, _Geometry) else real(argument) for argument in args]
-        return self._guard(name, getattr(self._real, name)(*given, **real(kwargs)), args)
-
-    def _guard(self, name: str, value: Any, inputs: Any) -> Any:
-        label = f"{type(self._real).__name__}.{name}"
-        return self._tracer.attempt(without_gradient, self._tracer, label, value, (self._points, inputs))
-
-
-class _Tree(_Geometry):
-    def query(self, x: Any, k: Any = 1, *, p: float = 2, **options: Any) -> tuple[Any, Any]:
-        distances, indices = self._real.query(real(x), k, p=p, **real(options))
-        found = np.isfinite(distances)
-        centers = TracedArray(self._tracer, self._tracer.tensor(x))
-        centers = centers[..., None, :] if np.ndim(indices) == centers.ndim else centers
-        vectors = self._points[np.where(found, indices, 0)] - centers
-        if self._box is not None:
-            vectors = vectors - self._box * np.rint(vectors / self._box)
-        lengths = np.where(found, np.linalg.norm(vectors, p, axis=-1), np.inf)
-        return lengths, self._guard("query", indices, ())
-
-
-class _Hull(_Geometry):
-    def _edges(self) -> tuple[Any, Any]:
-        corners = self._points[self._real.simplices]
-        return corners[:, 1:] - corners[:, :1], np.mean(self._points, axis=0) - corners[:, :1]
-
-    @property
-    def volume(self) -> Any:
-        dimensions = self._points.shape[1]
-        return np.abs(np.linalg.det(np.concatenate(self._edges(), 1))).sum() / np.prod(
-            range(1, dimensions + 1)
-        )
-
-    @property
-    def area(self) -> Any:
-        edges = self._edges()[0]
-        return np.sqrt(np.linalg.det(edges @ edges.mT)).sum() / np.prod(range(1, edges.shape[1] + 1))
-
-
 def _vectorized(tracer: Context, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
     if wrapper.signature is not None:
         raise NotImplementedError
@@ -138,6 +84,10 @@ def _sparse_product(tracer: Context, matrix: Any, other: Any) -> Any:
     return tracer.wrap(zeros.index_add(0, tracer.tensor(entries.row), terms))
 
 
+def _in_fixed_tree(name: str, tracer: Context, tree: Any, *args: Any, **kwargs: Any) -> Any:
+    return getattr(Tree(type(tree), tracer, tree.data, boxsize=tree.boxsize), name)(*args, **kwargs)
+
+
 def _polynomial(tracer: Context, series: Any, x: Any) -> Any:
     offset, scale = series.mapparms()
     return tracer.call(series._val, (offset + scale * tracer.wrap(tracer.tensor(x)), series.coef), {})
@@ -149,9 +99,9 @@ _TREES = spatial.cKDTree, spatial.KDTree
 
 # What a class gives when it is called with traced arrays.
 CONSTRUCTORS: dict[type, Operation] = {
-    **{kind: partial(_Tree, kind) for kind in _TREES},
-    **{kind: partial(_Geometry, kind) for kind in (spatial.Delaunay, spatial.Voronoi)},
-    spatial.ConvexHull: partial(_Hull, spatial.ConvexHull),
+    **{kind: partial(Tree, kind) for kind in _TREES},
+    **{kind: partial(Geometry, kind) for kind in (spatial.Delaunay, spatial.Voronoi)},
+    spatial.ConvexHull: partial(Hull, spatial.ConvexHull),
 }
 
 # By the object's class and the method's name. Each takes the tracer, the object and the arguments.
@@ -170,9 +120,7 @@ METHODS: dict[tuple[Any, str], Operation] = {
     (np.vectorize, "__call__"): _vectorized,
     (type(np.r_), "__getitem__"): lambda tracer, _, parts: tracer.call(np.hstack, (parts,), {}),
     (type(np.c_), "__getitem__"): lambda tracer, _, parts: tracer.call(np.column_stack, (parts,), {}),
-    (_TREES, "query"): lambda tracer, tree, *args, **kwargs: _Tree(
-        type(tree), tracer, tree.data, boxsize=tree.boxsize
-    ).query(*args, **kwargs),
+    **{(_TREES, name): partial(_in_fixed_tree, name) for name in ("query", "query_ball_point")},
     (_SPARSE, "__matmul__"): _sparse_product,
     (_SPARSE, "__add__"): lambda tracer, matrix, other: other + matrix.toarray(),
     (_SPARSE, "__radd__"): lambda tracer, matrix, other: other + matrix.toarray(),

@@ -22,6 +22,7 @@ from mlpot.tracer.array import TracedArray, holds_traced
 from mlpot.tracer.constants import writable
 from mlpot.tracer.context import Context
 from mlpot.tracer.fallbacks import real
+from mlpot.tracer.searches import order_by_keys
 from mlpot.tracer.tables.elementwise import INEXACT, Operation
 
 
@@ -170,6 +171,7 @@ COMPOSITES: dict[Any, Operation] = {
     np.bincount: _bincount,
     np.piecewise: _piecewise,
     np.apply_along_axis: _apply_along_axis,
+    np.lexsort: lambda tracer, keys: order_by_keys(keys),
     np.partition: _partition,
     np.unique: lambda tracer, ar: _array(tracer, ar).ravel()[np.unique(real(ar), return_index=True)[1]],
     np.nanvar: lambda tracer, a, axis=None: np.nanmean(np.square(a), axis) - np.nanmean(a, axis) ** 2,
