@@ -19,6 +19,11 @@ from mlpot.tracer.context import Context
 Select = Callable[[Tensor], Tensor]
 
 
+def all_of(tensor: Tensor) -> Tensor:
+    """The view that is another name for its base."""
+    return tensor
+
+
 def holds_traced(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(holds_traced, value))
@@ -87,6 +92,8 @@ class TracedArray(NDArrayOperatorsMixin):
         values = _fitted(values, current.shape, current.dtype)
         if isinstance(self._source, Tensor):
             self._source = values
+        elif self._view is all_of:
+            self._source.assign(values)
         else:
             assert self._view is not None
             self._source.put(self._view, values, distinct=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mlpot.compiler.values import has_values, values_of
 from mlpot.errors import TraceError
-from mlpot.tracer.array import TracedArray, holds_traced, traced_in
+from mlpot.tracer.array import TracedArray, all_of, holds_traced, traced_in
 from mlpot.tracer.context import Context
 
 
@@ -135,6 +135,8 @@ def writable(target: Any, tracer: Context) -> TracedArray:
     aliases = [target] if target.aliases is None else list(target.aliases.values())
     if len(aliases) == 1:
         sources: list[tuple[Any, ...]] = [(tracer.tensor(target),)]
+    elif len({(alias.ctypes.data, alias.shape, alias.strides) for alias in aliases}) == 1:
+        sources = [(TracedArray(tracer, tracer.tensor(target)), all_of)] * len(aliases)
     else:
         whole = TracedArray(tracer, tracer.tensor(memory))
         places = [tracer.tensor(_places(alias, memory)) for alias in aliases]

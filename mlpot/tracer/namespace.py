@@ -204,6 +204,9 @@ class Rebinder:
         package = package_of(module)
         if isinstance(value, np.ufunc):
             return Callee(value, self._calls.library)
+        if getattr(value, "__objclass__", None) is np.ndarray:
+            # Unbound, as ASE's `Cell` keeps them, it would work on the memory that a traced array has left.
+            return lambda array, *args, **kwargs: getattr(array, value.__name__)(*args, **kwargs)
         if (form := is_unchanged if value is equal else search_form(value)) is not None:
             # A function, so that it is bound where it stands for a method.
             return lambda *args, **kwargs: self._tracer.attempt(

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from ase import Atoms
 from ase.calculators.calculator import Calculator
 from ase.calculators.lj import LennardJones
 from ase.calculators.mixing import SumCalculator
@@ -16,6 +17,7 @@ from mlpot.tracer.watch import Watch
 from mlpot.wrapping.binding import Binding
 from mlpot.wrapping.user_function import UserFunction
 from tests.tracer.calculators import OF_ASE, OF_MATSCIPY, alloy
+from tests.tracer.tracing import agrees
 
 
 def traced_energy(source, atoms, positions=None, cell=None, watch=None):
@@ -64,7 +66,7 @@ def test_recording_reads_no_real_numbers(name):
     assert {graph.kind(node) for node, _ in graph.guards} == {"b"}
 
 
-@pytest.mark.parametrize("name", ["LennardJones", "EAM", "TIP4P", "ForceField", "SumCalculator"])
+@pytest.mark.parametrize("name", ["LennardJones", "EAM", "TIP4P", "ForceField", "Tersoff"])
 def test_the_users_calculator_is_left_as_it_was(name):
     calculator, atoms = case(name)
     calculator.get_potential_energy(atoms)
@@ -104,6 +106,17 @@ def test_a_part_of_a_sum_is_calculated_once(capsys):
     energy = traced_energy(SumCalculator([Spring(), Spring()]), atoms)
     assert energy.item() == pytest.approx(2 * np.sum(atoms.positions[1] ** 2))
     assert capsys.readouterr().out.count("calculating") == 2
+
+
+def test_a_copy_of_the_atoms_can_be_changed():
+    def stretched(x):
+        atoms = Atoms("H4", x, cell=x[:3])
+        other = atoms.copy()
+        other.cell *= 2
+        other.translate(x[0])
+        return atoms.cell.array, other.cell.array, atoms[1:3].positions, other.positions
+
+    agrees(stretched, 0)
 
 
 def test_a_calculator_that_writes_files_is_refused_before_it_does(tmp_path):

@@ -54,7 +54,9 @@ def by_matscipy(x):
 
 def by_vesin(x):
     return (
-        vesin.NeighborList(RANGE, full_list=False).compute(x[:4], atoms_at(x).cell.array, True, "d")[0].sum()
+        vesin.NeighborList(cutoff=RANGE, full_list=False)
+        .compute(x[:4], atoms_at(x).cell.array, True, "d")[0]
+        .sum()
     )
 
 
