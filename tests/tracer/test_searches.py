@@ -118,13 +118,13 @@ def test_a_pair_from_far_away_is_noticed():
     def traced(x):
         with tracing(by_ase, x.dtype, x.device) as (tracer, rebind):
             atoms = rebind(atoms_at)(tracer.wrap(x))
-            return tracer.tensor(rebind(neighbor_list)("d", atoms, 0.1).sum())
+            return tracer.tensor(rebind(neighbor_list)("d", atoms, 0.12).sum())
 
     start = np.array([[0, 0, 0], [0.05, 0, 0], [0.5, 0.5, 0.5], [0, 0, 0.5], [0, 0, 0]])
     graph = record_graph(traced, [torch.tensor(start)])
-    for row, place in [(2, [0, 0.05, 0.5]), (4, [0, 0, -0.5])]:
+    for row, place in [(2, [0, 0.05, 0.5]), (4, [0, 0, -0.54])]:
         x = start.copy()
         x[row] = place
-        assert len(neighbor_list("d", atoms_at(x), 0.1)) > 2
+        assert len(neighbor_list("d", atoms_at(x), 0.12)) > 2
         values = evaluated(graph, torch.tensor(x))
         assert any(values[node] != value for node, value in graph.guards)
