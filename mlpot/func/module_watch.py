@@ -53,6 +53,14 @@ class ModuleWatch:
         return not is_first and self._key != before
 
 
+def places_read_by(function: Any) -> Places:
+    """What it may read, by its bytecode and without running it. None of it, if that is too much to watch."""
+    homes = {CALCULATORS, package_of(getattr(function, "__module__", None))}
+    with suppress(NotOneGraphError):
+        return _OwnReads([], (function,), (), partial(_is_foreign, homes)).places
+    return Places()
+
+
 class _OwnReads(Reads):
     def __init__(self, private: list[nn.Module], *arguments: Any) -> None:
         # Copying a module copies these, so they are as private as it is.

@@ -122,6 +122,10 @@ class WrappedFunction(Potential):
         """As `Verifier.limit_stress`."""
         return results
 
+    def is_table_stale(self) -> bool:
+        """While a table stands in for the function: whether that now gives other values."""
+        return False
+
     def refuse_if_too_slow(self, error: TraceError, atoms: int) -> None:
         """For code that is too long to trace."""
 

@@ -3,7 +3,7 @@
 Given two atoms, such a function is its own pair energy. That it is nothing more is proved on small clusters.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import combinations_with_replacement
 from typing import Any
@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.compiler.values import is_symbolic
+from mlpot.compiler.values import is_symbolic, values_of
 from mlpot.core.batch import Batch
 from mlpot.core.geometry import Structure
 from mlpot.core.local import AtomEnvironment
 from mlpot.core.results import Results
-from mlpot.errors import WrapError
+from mlpot.errors import InputError, WrapError
 from mlpot.wrapping.binding import BOXES
 from mlpot.wrapping.bound import BoundFunction
-from mlpot.wrapping.forms import choose_sources
+from mlpot.wrapping.forms import Sources, choose_sources
 from mlpot.wrapping.pair import Facts, PairSum
 from mlpot.wrapping.pair_proof import DIAGONAL, PairProof, small_cluster
 from mlpot.wrapping.results import Outcome
@@ -51,6 +51,7 @@ class WrappedPairSum(PairSum, BoundFunction):
         return self._proof.wraps_at < np.inf
 
     def _examine(self, batch: Batch) -> None:
+        cores = self._proof.cores
         for structure in batch.structures:
             self._bind_for(structure)
             present = structure.elements
@@ -65,10 +66,40 @@ class WrappedPairSum(PairSum, BoundFunction):
                 self.verifier.verified.add(key)
             if self.verifier.changes != self._changes_proved:
                 # A three-body term, say, may have been switched on.
+                self._proof.find_cores(structure)
                 self._proof.require_around(structure, 0)
                 self._changes_proved = self.verifier.changes
             self._proof.require_same_box(structure)
+        self.verifier.version += cores != self._proof.cores
+        if self._proof.cores and batch.tables:
+            self._refuse_overlap(batch)
         super()._examine(batch)
+
+    def _refuse_overlap(self, batch: Batch) -> None:
+        neighbors = batch.neighborhood(self.cutoff)
+        distances, others, numbers = map(values_of, (neighbors.distances, neighbors.indices, batch.numbers))
+        cores = self._proof.cores_of(numbers[:, None], numbers[others])
+        for atom, slot in np.argwhere(values_of(neighbors.mask) & (distances < cores))[:1]:
+            owners = values_of(batch.structure_index)
+            first = np.searchsorted(owners, owners[atom])
+            raise InputError(
+                f"atoms {atom - first} and {others[atom, slot] - first} are {distances[atom, slot]:.4g} "
+                f"Å apart, but {self.name} gives up on a pair closer than {cores[atom, slot]:.4g} Å"
+            )
+
+    def _shifted(self, energy: Callable[..., Tensor], distances: Tensor, *columns: Tensor) -> Tensor:
+        """NaN for a pair that overlaps, so that a kernel leaves the step to `_refuse_overlap`."""
+        if not self._proof.cores:
+            return super()._shifted(energy, distances, *columns)
+        if self.reads_numbers:
+            overlaps = distances < 0
+            for (a, b), core in self._proof.cores.items():
+                is_pair = (columns[0] == a) & (columns[1] == b) | (columns[0] == b) & (columns[1] == a)
+                overlaps = overlaps | is_pair & (distances < core)
+        else:
+            overlaps = distances < max(self._proof.cores.values())
+        energies = super()._shifted(energy, torch.where(overlaps, 0.999 * self.cutoff, distances), *columns)
+        return torch.where(overlaps, torch.nan, energies)
 
     def _require_box_not_to_matter(self, structure: Structure) -> None:
         if self._binding.uses(*BOXES, "atoms"):
@@ -91,17 +122,7 @@ class WrappedPairSum(PairSum, BoundFunction):
         charged = structure.charges is not None
         if charged == self._bound_with_charges:
             return
-        options = self._options_for(structure)
-        cluster = small_cluster(structure, 7, self.cutoff, self._proof.cell, seed=0)
-        try:
-            sources, _ = choose_sources(self.function, options, cluster, self._attempt)
-        except WrapError as error:
-            if error.__cause__ is None:
-                raise
-            raise WrapError(
-                f"with a cutoff, a function must take any number of atoms, but {error}"
-            ) from error
-        self._binding = self._bound(sources)
+        self._binding = self._bound(self._sources_for(structure))
         reads = (
             self._binding.uses("numbers", "symbols", "masses", "atoms"),
             charged and self._binding.uses("charges", "atoms"),
@@ -110,6 +131,21 @@ class WrappedPairSum(PairSum, BoundFunction):
             self.verifier.verified.clear()
             self.verifier.version += 1
         (self.reads_numbers, self.reads_charges), self._bound_with_charges = reads, charged
+
+    def _sources_for(self, structure: Structure) -> Sources:
+        options, errors = self._options_for(structure), []
+        # The second is for code that fails where atoms overlap.
+        for diameter in (self.cutoff, 2.5 * self.cutoff):
+            cluster = small_cluster(structure, 7, diameter, self._proof.cell, seed=0)
+            try:
+                return choose_sources(self.function, options, cluster, self._attempt)[0]
+            except WrapError as error:
+                errors.append(error)
+        if errors[0].__cause__ is None:
+            raise errors[0]
+        raise WrapError(
+            f"with a cutoff, a function must take any number of atoms, but {errors[0]}"
+        ) from errors[0]
 
     def _real_cluster(self, structure: Structure) -> float:
         return float(self._outcome(self._binding, structure, self._fitted_values()).energies.sum())
@@ -159,7 +195,11 @@ class WrappedPairSum(PairSum, BoundFunction):
                 or not is_symbolic(chosen)
                 and chosen.any()
             ):
-                energies = torch.where(chosen, self._trace_dimers(pair, charges, variables), energies)
+                own = dict(variables)
+                if self._proof.cores:
+                    # Another pair's distance may lie within this one's core.
+                    own["distances"] = torch.where(chosen, own["distances"], 0.999 * self.cutoff)
+                energies = torch.where(chosen, self._trace_dimers(pair, charges, own), energies)
         return energies
 
     def _check_pair(self, pair: tuple[int, int], charges: np.ndarray | None, numbers: np.ndarray) -> None:

@@ -2,21 +2,22 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import compress
+from itertools import combinations_with_replacement, compress
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from mlpot.compiler.values import is_symbolic, values_of
+from mlpot.compiler.values import has_values, is_recording, is_symbolic, values_of
 from mlpot.core.batch import Batch
 from mlpot.core.local import AtomEnvironment, PairPotential
-from mlpot.errors import WrapError
+from mlpot.errors import TraceError, WrapError
 from mlpot.tracer.branches import Paths
 from mlpot.wrapping.binding import in_unit
 from mlpot.wrapping.local import LocalFunction
 from mlpot.wrapping.opaque import OpaquePairs
+from mlpot.wrapping.pair_table import NotSmoothError, PairTable
 from mlpot.wrapping.results import Outcome
 from mlpot.wrapping.user_function import FunctionSource, Rows
 from mlpot.wrapping.verification import Probe
@@ -60,6 +61,9 @@ class PairSum(LocalFunction, PairPotential):
     """All that does not depend on how the function gives one pair's energy."""
 
     reads_numbers = False
+    # For opaque code, and the trainable values that it was made with.
+    _table: PairTable
+    _table_params: list[bytes] | None = None
 
     def __init__(self, source: FunctionSource, /, *, shift: bool, **settings: Any) -> None:
         super().__init__(source, shift=shift, **settings)
@@ -106,8 +110,78 @@ class PairSum(LocalFunction, PairPotential):
             self.verifier.warn(
                 "gets its forces from finite differences: six calls for each pair. mlpot.check says why"
             )
+        return self._by_calls(facts, variables)
+
+    def _by_calls(self, facts: Facts, variables: Mapping[str, Tensor]) -> Tensor:
         run = partial(self._run, {name: values_of(column) for name, column in facts.items()})
         return OpaquePairs(run, self.trainable)(*variables.values())
+
+    def _tabulated(self, facts: Facts, variables: Mapping[str, Tensor], is_sample: bool = False) -> Tensor:
+        """Where the table has nothing, a kernel or a graph gives NaN, and an eager call takes the function.
+
+        The pairs of a sample may be made up, and the function need not be defined for them.
+        """
+        distances, numbers = variables["distances"], [facts.get(name) for name in FACTS[:2]]
+        energies = self._table(distances, *numbers)
+        if is_recording() or not has_values(energies) or not (lacking := np.isnan(values_of(energies))).any():
+            return energies
+        inside, outside = (
+            torch.tensor(np.flatnonzero(x), device=energies.device) for x in (~lacking, lacking)
+        )
+        try:
+            called = self._by_calls(
+                {name: column[outside] for name, column in facts.items()},
+                {**variables, "distances": distances[outside]},
+            )
+        except WrapError:
+            if not is_sample:
+                raise
+            return energies
+        if not is_sample:
+            self.verifier.warn(
+                f"is called for each pair that its table lacks, as at {values_of(distances)[lacking][0]:.3g} "
+                f"Å. The table starts at {self._table.shortest:.3g} Å, and has gaps where it is not smooth"
+            )
+        # Anew, since the NaN would reach the gradient.
+        found = self._table(distances[inside], *(None if x is None else x[inside] for x in numbers))
+        parts = torch.cat([found, called.to(found.dtype)])
+        return torch.zeros_like(energies).index_add(0, torch.cat([inside, outside]), parts)
+
+    def _examine(self, batch: Batch) -> None:
+        super()._examine(batch)
+        verifier = self.verifier
+        if (verifier.opaque_reason or verifier.table_reason) and verifier.may_tabulate:
+            # A table has no derivatives by the parameters, and no room for charges.
+            are_fixed = all(type(x) is nn.Parameter and not x.requires_grad for x in self.fitted().values())
+            verifier.use_table(are_fixed and not self.reads_charges)
+        if verifier.table_reason is not None:
+            try:
+                self._tabulate(batch)
+            except NotSmoothError as error:
+                verifier.stop_tracing(TraceError(str(error)))
+
+    def _tabulate(self, batch: Batch) -> None:
+        if "table" not in self.verifier.verified or self._fitted_bytes() != self._table_params:
+            self._table, self._table_params = PairTable(self.cutoff), self._fitted_bytes()
+            self.verifier.verified.add("table")
+        for structure in batch.structures:
+            for pair in combinations_with_replacement(structure.elements if self.reads_numbers else [0], 2):
+                if pair not in self._table:
+                    self._table.add(pair, partial(self._energies_at, pair), self.function.function)
+                    self.verifier.version += 1
+
+    def is_table_stale(self) -> bool:
+        # Changed trainable values are for `_tabulate` to find.
+        is_current = "table" in self.verifier.verified and self._fitted_bytes() == self._table_params
+        return is_current and not self._table.holds()
+
+    def _fitted_bytes(self) -> list[bytes]:
+        return [value.tobytes() for value in self._fitted_values().values()]
+
+    def _energies_at(self, pair: tuple[int, int], distances: np.ndarray) -> np.ndarray:
+        facts = {name: np.full(len(distances), number) for name, number in zip(FACTS, pair, strict=False)}
+        variables = {"distances": distances} | self._fitted_values()
+        return self._run(facts if self.reads_numbers else {}, variables).energies
 
     def _real(self, facts: Facts, variables: Mapping[str, Tensor]) -> Tensor:
         given = ({name: values_of(x) for name, x in each.items()} for each in (facts, variables))
@@ -130,14 +204,17 @@ class PairSum(LocalFunction, PairPotential):
     def pair_energy(self, r: Tensor, numbers_i: Tensor, numbers_j: Tensor, *charges: Tensor) -> Tensor:
         if is_symbolic(r):
             self.verifier.require_compilable()
-        energy = self._trace if self.verifier.opaque_reason is None else self._opaque
+        energy: Callable[..., Tensor] = self._trace if self.verifier.opaque_reason is None else self._opaque
+        if self.verifier.table_reason is not None:
+            energy = partial(self._tabulated, is_sample=True)
         return self._shifted(energy, r, numbers_i, numbers_j, *charges)
 
     def energy_without_kernel(self, atom: AtomEnvironment) -> float:
         return self._energy_of_atom(partial(self._shifted, self._real), atom, torch.float64)
 
     def traced_energies(self, batch: Batch) -> Tensor:
-        return self._sum_over_pairs(partial(self._shifted, self._trace), batch, self.dtype)
+        energy = self._trace if self.verifier.table_reason is None else self._tabulated
+        return self._sum_over_pairs(partial(self._shifted, energy), batch, self.dtype)
 
     def opaque_energies(self, batch: Batch) -> Tensor:
         return self._sum_over_pairs(partial(self._shifted, self._opaque), batch, torch.float64)

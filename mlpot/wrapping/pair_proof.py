@@ -1,9 +1,10 @@
 """Proving on a few atoms that a function is a sum over pairs, and that any box of its own is the cell."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations, combinations_with_replacement, product
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,7 @@ def small_cluster(
 ) -> Structure:
     """Atoms drawn from `structure`, every element if there is room, spread evenly within `diameter` Å."""
     random = np.random.default_rng(seed)
-    one_of_each = random.permutation(np.unique(structure.numbers, return_index=True)[1])
-    chosen = random.permutation(
-        np.concatenate([one_of_each, random.integers(len(structure.numbers), size=count)])[:count]
-    )
+    chosen = _drawn_atoms(structure, count, random)
     # Each is the farthest from the others of some tries, so that no one close pair outweighs the rest.
     points = np.zeros((0, 3))
     for _ in range(count):
@@ -37,6 +35,24 @@ def small_cluster(
             [points, tries[np.linalg.norm(tries[:, None] - points, axis=2).min(axis=1, initial=9).argmax()]]
         )
     return replace(_part(structure, chosen, cell), positions=(points + 1.1) * diameter / 2)
+
+
+def _drawn_atoms(structure: Structure, count: int, random: np.random.Generator) -> np.ndarray:
+    one_of_each = random.permutation(np.unique(structure.numbers, return_index=True)[1])
+    return random.permutation(
+        np.concatenate([one_of_each, random.integers(len(structure.numbers), size=count)])[:count]
+    )
+
+
+def _fragment(structure: Structure, atom: int, count: int, radius: float, cell: np.ndarray) -> Structure:
+    """One atom and those nearest to it, where they are and in their order."""
+    distances = np.linalg.norm(structure.positions - structure.positions[atom], axis=1)
+    nearest = np.argsort(distances)[:count]
+    return _part(structure, np.sort(nearest[distances[nearest] < radius]), cell)
+
+
+def _in_order(first: int, second: int) -> tuple[int, int]:
+    return int(min(first, second)), int(max(first, second))
 
 
 def _part(structure: Structure, chosen: np.ndarray, cell: np.ndarray) -> Structure:
@@ -78,7 +94,13 @@ class _NotDefinedError(WrapError):
 
 
 class PairProof:
-    """`cluster` and `dimer` give the function's real energy in eV; the latter of two atoms of a structure."""
+    """`cluster` and `dimer` give the function's real energy in eV; the latter of two atoms of a structure.
+
+    Attributes:
+        cores: For pairs of atomic numbers in order, the distance in Å below which the function gives up.
+    """
+
+    cores: Mapping[tuple[int, int], float] = MappingProxyType({})
 
     def __init__(
         self,
@@ -100,6 +122,10 @@ class PairProof:
         diameter = min(self._cutoff, 0.85 * self.wraps_at)
         if diameter < 0.3 * self._cutoff:
             raise self._refusal("the energy of two atoms depends on the direction between them")
+        self.find_cores(structure)
+        if self.cores:
+            for seed, count in enumerate(2 * _SIZES):
+                self._require_additive(self._packed_cluster(structure, count, seed))
         # Wide ones, where close pairs do not drown a weak term; and in cells of two sizes.
         for seed, (count, scale) in enumerate(product(_SIZES, (1, 1.7))):
             width = min(scale * diameter, 0.85 * self.wraps_at)
@@ -112,16 +138,99 @@ class PairProof:
             self.require_around(structure, atom)
         self._report_tail(structure)
 
+    def find_cores(self, structure: Structure) -> None:
+        """Monte Carlo code returns early or fails once two atoms overlap, and is no sum over pairs there."""
+        cores = dict(self.cores)
+        for atoms in combinations_with_replacement(np.unique(structure.numbers, return_index=True)[1], 2):
+            pair = _part(structure, np.array(atoms), self.cell)
+            cores[_in_order(*pair.numbers)] = self._flat_range(pair)
+        self.cores = cores = {pair: core for pair, core in cores.items() if core}
+        # A cap on the energy, or a bond that is left out, is flat too.
+        present = [pair for pair in cores if set(pair) <= set(structure.elements)]
+        harmless = [pair for pair in present if self._adds_up_on_overlap(structure, pair)]
+        self.cores = {pair: core for pair, core in cores.items() if pair not in harmless}
+
+    def _flat_range(self, pair: Structure) -> float:
+        """Up to where two atoms have one energy, or none. Zero if that holds nowhere, or everywhere."""
+
+        def at(distance: float) -> float:
+            return energy if np.isfinite(energy := self._pair_energy(distance * DIAGONAL, pair)) else np.inf
+
+        distances = self._cutoff * np.arange(0.041, 1, 0.013)
+        innermost = at(distances[0])
+        edge = next((k for k in range(1, len(distances)) if at(distances[k]) != innermost), 1)
+        if edge == 1:
+            return 0.0
+        low, high = distances[edge - 1 : edge + 1]
+        for _ in range(40):
+            middle = (low + high) / 2
+            low, high = (middle, high) if at(middle) == innermost else (low, middle)
+        return float(high)
+
+    def _adds_up_on_overlap(self, structure: Structure, pair: tuple[int, int]) -> bool:
+        try:
+            for seed in range(3):
+                cluster = self._packed_cluster(structure, 6, seed, pair)
+                # What it leaves out depends on when it meets the pair.
+                for order in (1, -1):
+                    self._compare(_part(cluster, np.arange(len(cluster.numbers))[::order], self.cell))
+        except WrapError:
+            return False
+        return True
+
+    def cores_of(self, numbers_i: np.ndarray, numbers_j: np.ndarray) -> np.ndarray:
+        """In Å, for atomic numbers that broadcast."""
+        cores = np.zeros(np.broadcast_shapes(np.shape(numbers_i), np.shape(numbers_j)))
+        for (low, high), core in self.cores.items():
+            cores[(np.minimum(numbers_i, numbers_j) == low) & (np.maximum(numbers_i, numbers_j) == high)] = (
+                core
+            )
+        return cores
+
+    def _packed_cluster(
+        self, structure: Structure, count: int, seed: int, overlapping: tuple[int, int] | None = None
+    ) -> Structure:
+        """As dense as the cores allow. `overlapping` are the elements of an atom, and of two in its core."""
+        random = np.random.default_rng(seed)
+        chosen = _drawn_atoms(structure, count, random)
+        if overlapping:
+            # Two, since a huge constant is returned only once, and would drown the other pairs.
+            chosen[:3] = [np.argmax(structure.numbers == overlapping[k]) for k in (0, 1, 1)]
+        numbers = structure.numbers[chosen]
+        least = np.maximum(1.001 * self.cores_of(numbers[:, None], numbers), 0.15 * self._cutoff)
+        points = np.outer([0, 0.9, -0.8] if overlapping else [0], DIAGONAL)
+        points *= self.cores[overlapping] if overlapping else 0
+        for atom in range(len(points), count):
+            anchors, tries = random.integers(atom, size=60), random.normal(size=(60, 3))
+            lengths = (
+                least[atom, anchors] + (self._cutoff - least[atom, anchors]) * random.random(60) ** 2 / 2
+            )
+            tries = points[anchors] + tries * (lengths / np.linalg.norm(tries, axis=1))[:, None]
+            distances = np.linalg.norm(tries[:, None] - points, axis=2)
+            fits = (distances > least[atom, :atom]).all(1) & (distances.max(1) < 0.85 * self.wraps_at)
+            if not fits.any():
+                break
+            points = np.vstack([points, tries[fits][distances[fits].sum(1).argmin()]])
+        if len(points) < 3:
+            raise self._refusal("its own box has no room for three atoms that do not overlap")
+        cluster = _part(structure, chosen[: len(points)], self.cell)
+        return replace(cluster, positions=points - points.min(0) + 0.05 * self._cutoff)
+
     def require_around(self, structure: Structure, atom: int) -> None:
-        """On one atom and those nearest to it, where they are and in their order, with their true bonds."""
-        distances = np.linalg.norm(structure.positions - structure.positions[atom], axis=1)
-        nearest = np.argsort(distances)[:_FRAGMENT_SIZE]
-        chosen = np.sort(nearest[distances[nearest] < min(0.42 * self.wraps_at, 50 * self._cutoff)])
-        if len(chosen) > 1:
+        """On a fragment of the structure, with its true bonds."""
+        radius = min(0.42 * self.wraps_at, 50 * self._cutoff)
+        if len((cluster := _fragment(structure, atom, _FRAGMENT_SIZE, radius, self.cell)).numbers) > 1:
             with suppress(_NotDefinedError):
-                self._require_additive(_part(structure, chosen, self.cell), _NotDefinedError)
+                self._require_additive(cluster, _NotDefinedError)
 
     def _require_additive(self, cluster: Structure, failure: type[WrapError] = WrapError) -> None:
+        """Unless two of its atoms overlap, which is an error in any structure that is evaluated."""
+        i, j = np.triu_indices(len(cluster.numbers), 1)
+        distances = np.linalg.norm(cluster.positions[i] - cluster.positions[j], axis=1)
+        if not (distances < self.cores_of(cluster.numbers[i], cluster.numbers[j])).any():
+            self._compare(cluster, failure)
+
+    def _compare(self, cluster: Structure, failure: type[WrapError] = WrapError) -> None:
         count = len(cluster.numbers)
         try:
             whole = self._cluster(cluster)

@@ -31,6 +31,7 @@ class CodeVerifier(Verifier):
 
     Attributes:
         opaque_reason: Why it is not traced, if it is not.
+        table_reason: The same, while a table stands in for its trace. It does not count as opaque then.
         graph_watch: What the graphs have built in.
         eager_watch: What the last result without a graph was made from.
         changes: How often either has been found changed.
@@ -40,6 +41,8 @@ class CodeVerifier(Verifier):
     _potential: "WrappedFunction"
     # Whether its own forces have been the trace's in every comparison, so that either may serve.
     _are_own_forces_exact = True
+    table_reason: str | None = None
+    may_tabulate = True
 
     def __init__(self, potential: "WrappedFunction", function: UserFunction, has_own_forces: bool) -> None:
         super().__init__(potential)
@@ -85,6 +88,18 @@ class CodeVerifier(Verifier):
         self.remember()
         self._potential.check_inputs(batch)
 
+    def use_table(self, is_used: bool) -> None:
+        """For opaque code: from now on `traced_energies` come from a table of its values, or no longer do."""
+        if is_used != (self.table_reason is not None):
+            self.table_reason, self.opaque_reason = self.opaque_reason, self.table_reason
+            self.version, self._work_until_recheck = self.version + 1, 0.0
+
+    def explain(self, route: Route) -> Route:
+        if self.table_reason is None:
+            return route
+        how = "it runs as" if route.backend == "compiled" else f"{route.reason}. It runs as"
+        return route._replace(reason=f"{how} a checked spline table, being opaque: {self.table_reason}")
+
     def has_own_results(self, batch: Batch) -> bool:
         return self._may_use_own_forces and self._potential.has_own_results(batch)
 
@@ -96,6 +111,10 @@ class CodeVerifier(Verifier):
         return "own-forces" if self.has_own_forces else "finite-difference"
 
     def refresh(self) -> bool:
+        if self.table_reason is not None:
+            if is_stale := self._potential.is_table_stale():
+                self.outdate()
+            return is_stale
         eager = self.eager_watch
         if self.graph_watch.places.are_unchanged() and (eager is None or eager.places.are_unchanged()):
             return False
@@ -139,6 +158,9 @@ class CodeVerifier(Verifier):
         if isinstance(error, TooManyOperationsError):
             self._potential.refuse_if_too_slow(error, atoms)
         self.opaque_reason, self.is_untried = str(error), False
+        if self.table_reason is not None:
+            self.opaque_reason = f"{self.table_reason}. No table can stand in for it: {error}"
+            self.table_reason, self.may_tabulate = None, False
         self.version += 1
 
     def verify(self, probe: Probe, other_probe: Callable[[], Probe] | None = None) -> None:
@@ -150,7 +172,7 @@ class CodeVerifier(Verifier):
             if self.opaque_reason is None:
                 probe.real(probe.start)
         try:
-            if self.opaque_reason is None:
+            if self.opaque_reason is None and self.table_reason is None:
                 exact = verify_trace(probe, outcome)
                 if outcome.gradient is not None:
                     gap = np.abs(outcome.gradient - exact).max()
@@ -218,7 +240,8 @@ class CodeVerifier(Verifier):
         self._work_until_recheck *= 10
         fresh = self._by_present_route(batch, partial(differentiate_term, self._potential))
         if abs(fresh.energy - self._real_total(batch)) > self.tolerance(fresh) and self.opaque_reason is None:
-            self.stop_tracing(TraceError("traced, it gives another energy than it does itself"))
+            form = "traced" if self.table_reason is None else "tabulated"
+            self.stop_tracing(TraceError(f"{form}, it gives another energy than it does itself"))
             fresh = self._by_present_route(batch, engine)
         if (fresh.forces - earlier.forces).abs().max() + abs(fresh.energy - earlier.energy) > self.tolerance(
             fresh

@@ -183,10 +183,8 @@ def test_a_branch_that_no_sample_took_is_still_right():
 def test_opaque_code_is_lifted_too():
     atoms = bulk("Ar", a=1.6)
     potential = mlpot.wrap(lambda x: flat(np.frombuffer(x.tobytes())), cutoff=2.5, shift=True)
-    with pytest.warns(UserWarning, match="finite differences"):
-        assert evaluate(potential, atoms)["stress"] == pytest.approx(
-            LennardJones(rc=2.5).get_stress(atoms), abs=1e-7
-        )
+    expected = LennardJones(rc=2.5).get_stress(atoms)
+    assert evaluate(potential, atoms)["stress"] == pytest.approx(expected, abs=1e-8)
 
 
 @pytest.mark.parametrize(

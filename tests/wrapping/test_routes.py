@@ -330,12 +330,13 @@ def test_wrong_own_forces_are_refused(hide, factor, message):
         evaluate(potential, cluster())
 
 
-def test_opaque_pair_functions():
-    def with_slope(r):
+def test_opaque_pair_functions_of_charges_which_no_table_can_hold():
+    def with_slope(r, charges_i, charges_j):
         r = np.frombuffer(r.tobytes())
         return np.exp(-r), -np.exp(-r)
 
     atoms, exact = silicon_carbide(), mlpot.wrap_pair(lambda r: np.exp(-r), 4.0, shift=True)
+    atoms.set_initial_charges(np.ones(len(atoms)))
     for returns, name in (("energy,gradient", "own-forces"), ("energy", "finite-difference")):
         potential = mlpot.wrap_pair(with_slope, 4.0, shift=True, returns=returns)
         assert route(potential, atoms) == name
@@ -343,7 +344,7 @@ def test_opaque_pair_functions():
             evaluate(potential, atoms), evaluate(exact, atoms), names=("energies", "forces", "stress")
         )
     with pytest.raises(mlpot.MLPotError, match="wrong sign"):
-        mlpot.wrap_pair(with_slope, 4.0, returns="energy,forces")
+        mlpot.wrap_pair(lambda r: with_slope(r, 1, 1), 4.0, returns="energy,forces")
 
 
 def copper():
