@@ -12,8 +12,8 @@ import torch
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from torch import Tensor
 
-from mlpot.compiler.values import values_of
-from mlpot.errors import TraceError
+from mlpot.compiler.values import has_values, values_of
+from mlpot.errors import TraceError, ValuesNeededError
 from mlpot.tracer.context import Context
 
 Select = Callable[[Tensor], Tensor]
@@ -60,6 +60,9 @@ class TracedArray(NDArrayOperatorsMixin):
     view holds only its base and the function that selects from it, so aliases stay in step.
     """
 
+    # Weak references to the arrays that it is, or is not, by the outcome of an `if`. Views have none.
+    twins: tuple[Any, ...] = ()
+
     def __init__(self, tracer: Context, source: "Tensor | TracedArray", view: Select | None = None):
         self.tracer, self._source, self._view = tracer, source, view
         self._selected: tuple[Tensor, Tensor] | None = None
@@ -86,12 +89,18 @@ class TracedArray(NDArrayOperatorsMixin):
         # NumPy hands out single elements as copies.
         return view if view.ndim else TracedArray(self.tracer, view.tensor)
 
+    def whole(self) -> "TracedArray":
+        """The array that it is a view of, or else itself."""
+        return self._source.whole() if isinstance(self._source, TracedArray) else self
+
     def assign(self, values: Tensor) -> None:
         """`self[...] = values`"""
         current = self.tensor
         values = _fitted(values, current.shape, current.dtype)
         if isinstance(self._source, Tensor):
-            self._source = values
+            require_no_twin(self)
+            mask = self.tracer.mask
+            self._source = values if mask is None else torch.where(mask.flag.tensor, values, current)
         elif self._view is all_of:
             self._source.assign(values)
         else:
@@ -151,11 +160,14 @@ class TracedArray(NDArrayOperatorsMixin):
             end - 1: part for end, part in zip(ends, parts, strict=True) if isinstance(part, TracedArray)
         }
         # With a new axis, because indexing by a single number would read its value.
-        axes, index = tuple(found), tuple(part.tensor[None] for part in found.values())
+        axes, index = tuple(found), tuple(self._index(part)[None] for part in found.values())
         return lambda tensor: others(tensor).movedim(axes, tuple(range(len(axes))))[index][0]
 
     def _index(self, part: Any) -> Tensor:
         tensor = self.tracer.tensor(part)
+        if self.tracer.mask is not None and tensor.dtype == torch.int64 and not has_values(tensor):
+            # On a side that is not taken, an index may be out of range.
+            tensor = torch.where(self.tracer.mask.flag.tensor, tensor, 0)
         return tensor.long() if tensor.is_floating_point() and tensor.numel() == 0 else tensor
 
     def __getitem__(self, key: Any) -> Any:
@@ -299,6 +311,13 @@ class TracedArray(NDArrayOperatorsMixin):
     def __contains__(self, value: Any) -> bool:
         return bool((self == value).any())
 
+    def __mul__(self, other: Any) -> Any:
+        repeats = type(other) in (list, tuple) and not self.ndim and self.dtype == int
+        return other * int(self) if repeats else super().__mul__(other)
+
+    def __rmul__(self, other: Any) -> Any:
+        return self * other if type(other) in (list, tuple) else super().__rmul__(other)
+
     def __round__(self, digits: int | None = None) -> Any:
         return self._method(np.round).astype(int) if digits is None else self._method(np.round, digits)
 
@@ -386,6 +405,11 @@ def _plain(part: Any) -> tuple[Any, ...]:
         # A known mask selects a known number of entries, which a graph can hold.
         return np.nonzero(part)
     return (int(part) if isinstance(part, np.integer) else part,)
+
+
+def require_no_twin(array: Any) -> None:
+    if any(twin() is not None for twin in array.twins):
+        raise ValuesNeededError("it writes to an array that is one of two, by the outcome of an `if`")
 
 
 def refuse_escape() -> Any:

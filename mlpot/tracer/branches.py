@@ -1,6 +1,7 @@
 """A function of one row, `if` statements and all, applied to many rows at once."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from mlpot.errors import ValuesNeededError
 from mlpot.tracer.array import TracedArray
 from mlpot.tracer.context import Context
 
-# The ways that the code has been seen to go: each is the outcomes of its first so many conditions.
+# The ways that the code has been seen to go. Each is whether sides were merged, and then the outcomes of the
+# first so many conditions whose values were asked for.
 Paths = set[tuple[bool, ...]]
 
 _MAXIMUM_PATHS = 64
@@ -40,8 +42,19 @@ def on_rows(
         result = tracer.tensor(function(*row))
         return result if result.is_complex() else result.to(tracer.dtype)
 
-    with tracer.trial():
-        return torch.vmap(lambda *row: _Explorer(tracer, lambda: one(*row), known).explore(()))(*columns)
+    def merged(merges: bool, *row: Tensor) -> Tensor:
+        with tracer.flow.apart(merges) as refusals:
+            result = one(*row)
+        # NaN makes the real function run, and raise the error itself.
+        return torch.where(tracer.tensor(refusals).any(), torch.nan, result) if refusals else result
+
+    def explored(merges: bool, *row: Tensor) -> Tensor:
+        return _Explorer(tracer, partial(merged, merges, *row), known).explore((merges,))
+
+    # A value merged from two sides cannot serve everywhere that each of them can, as the key of a dictionary.
+    for merges in (True, False):
+        with tracer.trial():
+            return torch.vmap(partial(explored, merges))(*columns)
     if isinstance(columns[0].shape[0], torch.SymInt):
         # For its error, which names the line that cannot take many rows.
         one(*(column[0] for column in columns))
@@ -50,7 +63,8 @@ def on_rows(
 
 
 class _Explorer:
-    """Runs each path through the code, and picks among the results by the conditions that lead there."""
+    """For the conditions that cannot be masks. Runs each path through the code,
+    and picks among the results by the conditions that lead there."""
 
     def __init__(self, tracer: Context, run: Callable[[], Tensor], known: Paths | None) -> None:
         self._tracer, self._run, self._known, self._paths = tracer, run, known, 0
@@ -58,8 +72,8 @@ class _Explorer:
     def explore(self, start: tuple[bool, ...]) -> Tensor:
         """All paths that begin with these outcomes."""
         self._paths += 1
-        path: list[bool] = []
-        forks: list[tuple[Tensor, list[bool]]] = []
+        path = [start[0]]
+        forks: dict[int, tuple[Tensor, list[bool]]] = {}
         here: Any = True
 
         def choose(condition: Tensor) -> bool:
@@ -68,7 +82,7 @@ class _Explorer:
                 raise ValuesNeededError(f"it has more than {_MAXIMUM_PATHS} paths")
             sides = {True: condition & here, False: ~condition & here}
             ways = [start[len(path)]] if len(path) < len(start) else self._ways(tuple(path), sides)
-            forks.append((condition, ways))
+            forks[len(path)] = condition, ways
             path.append(ways[0])
             here = sides[ways[0]]
             return ways[0]
@@ -83,7 +97,7 @@ class _Explorer:
             result = self._tracer.tensor(np.nan)
         finally:
             self._tracer.choose_branch = outer
-        for depth in reversed(range(len(start), len(forks))):
+        for depth in reversed(range(len(start), len(path))):
             condition, ways = forks[depth]
             if len(ways) == 2:
                 result = torch.where(condition, result, self.explore((*path[:depth], False)))

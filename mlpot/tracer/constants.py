@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mlpot.compiler.values import has_values, values_of
 from mlpot.errors import TraceError
-from mlpot.tracer.array import TracedArray, all_of, holds_traced, traced_in
+from mlpot.tracer.array import TracedArray, all_of, holds_traced, require_no_twin, traced_in
 from mlpot.tracer.context import Context
 
 
@@ -22,6 +22,7 @@ class Constant(np.ndarray):
 
     # All that share its memory, by id, once there is more than one.
     aliases: "WeakValueDictionary[int, Constant] | None" = None
+    twins: tuple[Any, ...] = ()  # as for a `TracedArray`
 
     def __array_finalize__(self, parent: Any) -> None:
         if isinstance(parent, Constant) and self.base is not None and _owner(self) is _owner(parent):
@@ -131,6 +132,7 @@ def writable(target: Any, tracer: Context) -> TracedArray:
         raise TraceError(
             "a value is written into an array that mlpot cannot follow, which loses its gradient"
         )
+    require_no_twin(target)
     memory = np.asarray(_owner(target)).ravel(order="K")
     aliases = [target] if target.aliases is None else list(target.aliases.values())
     if len(aliases) == 1:

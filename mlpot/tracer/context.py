@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy
@@ -16,6 +16,10 @@ from torch import Tensor
 
 from mlpot.compiler.values import has_values, values_of
 from mlpot.errors import TooManyOperationsError, TraceError
+from mlpot.tracer.control.mask import Mask
+
+if TYPE_CHECKING:
+    from mlpot.tracer.control.flow import Flow
 
 # Each costs tens of microseconds and keeps memory until the gradient is taken.
 MAXIMUM_OPERATIONS = 200_000
@@ -53,6 +57,8 @@ def current_line() -> tuple[str, int] | None:
 class Context:
     """The part of a tracer that arrays use. `mlpot.tracer.dispatch` fills in NumPy's functions."""
 
+    flow: "Flow"
+
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
         self.operations, self._thread = 0, threading.get_ident()
@@ -60,6 +66,8 @@ class Context:
         self.failure: Exception | None = None
         # Set while each side of every `if` is being run in turn.
         self.choose_branch: Callable[[Tensor], bool] | None = None
+        # Set while one side of an `if` runs whose outcome is not known.
+        self.mask: Mask | None = None
         # Once a value has become text, a number read from text may be that value without its gradient.
         self.wrote_text = False
         # The cell of the `Atoms` that the code is given, and which of its three vectors are not zero.

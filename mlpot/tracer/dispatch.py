@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.compiler.values import has_values, values_of
+from mlpot.compiler.values import has_values, values_of, wants_guards
 from mlpot.errors import TraceError
 from mlpot.tracer import fallbacks, tables
 from mlpot.tracer.array import TracedArray, common, holds_traced, is_inexact
 from mlpot.tracer.constants import Constant, as_constant, writable
 from mlpot.tracer.context import Context
+from mlpot.tracer.control.flow import Flow
 from mlpot.tracer.masked import Masked
 from mlpot.tracer.selection import Selection, call_with_selection, on_all_rows
 from mlpot.tracer.tables.elementwise import ARITHMETIC, EXACT, PRODUCTS
@@ -40,6 +41,7 @@ class Tracer(Context):
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(dtype, device)
+        self.flow = Flow(self)
         self._kinds = {
             "b": torch.bool,
             "i": torch.int64,
@@ -133,10 +135,17 @@ class Tracer(Context):
             return result
         tensors = [self.tensor(value) for value in inputs]
         if name in PRODUCTS:
-            return PRODUCTS[name](*common(*tensors))
+            return PRODUCTS[name](*common(*map(self._gated, inputs)))
         if name in EXACT:
             return EXACT[name](*tensors)
         return tables.INEXACT_UFUNCS[name](*map(self._inexact, tensors))
+
+    def _gated(self, value: Any) -> Tensor:
+        """With no gradient from a side that is not taken, where another operand may be NaN."""
+        tensor = self.tensor(value)
+        if self.mask is None or not is_inexact(tensor) or not wants_guards():
+            return tensor
+        return torch.where(self.mask.flag.tensor, tensor, tensor.detach())
 
     def _promoted(self, name: str, operands: list[Any]) -> list[Any]:
         # torch would promote integers to its default float32, and refuses to subtract a flag.
@@ -256,11 +265,13 @@ class Tracer(Context):
 
     def _from_table(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         bound = _signature(operation).bind(*args, **kwargs)
+        # `where` merges the sides, for code outside the mask.
+        operand = self.tensor if operation is tables.FUNCTIONS[np.where] else self._gated
         for name, value in bound.arguments.items():
             if name in tables.SEQUENCES:
-                bound.arguments[name] = [self.tensor(item) for item in value]
+                bound.arguments[name] = [operand(item) for item in value]
             elif value is not None and (name in tables.OPERANDS or holds_traced(value)):
-                bound.arguments[name] = self.tensor(value)
+                bound.arguments[name] = operand(value)
             else:
                 bound.arguments[name] = _plain_sizes(value)
         return self.wrap(operation(*bound.args, **bound.kwargs))

@@ -35,6 +35,8 @@ from mlpot.tracer.array import TracedArray
 from mlpot.tracer.builtins import NUMBER_TYPES, NumberType, is_instance, is_subclass, length
 from mlpot.tracer.constants import Constant, as_constant
 from mlpot.tracer.context import CALCULATORS, package_of
+from mlpot.tracer.control.hooks import Hooks
+from mlpot.tracer.control.syntax import HOOKS, with_masks
 from mlpot.tracer.dispatch import Tracer
 from mlpot.tracer.isolation import OUTSIDE
 from mlpot.tracer.jitted import JittedCode, is_of_numba
@@ -44,14 +46,12 @@ from mlpot.tracer.library_objects import needs_stand_in
 from mlpot.tracer.matrices import Matrix
 from mlpot.tracer.neighbor_lists import is_compiled_search, search_form
 from mlpot.tracer.records import Records, has_float_fields
-from mlpot.tracer.rewriting import Pass, rewritten
+from mlpot.tracer.rewriting import rewritten
 from mlpot.tracer.watch import Reads
 
 _LIBRARIES = ("numpy", "scipy", "math", "cmath", "statistics")
 _PLAIN = frozenset([type(None), bool, int, float, complex, str, bytes, np.float64, np.int64, range, slice])
 _NOT_COPIED = ("__dict__", "__weakref__", "__slots__", "__del__", "__init_subclass__", "_abc_impl")
-# What is done to the source of the user's functions, in order. Its helpers are among the builtins.
-_PASSES: tuple[Pass, ...] = ()
 
 
 class _Namespace(dict[str, Any]):
@@ -60,6 +60,7 @@ class _Namespace(dict[str, Any]):
     def __init__(self, source: dict[str, Any], rebinder: "Rebinder") -> None:
         super().__init__({name: value for name, value in source.items() if name.startswith("__")})
         self["__builtins__"], self._source, self._rebinder = rebinder.builtins, source, rebinder
+        self[HOOKS] = rebinder.hooks
         self.pop("__warningregistry__", None)
         self.is_watched = package_of(source.get("__name__")) not in _LIBRARIES
 
@@ -100,6 +101,7 @@ class Rebinder:
         self._tracer, self._home, self._isolated = tracer, package_of(home), isolated
         tracer.follow = self._follow
         self.reads, self._calls = Reads(), LibraryCalls(tracer, self)
+        self.hooks = Hooks(tracer.flow)
         self._lazy = LazyCopies(self, self.reads)
         self._jitted = JittedCode(tracer, self, self.reads, self._calls.compiled)
         # By id, with the original, which must stay alive for its id to stay its own.
@@ -173,7 +175,7 @@ class Rebinder:
         if kind is property:
             return property(each(value.fget), each(value.fset), each(value.fdel))
         if kind is cached_property:
-            return cached_property(each(value.func))
+            return cached_property(partial(self.hooks.for_all_sides, each(value.func)))
         if isinstance(value, ModuleType):
             return self._module(value)
         if isinstance(value, type):
@@ -269,7 +271,7 @@ class Rebinder:
         if isinstance(function.__globals__, _Namespace):
             return function
         cells = tuple(map(self._cell, function.__code__.co_freevars, function.__closure__ or ()))
-        code = rewritten(function.__code__, _PASSES) if _is_rewritten(function) else function.__code__
+        code = rewritten(function.__code__, (with_masks,)) if _is_rewritten(function) else function.__code__
         copy = FunctionType(code, self._namespace(function.__globals__), function.__name__, None, cells)
 
         def finish() -> None:
