@@ -40,7 +40,7 @@ class ScalarGraph:
         codes: (nodes,) places in `NAMES`.
         kinds: (nodes,) places in `KINDS`, of the nodes' own values.
         operands: (nodes, 3), filled up with `NO_OPERAND`.
-        details: (nodes,) as in `Node`, with a table as its place in `tables`.
+        details: (nodes,) as in `Node`, with a table as its place in `tables`, and 1 for an "add" of a reduction.
         tables: No two are the same.
         inputs: Nodes, in the shape of each tensor.
         outputs: Likewise.
