@@ -10,6 +10,8 @@ CompileMode = bool | Literal["auto"]
 
 # About what building takes: an Inductor graph of a term's forces, and a local term's kernels.
 GRAPH_SECONDS, KERNEL_SECONDS = 30.0, 3.0
+# And a plan of a scalar graph, with and without the interpreter that all plans share.
+INTERPRETER_SECONDS, PLAN_SECONDS = 1.5, 0.1
 
 
 @dataclass

@@ -25,7 +25,9 @@ from mlpot.core.verifier import Route, Verifiers, potentials_in
 from mlpot.errors import CompileError, InputError, NotOneGraphError, TraceError
 from mlpot.kernels.force_loop import ForceLoop
 from mlpot.kernels.kernel_set import KernelSet
+from mlpot.serving.scalar_loop import ScalarLoop
 from mlpot.serving.speed_trial import SpeedTrial
+from mlpot.wrapping.structure import WrappedStructure
 
 # From this size, one eager call could cost as much as building kernels.
 _ATOMS_TO_COMPILE_AT_ONCE = 2000
@@ -49,6 +51,9 @@ class TermRunner:
         self._local_term: LocalPotential | None = None
         if policy.may_compile and is_local(term) and self._device.type == "cpu":
             self._local_term = term
+        self._scalar: ScalarLoop | None = None
+        if policy.may_compile and isinstance(term, WrappedStructure) and self._device.type == "cpu":
+            self._scalar = ScalarLoop(term, policy)
         self._kernel_cost, self._has_tried_cache = Cost(KERNEL_SECONDS), False
         # Against the code's own forces: of the graph for each number of atoms, and at None of eager calls.
         self._trials: dict[int | None, SpeedTrial] = defaultdict(SpeedTrial)
@@ -60,7 +65,12 @@ class TermRunner:
     @property
     def compilations(self) -> int:
         """How many distinct graphs or kernels it has used."""
-        return self._graphs.count + (len(self.local.kernels.codes) if self.local else 0)
+        return self._builder.count + (len(self.local.kernels.codes) if self.local else 0)
+
+    @property
+    def _builder(self) -> ScalarLoop | TermGraphs:
+        """Inductor takes over where a scalar graph will not do."""
+        return self._scalar if self._scalar and self._scalar.obstacle is None else self._graphs
 
     def builds(self) -> tuple[object, ...]:
         kernels = self.local.kernels.by_count.values() if self.local else ()
@@ -87,6 +97,8 @@ class TermRunner:
         return self.term.verifier.explain(Route("eager", reason or untried))
 
     def __call__(self, snapshot: Snapshot) -> Results[np.ndarray]:
+        if self._scalar is not None and (results := self._scalar.step(snapshot)) is not None:
+            return results
         results = None if self._local_term is None else self._locally(self._local_term, snapshot)
         return self._in_torch(snapshot) if results is None else results
 
@@ -124,6 +136,9 @@ class TermRunner:
             cost = self._trace_if_it_pays(batch) if self.term.verifier.is_untried else None
             self._verifiers.check(batch)
             results = results_of(self.term, batch, self._fastest).map(lambda x: x.contiguous().cpu().numpy())
+        trial = self._trials.get(len(batch.numbers))
+        if self._scalar is not None and (trial is None or not trial.is_open and trial.gain is None):
+            self._scalar.settle(snapshot, batch)
         if cost is not None:
             cost.add(min(time.perf_counter() - start, cost.build_seconds / _CALLS_TO_TRACE))
         self._kernel_cost.add(time.perf_counter() - start)
@@ -137,7 +152,7 @@ class TermRunner:
         """If it does not yet, what this call counts toward."""
         if not self.policy.may_compile or len(batch.numbers) == 1:
             return None
-        if not self.policy.should_build(cost := self._graphs.graph_for(batch).cost):
+        if not self.policy.should_build(cost := self._builder.graph_for(batch).cost):
             return cost
         self.term.verifier.try_tracing(batch)
         return None
@@ -147,7 +162,7 @@ class TermRunner:
         verifier, self._own_gain = self.term.verifier, None
         if not verifier.has_own_results(batch):
             return self._evaluate(batch)
-        graph, before = self._graphs.graph_for(batch), (self._graphs.count, self.policy.obstacle)
+        graph, before = self._builder.graph_for(batch), (self._builder.count, self.policy.obstacle)
         is_compiled = self.policy.may_compile and (graph.builds or self.policy.should_build(graph.cost))
         trial, start = self._trials[len(batch.numbers) if is_compiled else None], time.perf_counter()
         if trial.gain is not None:
@@ -155,7 +170,7 @@ class TermRunner:
             graph.cost.add(time.perf_counter() - start)
             return results
         results = self._evaluate(batch)
-        if trial.is_open and before == (self._graphs.count, self.policy.obstacle):
+        if trial.is_open and before == (self._builder.count, self.policy.obstacle):
             seconds = time.perf_counter() - start
             # Moved, since the code may keep its last result.
             shift = batch.positions.new_tensor(trial.random.normal(0, 1e-7, batch.positions.shape))
@@ -167,9 +182,12 @@ class TermRunner:
     def _evaluate(self, batch: Batch) -> Results[Tensor]:
         if self._local_term is not None or not self.policy.may_compile:
             return self._received(self._outputs(self.term, batch))
-        if (outputs := self._graphs(self._outputs, self.policy, batch)) is None:
+        if self._scalar is not None and (results := self._scalar(batch)) is not None:
+            return results
+        outputs = self._graphs(self._outputs, self.policy, batch) if self._builder is self._graphs else None
+        if outputs is None:
             start, outputs = time.perf_counter(), self._outputs(self.term, batch)
-            self._graphs.graph_for(batch).cost.add(time.perf_counter() - start)
+            self._builder.graph_for(batch).cost.add(time.perf_counter() - start)
         return self._received(outputs)
 
     def _outputs(self, energy: Callable[[Batch], Tensor], batch: Batch) -> Sequence[Tensor]:

@@ -204,6 +204,15 @@ class CodeVerifier(Verifier):
             self.remember()
         return self.limit_stress(batch, results)
 
+    @property
+    def is_due(self) -> bool:
+        """Whether the next call of `differentiate` will compare."""
+        return self._work_until_recheck < 0
+
+    def count_work(self, seconds: float) -> None:
+        """Of a compiled step that went past `differentiate`."""
+        self._work_until_recheck -= seconds
+
     def recheck(self, batch: Batch) -> None:
         if self.opaque_reason is None or self.has_own_forces:
             self._work_until_recheck = -1.0

@@ -153,6 +153,8 @@ class _Expansion:
         ranks = np.arange(len(places)) - np.searchsorted(places, places)
         while ranks.any():
             (seconds,) = np.nonzero(odd := ranks % 2 == 1)
-            entries[seconds - 1] = self.nodes.add(name, kind, entries[seconds - 1], entries[seconds], detail=name == "add")
+            entries[seconds - 1] = self.nodes.add(
+                name, kind, entries[seconds - 1], entries[seconds], detail=name == "add"
+            )
             places, entries, ranks = places[~odd], entries[~odd], ranks[~odd] // 2
         contents[places] = entries

@@ -40,7 +40,7 @@ class ScalarGraph:
         codes: (nodes,) places in `NAMES`.
         kinds: (nodes,) places in `KINDS`, of the nodes' own values.
         operands: (nodes, 3), filled up with `NO_OPERAND`.
-        details: (nodes,) as in `Node`, with a table as its place in `tables`, and 1 for an "add" of a reduction.
+        details: (nodes,) as in `Node`, with a table as its place in `tables`, and 1 for a reduction's add.
         tables: No two are the same.
         inputs: Nodes, in the shape of each tensor.
         outputs: Likewise.
@@ -65,6 +65,11 @@ class ScalarGraph:
         """Each node that Python read, with the value that it had."""
         pairs = zip(self.guarded.tolist(), self.guarded_values.tolist(), strict=True)
         return [(node, _TYPES[self.kind(node)](value)) for node, value in pairs]
+
+    @property
+    def reads_floats(self) -> bool:
+        """Whether a guard is of a float, and so holds only while all that it depends on stays as it is."""
+        return bool((self.kinds[self.guarded] == KINDS.index("f")).any())
 
     def kind(self, node: int) -> str:
         return KINDS[self.kinds[node]]

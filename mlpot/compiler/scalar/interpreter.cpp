@@ -163,6 +163,6 @@ extern "C" int run(const Plan &plan, const double *first_input) {
         for (; done + 3 <= stage->slope_count; done += 3) pass_back<3>(plan, *stage, done);
         for (; done < stage->slope_count; done++) pass_back<1>(plan, *stage, done);
     }
-    for (long k = 0; k < plan.first_input_size; k++) total += plan.adjoints[k];
+    for (long k = 0; k < plan.first_input_size; k++) total += plan.adjoints[k] + first_input[k];
     return __builtin_isfinite(total) ? DONE : NOT_FINITE;
 }

@@ -48,5 +48,8 @@ def load_interpreter(may_build: bool = True) -> ctypes.CDLL:
 def call(function: "ctypes._NamedFuncPointer", *arguments: np.ndarray | int) -> int:
     """Arrays are passed by their address."""
     return function(
-        *(ctypes.c_void_p(x.ctypes.data) if isinstance(x, np.ndarray) else ctypes.c_long(x) for x in arguments)
+        *(
+            ctypes.c_void_p(x.ctypes.data) if isinstance(x, np.ndarray) else ctypes.c_long(x)
+            for x in arguments
+        )
     )

@@ -1,7 +1,7 @@
 """A scalar graph, laid out for the interpreter.
 
 The graph is cut at its long sums and its shared values. The terms between them come in few kinds, such as
-pairs, bonds and angles. All of a kind run together, one in each vector lane, and give their slopes as they go.
+pairs, bonds and angles. All of a kind run together, one in each vector lane, and give their slopes too.
 """
 
 import ctypes
@@ -43,7 +43,10 @@ class Plan:
         tables, expected = [table.astype(float) for table in graph.tables], graph.guarded_values.copy()
         arrays = (
             *(memory, adjoints, np.array(layout.stages, np.int32)),
-            *(_joined(x, np.int32) for x in (layout.instructions, layout.links, layout.bounds, layout.summands)),
+            *(
+                _joined(x, np.int32)
+                for x in (layout.instructions, layout.links, layout.bounds, layout.summands)
+            ),
             _joined(layout.weights, float),
             np.array([(table.ctypes.data, len(table)) for table in tables], np.uintp),
             *(guards, expected, outputs, self.results),
@@ -74,12 +77,20 @@ def _simplified(library: ctypes.CDLL, graph: ScalarGraph, roots: np.ndarray) -> 
     given["code"], given["kind"] = graph.codes, graph.kinds
     given["operands"], given["detail"] = graph.operands, graph.details
     table, values = np.zeros(1 << (3 * count + 4).bit_length(), np.int32), np.empty(count, np.int32)
-    return simple[: call(library.simplify, given, count, simple, table, len(table) - 1, values, roots, len(roots))]
+    return simple[
+        : call(library.simplify, given, count, simple, table, len(table) - 1, values, roots, len(roots))
+    ]
 
 
-def _cut(library: ctypes.CDLL, nodes: np.ndarray, roots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _cut(
+    library: ctypes.CDLL, nodes: np.ndarray, roots: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The nodes, the members, and the parts."""
-    notes, members, parts = np.zeros(len(nodes), NOTE), np.empty(4 * len(nodes), MEMBER), np.empty(len(nodes), PART)
+    notes, members, parts = (
+        np.zeros(len(nodes), NOTE),
+        np.empty(4 * len(nodes), MEMBER),
+        np.empty(len(nodes), PART),
+    )
     count = call(library.cut, nodes, len(nodes), roots, len(roots), notes, members, parts)
     return nodes, members, parts[:count]
 
@@ -151,7 +162,9 @@ class _Layout:
         keys, inverse = np.unique(owners * self.value_count + places, return_inverse=True)
         self.summands.append(keys % self.value_count)
         self.weights.append(np.bincount(inverse, members["weight"]))
-        self.bounds.append(self._summand_count + keys.searchsorted(np.arange(len(sums) + 1) * self.value_count))
+        self.bounds.append(
+            self._summand_count + keys.searchsorted(np.arange(len(sums) + 1) * self.value_count)
+        )
         self.stages.append((len(sums), 0, self.places[sums["node"][0]], self._bound_count, 0, 0, 0, 0))
         self._bound_count += len(sums) + 1
         self._summand_count += len(keys)
@@ -173,7 +186,10 @@ class _Layout:
         places = [
             self.places[node] + 1,
             *range(slopes + 1, slopes + routine.slope_count * width, width),
-            *(self._filled(x[:BLOCK]) if width <= BLOCK or (x == x[0]).all() else self._filled(x) + 1 for x in constants),
+            *(
+                self._filled(x[:BLOCK]) if width <= BLOCK or (x == x[0]).all() else self._filled(x) + 1
+                for x in constants
+            ),
             *map(self._filled, numbers.repeat(min(width, BLOCK), axis=1)),
             *self._registers[: routine.register_count],
         ]

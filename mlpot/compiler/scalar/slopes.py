@@ -145,7 +145,9 @@ def routine_for(members: np.ndarray, nodes: np.ndarray) -> Routine:
     # Of each member that has a gradient: its rules, and the members that they are for.
     rules: dict[int, list[tuple[Callable[..., Any], int]]] = {}
     columns = nodes["code"], nodes["kind"], nodes["detail"], members["operands"], members["steers"]
-    for place, (code, kind, detail, links, steers) in enumerate(zip(*(x.tolist() for x in columns), strict=True)):
+    for place, (code, kind, detail, links, steers) in enumerate(
+        zip(*(x.tolist() for x in columns), strict=True)
+    ):
         name, is_float, operands = NAMES[code], KINDS[kind] == "f", [k for k in links if k >= 0]
         if not operands:
             values.append(steps.add("constant" if name == "constant" else "input", detail=place))
@@ -155,7 +157,9 @@ def routine_for(members: np.ndarray, nodes: np.ndarray) -> Routine:
         if is_float and name not in _SLOPES:
             raise NotOneGraphError(f"the operation {name} has no scalar form")
         is_quick = is_float and not steers and name in ("log", "pow")
-        value = steps.add(f"quick_{name}" if is_quick else name, *(values[k] for k in operands), detail=detail)
+        value = steps.add(
+            f"quick_{name}" if is_quick else name, *(values[k] for k in operands), detail=detail
+        )
         values.append(value.then("whole") if not is_float and name in ("mul", "pow", *DIVISIONS) else value)
         paired = zip(_SLOPES[name] if is_float else (), operands, strict=False)
         if found := [(rule, k) for rule, k in paired if rule is not None and k in rules]:
@@ -175,7 +179,9 @@ def routine_for(members: np.ndarray, nodes: np.ndarray) -> Routine:
 
 
 def _assembled(steps: _Steps, results: list[_Value], sloped: list[int]) -> Routine:
-    given = {name: [x for x in steps.all.values() if x.name == name] for name in ("input", "constant", "number")}
+    given = {
+        name: [x for x in steps.all.values() if x.name == name] for name in ("input", "constant", "number")
+    }
     reads = list(dict.fromkeys([*sloped, *(int(x.detail) for x in given["input"])]))
     places = {x: k for k, x in enumerate([*given["constant"], *given["number"]], len(results))}
     order, first_register = [x for x in steps.all.values() if x not in places], len(results) + len(places)
