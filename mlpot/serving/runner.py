@@ -65,7 +65,8 @@ class TermRunner:
     @property
     def compilations(self) -> int:
         """How many distinct graphs or kernels it has used."""
-        return self._builder.count + (len(self.local.kernels.codes) if self.local else 0)
+        plans = self._scalar.count if self._scalar else 0
+        return plans + self._graphs.count + (len(self.local.kernels.codes) if self.local else 0)
 
     @property
     def _builder(self) -> ScalarLoop | TermGraphs:
@@ -88,9 +89,10 @@ class TermRunner:
             reason = f"they are {self._own_gain:.0f} times as fast as those of its trace"
             obstacle = self.policy.obstacle
             return Route("own-forces", f"{reason}, which is not compiled: {obstacle}" if obstacle else reason)
-        if self.compilations and self.policy.obstacle is None:
+        if (self._builder.count or self.local and self.local.kernels.codes) and self.policy.obstacle is None:
             return self.term.verifier.explain(Route("compiled", "it traces to one graph"))
         reason = self.policy.obstacle or (None if self._local_term else self._why_eager)
+        reason = reason or (self._scalar.obstacle if self._scalar else None)
         untried = (
             "a single atom is never compiled" if self.policy.may_compile else "compiling was not asked for"
         )

@@ -89,30 +89,20 @@ class ScalarLoop:
 
     def step(self, snapshot: Snapshot) -> Results[np.ndarray] | None:
         """The quick way, from `settle` until anything but the positions changes or a comparison is due."""
-        start, step, state, verifier = time.perf_counter(), self._step, snapshot.state, self._term.verifier
-        if step is not None and not verifier.is_due:
-            conditions, plan, forces, vectors, descent, to_strain, weights = step
-            if conditions == (
-                state.numbers,
-                state.cell,
-                state.others,
-                snapshot.wants_stress,
-                verifier.version,
-            ):
-                with self._lock:
-                    for place, weight in weights:
-                        place[...] = weight.detach().numpy()
-                    if self._step is step and not plan.run(state.positions):
-                        strain = (
-                            _UNKNOWN
-                            if to_strain is None
-                            else vectors.dot(descent).reshape(1, 9).dot(to_strain)
-                        )
-                        results = Results(plan.results.copy(), forces.copy(), strain)
-                        self._debt -= self._saving
-                        verifier.count_work(time.perf_counter() - start)
-                        return results
-        self._step = self._served = None
+        start, state, verifier = time.perf_counter(), snapshot.state, self._term.verifier
+        now = state.numbers, state.cell, state.others, snapshot.wants_stress, verifier.version
+        with self._lock:
+            if (step := self._step) is not None and step.conditions == now:
+                _, plan, forces, vectors, descent, to_strain, weights = step
+                for place, weight in weights:
+                    place[...] = weight.detach().numpy()
+                if not (plan.run(state.positions) or verifier.is_due_after(time.perf_counter() - start)):
+                    self._debt -= self._saving
+                    strain = (
+                        _UNKNOWN if to_strain is None else vectors.dot(descent).reshape(1, 9).dot(to_strain)
+                    )
+                    return Results(plan.results.copy(), forces.copy(), strain)
+            self._step = self._served = None
         return None
 
     def settle(self, snapshot: Snapshot, batch: Batch) -> None:

@@ -204,14 +204,10 @@ class CodeVerifier(Verifier):
             self.remember()
         return self.limit_stress(batch, results)
 
-    @property
-    def is_due(self) -> bool:
-        """Whether the next call of `differentiate` will compare."""
-        return self._work_until_recheck < 0
-
-    def count_work(self, seconds: float) -> None:
-        """Of a compiled step that went past `differentiate`."""
+    def is_due_after(self, seconds: float) -> bool:
+        """Count a compiled step that went past `differentiate`. True if it is time for that to compare."""
         self._work_until_recheck -= seconds
+        return self._work_until_recheck < 0
 
     def recheck(self, batch: Batch) -> None:
         if self.opaque_reason is None or self.has_own_forces:

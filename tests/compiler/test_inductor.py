@@ -25,7 +25,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
-def no_local_kernels(monkeypatch):
+def only_inductor(monkeypatch):
+    monkeypatch.setattr(serving, "ScalarLoop", lambda *_: None)
     monkeypatch.setattr(LocalPotential, "is_local", False)
 
 

@@ -10,7 +10,7 @@ from ase import Atoms
 from ase.calculators.calculator import Calculator
 
 import mlpot
-from mlpot.serving import runner
+from mlpot.serving import runner, scalar_loop
 from mlpot.serving.speed_trial import SpeedTrial
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*eager mode")
@@ -43,6 +43,11 @@ def routes(calculator, count, forces=lambda x: -4 * x**3):
     return found
 
 
+def make_building_cheap(monkeypatch):
+    monkeypatch.setattr(scalar_loop, "INTERPRETER_SECONDS", 1e-6)
+    monkeypatch.setattr(scalar_loop, "PLAN_SECONDS", 1e-6)
+
+
 def fix_timings(monkeypatch, traced_seconds):
     add = SpeedTrial.add
     monkeypatch.setattr(SpeedTrial, "add", lambda trial, *_: add(trial, traced_seconds, 0.01))
@@ -64,7 +69,7 @@ def test_a_calculator_is_traced_once_that_pays_and_keeps_the_faster_route(
     seconds, last, monkeypatch, without_inductor
 ):
     fix_timings(monkeypatch, seconds)
-    monkeypatch.setattr(runner, "GRAPH_SECONDS", 1e-6)
+    make_building_cheap(monkeypatch)
     monkeypatch.setattr(runner, "_CALLS_TO_TRACE", 4.5)
     found = routes(mlpot.MLPotCalculator(mlpot.wrap(Quartic())), 11)
     assert found == ["own-forces"] * 5 + ["compiled"] * 4 + [last] * 2
@@ -95,7 +100,7 @@ def test_an_external_calculator_runs_once_a_frame_also_when_tracing_is_tried(tmp
             subprocess.run([sys.executable, "-S", "-c", f"open({str(log)!r}, 'a').write('.')"], check=True)
             super().calculate(*arguments)
 
-    monkeypatch.setattr(runner, "GRAPH_SECONDS", 1e-6)
+    make_building_cheap(monkeypatch)
     monkeypatch.setattr(runner, "_CALLS_TO_TRACE", 2)
     calculator = mlpot.MLPotCalculator(mlpot.wrap(External()))
     calculator.get_forces(frames(9)[-1])
