@@ -16,14 +16,20 @@ pytestmark = pytest.mark.slow
 
 def test_a_sum_reports_each_term_and_the_lowest_route(without_inductor):
     def tether(x):
-        return np.sum(x[0] ** 2) if x[0, 0] < 5 else 0.0
+        return np.sum(x[0] ** 2) / len(np.unique(x[0]))
+
+    class Walled(EMT):
+        def calculate(self, atoms, *arguments):
+            atoms = atoms.copy()
+            atoms.positions = np.frombuffer(atoms.positions.tobytes()).reshape(-1, 3)
+            super().calculate(atoms, *arguments)
 
     atoms = silicon_carbide()
     atoms.numbers[atoms.numbers == 14] = 13
-    report = mlpot.check(morse_pair() + mlpot.wrap(tether) + mlpot.wrap(EMT()), atoms)
+    report = mlpot.check(morse_pair() + mlpot.wrap(tether) + mlpot.wrap(Walled()), atoms)
     assert [term.route for term in report.terms] == ["compiled", "eager", "own-forces"]
     assert report.ok and report.route == "own-forces" and report.force_error < 1e-6
-    assert "if x[0, 0] < 5" in report.terms[1].reason
+    assert "np.unique(x[0])" in report.terms[1].reason
     assert [len(term.notes) for term in report.terms] == [0, 2, 0]
     assert "breaks translation symmetry" in str(report) and "time per call" in str(report)
 
