@@ -1,10 +1,12 @@
 """An array that NumPy code can compute with, while torch records the arithmetic."""
 
 import dis
+import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partialmethod, reduce
 from itertools import accumulate
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,13 +17,14 @@ from torch import Tensor
 from mlpot.compiler.values import has_values, values_of
 from mlpot.errors import TraceError, ValuesNeededError
 from mlpot.tracer.context import Context
+from mlpot.tracer.tape import DTYPES, Entries, kind_of
 
 Select = Callable[[Tensor], Tensor]
 
 
-def all_of(tensor: Tensor) -> Tensor:
+def all_of(array: Any) -> Any:
     """The view that is another name for its base."""
-    return tensor
+    return array
 
 
 def holds_traced(value: Any) -> bool:
@@ -58,17 +61,32 @@ class TracedArray(NDArrayOperatorsMixin):
 
     No tensor is ever changed in place, since autograd may have saved it: a write swaps in a new one. A
     view holds only its base and the function that selects from it, so aliases stay in step.
+
+    In a loop it holds entries of the tape instead, and has a tensor only once that is asked for. Its views
+    are then NumPy's own views of the ids. `view_of_ids` is `view` in NumPy, for one that is older than that.
     """
 
     # Weak references to the arrays that it is, or is not, by the outcome of an `if`. Views have none.
     twins: tuple[Any, ...] = ()
+    # For a view that is on the tape.
+    _whole: "TracedArray | None" = None
+    # False in a subclass that gives indices or operators another meaning.
+    is_plain = True
 
-    def __init__(self, tracer: Context, source: "Tensor | TracedArray", view: Select | None = None):
-        self.tracer, self._source, self._view = tracer, source, view
+    def __init__(
+        self,
+        tracer: Context,
+        source: "Tensor | TracedArray | Entries",
+        view: Select | None = None,
+        view_of_ids: Callable[[np.ndarray], np.ndarray] | None = None,
+    ):
+        self.tracer, self._source, self._view, self._view_of_ids = tracer, source, view, view_of_ids
         self._selected: tuple[Tensor, Tensor] | None = None
 
     @property
     def tensor(self) -> Tensor:
+        if isinstance(self._source, Entries):
+            return self.tracer.tape.tensor(self._source)
         if isinstance(self._source, Tensor):
             return self._source
         assert self._view is not None
@@ -77,24 +95,105 @@ class TracedArray(NDArrayOperatorsMixin):
             self._selected = whole, self._view(whole)
         return self._selected[1]
 
+    def entries(self) -> Entries:
+        """Its present contents, on the tape."""
+        if own := self._own_entries():
+            return own
+        if not self.is_plain or type(self.size) is not int:
+            raise NotImplementedError
+        return self.tracer.tape.of_tensor(self.tensor)
+
+    def _deferred(self) -> Entries | None:
+        """Its own entries, if it or its base is on the tape already."""
+        if isinstance(source := self._source, Entries):
+            return source
+        return self._own_entries() if isinstance(source, TracedArray) and source._deferred() else None
+
+    def _own_entries(self) -> Entries | None:
+        """Move to the tape for good, if all aliases can stay in step. A write to the ids is then its own."""
+        if not self.is_plain:
+            return None
+        if isinstance(source := self._source, Entries):
+            return source
+        if isinstance(source, Tensor):
+            if type(source.numel()) is not int:
+                return None
+            self._source = self.tracer.tape.of_tensor(source)
+            return self._source
+        if self._view_of_ids is None or (whole := source._own_entries()) is None or not whole.shape:
+            return None
+        ids = self._view_of_ids(whole.ids)
+        if not (ids.ndim and np.may_share_memory(ids, whole.ids)):
+            return None
+        self._source, self._whole = Entries(ids, whole.kind), source.whole()
+        return self._source
+
+    def is_small(self) -> bool:
+        """Whether operations on it may be deferred."""
+        if not self.is_plain:
+            return False
+        if isinstance(source := self._source, Entries):
+            return type(source.ids) is int or source.ids.size <= self.tracer.largest_deferred
+        return type(size := self.size) is int and size <= self.tracer.largest_deferred
+
+    def _ids_for(self, key: Any) -> Entries | None:
+        """Its own entries, if NumPy can apply this key to their ids."""
+        if not (self.tracer.defers and self.is_plain) or holds_traced(key):
+            return None
+        if not self._deferred():
+            if type(self.size) is not int or not self.ndim:
+                return None
+            # A large part is taken more cheaply from the tensor.
+            if np.broadcast_to(0, self.shape)[key].size > self.tracer.largest_deferred:
+                return None
+        entries = self._own_entries()
+        return None if entries is None or type(entries.ids) is int else entries
+
     def as_laid_out(self) -> Tensor:
-        """The tensor with the strides that NumPy's array would have."""
+        """A tensor with the strides that NumPy's array would have."""
+        if isinstance(self._source, Entries):
+            ids = np.asarray(self._source.ids)
+            return torch.empty_strided(ids.shape, [abs(stride) // ids.itemsize for stride in ids.strides])
         if isinstance(self._source, Tensor):
             return self._source.contiguous()
         assert self._view is not None
         return self._view(self._source.as_laid_out())
 
-    def view_through(self, select: Select) -> "TracedArray":
-        view = TracedArray(self.tracer, self, select)
+    def view_through(self, select: Select, of_ids: Any = None) -> "TracedArray":
+        """`of_ids` is `select` in NumPy."""
+        if of_ids is not None and (own := self._deferred()) and own.shape:
+            return self._part(of_ids(own.ids), own)
+        view = TracedArray(self.tracer, self, select, of_ids)
         # NumPy hands out single elements as copies.
         return view if view.ndim else TracedArray(self.tracer, view.tensor)
 
+    def _part(self, ids: Any, own: Entries) -> "TracedArray":
+        """With these of its own ids, which are a view of them or a copy."""
+        if not ids.ndim:
+            return TracedArray(self.tracer, Entries(int(ids), own.kind))
+        part = TracedArray(self.tracer, Entries(ids, own.kind))
+        if np.may_share_memory(ids, own.ids):
+            part._whole = self.whole()
+        return part
+
     def whole(self) -> "TracedArray":
         """The array that it is a view of, or else itself."""
-        return self._source.whole() if isinstance(self._source, TracedArray) else self
+        if isinstance(self._source, TracedArray):
+            return self._source.whole()
+        return self if self._whole is None else self._whole
 
     def assign(self, values: Tensor) -> None:
         """`self[...] = values`"""
+        if isinstance(own := self._source, Entries):
+            if not own.shape:
+                self._source = self.tensor
+                return self.assign(values)
+            require_no_twin(self.whole())
+            values = _fitted(values, torch.Size(own.shape), self.tracer.dtypes[own.kind])
+            if (mask := self.tracer.mask) is not None:
+                values = torch.where(mask.flag.tensor, values, self.tensor)
+            own.ids[...] = self.tracer.tape.of_tensor(values).ids
+            return
         current = self.tensor
         values = _fitted(values, current.shape, current.dtype)
         if isinstance(self._source, Tensor):
@@ -129,7 +228,7 @@ class TracedArray(NDArrayOperatorsMixin):
 
     def selector(self, key: Any) -> tuple[Select, bool]:
         """`key` as a function on tensors, and whether NumPy would return a view for it."""
-        parts = [part for entry in (key if isinstance(key, tuple) else (key,)) for part in _plain(entry)]
+        parts = _plain_key(key)
         arrays = [isinstance(part, TracedArray | np.ndarray | list) for part in parts]
         backward = any(isinstance(part, slice) and (part.step or 1) < 0 for part in parts)
         numbers = [isinstance(part, TracedArray) and part.ndim == 0 for part in parts]
@@ -138,11 +237,11 @@ class TracedArray(NDArrayOperatorsMixin):
         mixed = any(arrays) and len(parts) > 2 and any(type(part) is int for part in parts)
         if not backward and (any(numbers) or (mixed and holds_traced(parts))):
             # Beside arrays, a number acts as one. Indexing by the number itself would read its value.
-            parts = [
+            listed = [
                 [part] if is_one or type(part) is int else part
                 for part, is_one in zip(parts, numbers, strict=True)
             ]
-            return self.selector(tuple(parts))
+            return self.selector(tuple(listed))
         if backward or mixed:
             # torch has no negative steps, and orders the axes of such mixed keys differently.
             concrete = tuple(np.asarray(part) if isinstance(part, TracedArray) else part for part in parts)
@@ -151,7 +250,7 @@ class TracedArray(NDArrayOperatorsMixin):
         index = [self._index(part) if array else part for part, array in zip(parts, arrays, strict=True)]
         return lambda tensor: tensor[tuple(index)], not any(arrays)
 
-    def _at_numbers(self, parts: list[Any]) -> Select:
+    def _at_numbers(self, parts: Sequence[Any]) -> Select:
         """For a key whose traced parts are single numbers, and which has no arrays."""
         others, _ = self.selector(tuple(slice(None) if isinstance(x, TracedArray) else x for x in parts))
         skipped = self.ndim - sum(part is not None and part is not ... for part in parts)
@@ -174,15 +273,28 @@ class TracedArray(NDArrayOperatorsMixin):
         return self.tracer.attempt(self._get, key)
 
     def _get(self, key: Any) -> Any:
+        if (own := self._ids_for(key)) and (own.kind in "fc" or not self.tracer.tape.has_values):
+            return self._part(own.ids[key], own)
         if _is_unknown_mask(key):
             return self.tracer.select(self.tensor, key.tensor)
         select, is_view = self.selector(key)
-        return self.view_through(select) if is_view else self.tracer.wrap(select(self.tensor))
+        if not is_view:
+            return self.tracer.wrap(select(self.tensor))
+        return self.view_through(select, None if holds_traced(key) else itemgetter(_plain_key(key)))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.tracer.attempt(self._set, key, value)
 
     def _set(self, key: Any, value: Any) -> None:
+        if (own := self._ids_for(key)) is not None:
+            require_no_twin(self.whole())
+            if self.tracer.mask is not None:
+                value = np.where(self.tracer.mask.flag, value, self[key])
+            try:
+                own.ids[key] = self.tracer.entries(value, own.kind).ids
+                return
+            except NotImplementedError:
+                pass
         if _is_unknown_mask(key):
             mask, current = key.tensor, self.tensor
             if isinstance(value, TracedArray):
@@ -216,27 +328,25 @@ class TracedArray(NDArrayOperatorsMixin):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.tensor.shape)
+        return own.shape if (own := self._deferred()) else tuple(self.tensor.shape)
 
     @shape.setter
     def shape(self, shape: Any) -> None:
-        base = TracedArray(self.tracer, self._source, self._view)
-        TracedArray.__init__(self, self.tracer, base, lambda tensor: tensor.reshape(shape))
+        base = TracedArray(self.tracer, self._source, self._view, self._view_of_ids)
+        base._whole = self._whole
+        TracedArray.__init__(self, self.tracer, base, *[lambda array: array.reshape(shape)] * 2)
 
     @property
     def ndim(self) -> int:
-        return self.tensor.ndim
+        return len(self.shape)
 
     @property
     def size(self) -> int:
-        return self.tensor.numel()
+        return math.prod(self.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        dtype = self.tensor.dtype
-        if dtype.is_complex or dtype.is_floating_point:
-            return np.dtype(complex if dtype.is_complex else float)
-        return np.dtype(bool if dtype == torch.bool else int)
+        return DTYPES[own.kind if (own := self._deferred()) else kind_of(self.tensor)]
 
     @property
     def flat(self) -> "TracedArray":
@@ -288,13 +398,13 @@ class TracedArray(NDArrayOperatorsMixin):
 
     def item(self, *index: Any) -> "TracedArray":
         chosen = self if not index else self.flat[index[0]] if len(index) == 1 else self[index]
-        return TracedArray(self.tracer, chosen.tensor.reshape(()))
+        return (chosen.reshape(()) if chosen.ndim else chosen).copy()
 
     def tolist(self) -> Any:
         return self.item() if self.ndim == 0 else [row.tolist() for row in self]
 
     def copy(self, order: str = "C") -> "TracedArray":
-        return TracedArray(self.tracer, self.tensor)
+        return TracedArray(self.tracer, own.copy() if (own := self._deferred()) else self.tensor)
 
     def __copy__(self) -> "TracedArray":
         return self.copy()
@@ -303,7 +413,7 @@ class TracedArray(NDArrayOperatorsMixin):
         return self.copy()
 
     def __len__(self) -> int:
-        return len(self.tensor)
+        return self.shape[0] if self.ndim else len(self.tensor)
 
     def __iter__(self) -> Iterator["TracedArray"]:
         return (self[index] for index in range(len(self)))
@@ -323,6 +433,8 @@ class TracedArray(NDArrayOperatorsMixin):
 
     # Branches, indices and text have no gradient to lose. They read values, so such code runs eagerly.
     def __bool__(self) -> bool:
+        if self._is_readable() and (self.tracer.choose_branch is None or self.tracer.tape.has_values):
+            return bool(self._values())
         return self.tracer.attempt(self.tracer.decide, self.tensor)
 
     def __int__(self) -> int:
@@ -363,7 +475,15 @@ class TracedArray(NDArrayOperatorsMixin):
             self._values() if self.dtype.kind in "bi" else self.tracer.attempt(refuse_escape), dtype
         )
 
+    def _is_readable(self) -> bool:
+        """Whether the tape can give its values, and leave it deferred."""
+        return (
+            isinstance(self._source, Entries) and self._source.kind in "bi" and self.tracer.tape.is_readable
+        )
+
     def _values(self) -> np.ndarray:
+        if self._is_readable():
+            return self.tracer.attempt(self.tracer.tape.values, self._source)
         return self.tracer.attempt(values_of, self.tensor)
 
 
@@ -389,7 +509,11 @@ def _is_whole(key: slice) -> bool:
 
 
 def _is_unknown_mask(key: Any) -> bool:
-    return isinstance(key, TracedArray) and key.dtype == bool and key.ndim > 0
+    return isinstance(key, TracedArray) and key.dtype == bool and key.ndim > 0 and not has_values(key.tensor)
+
+
+def _plain_key(key: Any) -> tuple[Any, ...]:
+    return tuple(part for entry in (key if isinstance(key, tuple) else (key,)) for part in _plain(entry))
 
 
 def _plain(part: Any) -> tuple[Any, ...]:

@@ -30,6 +30,7 @@ def tracing(
     try:
         with np.errstate(all="ignore"):
             yield tracer, Rebinder(tracer, getattr(function, "__module__", None), isolated)
+            tracer.tape.finish()
         if tracer.failure is not None:
             raise tracer.failure
     except Exception as error:

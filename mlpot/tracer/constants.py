@@ -66,6 +66,8 @@ class Constant(np.ndarray):
 class _Indexed(TracedArray):
     """A `Constant` under a traced index. It is promoted only by a write, as in `grid[a][b] += w`."""
 
+    is_plain = False
+
     def __init__(self, tracer: Context, constant: Constant) -> None:
         super().__init__(tracer, tracer.tensor(constant))
         self._constant = constant
@@ -135,14 +137,14 @@ def writable(target: Any, tracer: Context) -> TracedArray:
     require_no_twin(target)
     memory = np.asarray(_owner(target)).ravel(order="K")
     aliases = [target] if target.aliases is None else list(target.aliases.values())
+    contents: Any = tracer.entries if tracer.defers else tracer.tensor
     if len(aliases) == 1:
-        sources: list[tuple[Any, ...]] = [(tracer.tensor(target),)]
+        sources: list[tuple[Any, ...]] = [(contents(target),)]
     elif len({(alias.ctypes.data, alias.shape, alias.strides) for alias in aliases}) == 1:
-        sources = [(TracedArray(tracer, tracer.tensor(target)), all_of)] * len(aliases)
+        sources = [(TracedArray(tracer, contents(target)), all_of, all_of)] * len(aliases)
     else:
-        whole = TracedArray(tracer, tracer.tensor(memory))
-        places = [tracer.tensor(_places(alias, memory)) for alias in aliases]
-        sources = [(whole, lambda tensor, index=index: tensor[index]) for index in places]
+        whole = TracedArray(tracer, contents(memory))
+        sources = [(whole, *_views(tracer, alias, memory)) for alias in aliases]
     if memory.dtype.kind in "fc":
         # Compiled code could still read the memory, and must not find plausible numbers there.
         memory[...] = np.nan
@@ -158,9 +160,13 @@ def _owner(array: np.ndarray) -> np.ndarray:
     return array
 
 
-def _places(view: np.ndarray, memory: np.ndarray) -> np.ndarray:
-    """The index in `memory` of each entry of `view`."""
-    numbers = np.arange(memory.size)
-    start = (view.ctypes.data - memory.ctypes.data) // memory.itemsize
-    strides = [stride // memory.itemsize * numbers.itemsize for stride in view.strides]
-    return as_strided(numbers[start:], view.shape, strides)
+def _views(tracer: Context, view: np.ndarray, memory: np.ndarray) -> tuple[Any, Any]:
+    """What takes the entries of `view` from a tensor that stands for `memory`, and from its ids."""
+    start, shape = (view.ctypes.data - memory.ctypes.data) // memory.itemsize, view.shape
+    steps = [stride // memory.itemsize for stride in view.strides]
+
+    def of_ids(ids: np.ndarray) -> np.ndarray:
+        return as_strided(ids[start:], shape, [step * ids.itemsize for step in steps])
+
+    places = of_ids(np.arange(memory.size))
+    return lambda tensor: tensor[tracer.tensor(places)], of_ids

@@ -3,6 +3,7 @@
 import sys
 import sysconfig
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,12 +18,18 @@ from torch import Tensor
 from mlpot.compiler.values import has_values, values_of
 from mlpot.errors import TooManyOperationsError, TraceError
 from mlpot.tracer.control.mask import Mask
+from mlpot.tracer.tape import Entries, Tape
 
 if TYPE_CHECKING:
     from mlpot.tracer.control.flow import Flow
 
 # Each costs tens of microseconds and keeps memory until the gradient is taken.
 MAXIMUM_OPERATIONS = 200_000
+# What an operation counts for in a loop, where it is only noted, and what each node of the tape adds to that.
+_COST_IN_A_LOOP, _COST_OF_A_NODE = 0.1, 0.02
+# A call that is reached this often in the same way is in a loop over more than the three axes.
+REPEATS_OF_A_LOOP = 5
+_FRAMES_COMPARED = 20
 
 _LIBRARY_FOLDERS = tuple(
     str(Path(file).parent / "_")[:-1]
@@ -61,7 +68,12 @@ class Context:
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
-        self.operations, self._thread = 0, threading.get_ident()
+        self.operations, self._thread = 0.0, threading.get_ident()
+        self.dtypes = {"b": torch.bool, "i": torch.int64, "f": dtype, "c": dtype.to_complex()}
+        self.tape = Tape(self.dtypes, device)
+        # From the first loop on, small operations go on the tape.
+        self.defers, self._has_looped = False, False
+        self._visits: Counter[tuple[int, ...]] = Counter()
         # Kept, because the user's own try/except could otherwise hide one and take a path NumPy never would.
         self.failure: Exception | None = None
         # Set while each side of every `if` is being run in turn.
@@ -97,17 +109,34 @@ class Context:
         """Tensors as the arrays that the user's code gets."""
         raise NotImplementedError
 
+    def entries(self, value: Any, kind: str | None = None) -> Entries:
+        """`tensor`, but on the tape. Raises `NotImplementedError` for what cannot be there."""
+        raise NotImplementedError
+
+    def torch_dtype(self, dtype: Any) -> torch.dtype:
+        wanted = np.dtype(dtype)
+        if wanted.kind not in "biu" and wanted not in (np.float64, np.complex128):
+            raise TraceError(f"arrays of type {wanted} are not supported")
+        return self.dtypes[wanted.kind.replace("u", "i")]
+
+    @property
+    def largest_deferred(self) -> int:
+        """The size from which one operation in torch costs less than a node for each entry."""
+        return 64 if self.tape.has_values else 1024
+
     def select(self, values: Tensor, mask: Tensor) -> Any:
         """`values[mask]`, for a mask whose values are not known."""
         raise NotImplementedError
 
     def attempt(self, step: Callable[..., Any], *args: Any) -> Any:
         try:
-            self.operations += 1
+            if not self._has_looped:
+                self._look_for_loop()
+            self.operations += _COST_IN_A_LOOP if self.defers else 1
             # torch's transforms belong to one thread, and another would drop the gradient without a word.
             if threading.get_ident() != self._thread:
                 raise TraceError("it works in several threads")
-            if self.operations > MAXIMUM_OPERATIONS:
+            if self.operations + _COST_OF_A_NODE * len(self.tape.nodes) + self.tape.cost > MAXIMUM_OPERATIONS:
                 raise TooManyOperationsError(
                     f"its graph would have more than the limit of {MAXIMUM_OPERATIONS:,} array operations"
                 )
@@ -115,6 +144,24 @@ class Context:
         except Exception as error:
             self.failure = self.failure or error
             raise
+
+    def _look_for_loop(self) -> None:
+        frame: FrameType | None = sys._getframe(2)
+        way: list[int] = []
+        while frame is not None and len(way) < 2 * _FRAMES_COMPARED:
+            way += id(frame.f_code), frame.f_lasti
+            frame = frame.f_back
+        self._visits[key := tuple(way)] += 1
+        self.defers = self._has_looped = self._visits[key] >= REPEATS_OF_A_LOOP
+
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For running what was deferred, to which the mask of the code that now needs it does not apply."""
+        before, self.defers, self.mask = (self.defers, self.mask), False, None
+        try:
+            yield
+        finally:
+            self.defers, self.mask = before
 
     @contextmanager
     def trial(self) -> Iterator[None]:

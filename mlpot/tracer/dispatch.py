@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,11 @@ from mlpot.tracer.array import TracedArray, common, holds_traced, is_inexact
 from mlpot.tracer.constants import Constant, as_constant, writable
 from mlpot.tracer.context import Context
 from mlpot.tracer.control.flow import Flow
+from mlpot.tracer.deferral import Deferral
 from mlpot.tracer.masked import Masked
 from mlpot.tracer.selection import Selection, call_with_selection, on_all_rows
 from mlpot.tracer.tables.elementwise import ARITHMETIC, EXACT, PRODUCTS
+from mlpot.tracer.tape import Entries
 
 _signature = cache(inspect.signature)
 _CONVERSIONS = (np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray, np.asarray_chkfinite)
@@ -42,13 +44,7 @@ class Tracer(Context):
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(dtype, device)
         self.flow = Flow(self)
-        self._kinds = {
-            "b": torch.bool,
-            "i": torch.int64,
-            "u": torch.int64,
-            "f": dtype,
-            "c": dtype.to_complex(),
-        }
+        self.deferral = Deferral(self, self._elementwise)
         # By their operands, so that `r < 2`, written twice, is known to be one mask.
         self._masks: dict[tuple[Any, ...], tuple[Tensor, list[Any]]] = {}
 
@@ -57,18 +53,24 @@ class Tracer(Context):
         if isinstance(value, TracedArray):
             return value.tensor
         if isinstance(value, list | tuple) and holds_traced(value):
+            if self.defers:
+                with suppress(NotImplementedError):
+                    return self.tape.tensor(self.entries(value))
             return torch.stack(common(*map(self.tensor, value)))
         if isinstance(value, torch.SymInt):
             return torch.full((), value, device=self.device)  # type: ignore[call-overload]
         if isinstance(value, np.ma.MaskedArray | np.matrix):
             raise TraceError(f"a {type(value).__name__} is not supported")
         array = np.asarray(value)
-        if array.dtype.kind not in self._kinds:
+        if array.dtype.kind not in "biufc":
             raise TraceError(f"values of type {array.dtype} cannot be mixed with traced ones")
-        dtype = self._kinds[array.dtype.kind]
+        dtype = self.dtypes[array.dtype.kind.replace("u", "i")]
         if array.ndim == 0:
             return torch.full((), array.item(), dtype=dtype, device=self.device)
         return torch.tensor(array.copy(), dtype=dtype, device=self.device)
+
+    def entries(self, value: Any, kind: str | None = None) -> Entries:
+        return self.deferral.entries(value, kind)
 
     def wrap(self, result: Any) -> Any:
         if isinstance(result, tuple | list):
@@ -86,6 +88,14 @@ class Tracer(Context):
     def call_ufunc(
         self, ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        if self.defers and method == "__call__" and len(inputs) == ufunc.nin and kwargs.keys() <= {"out"}:
+            try:
+                result = self.deferral.ufunc(ufunc, inputs)
+            except NotImplementedError:
+                pass
+            else:
+                out = kwargs.get("out")
+                return self._store(result, out[0] if type(out) is tuple else out)
         if any(isinstance(operand, Masked) for operand in inputs):
             return NotImplemented
         options = self._without_harmless(kwargs)
@@ -112,10 +122,12 @@ class Tracer(Context):
 
     def _store(self, result: Any, out: Any) -> Any:
         # `total += x` on a single number rebinds the name, and must not reach other names for that number.
-        if out is None or np.ndim(out) == 0:
+        if out is None or not (out.ndim if isinstance(out, TracedArray) else np.ndim(out)):
             return result
         if isinstance(out, Selection) and isinstance(result, Selection):
             out.rows.assign(result.rows.tensor)
+        elif holds_traced(result) and self.defers and result.is_small():
+            writable(out, self)[...] = result
         elif holds_traced(result):
             writable(out, self).assign(result.tensor)
         else:
@@ -211,6 +223,9 @@ class Tracer(Context):
                 return result
         if function is np.any and (known := self._known_any(*args, **kwargs)) is not None:
             return known
+        if self.defers:
+            with suppress(NotImplementedError):
+                return self.deferral.function(function, args, kwargs)
         if function in tables.VIEWS and _accepts(tables.VIEWS[function], args, kwargs):
             return self._view(function, *args, **kwargs)
         if function in tables.COMPOSITES and _accepts(tables.COMPOSITES[function], (self, *args), kwargs):
@@ -218,7 +233,9 @@ class Tracer(Context):
                 return tables.COMPOSITES[function](self, *args, **kwargs)
         if function in tables.FUNCTIONS and _accepts(tables.FUNCTIONS[function], args, kwargs):
             with suppress(NotImplementedError):
-                return self._from_table(tables.FUNCTIONS[function], args, kwargs)
+                return self.batched(
+                    partial(self._from_table, tables.FUNCTIONS[function]), function, args, kwargs
+                )
         if function in tables.REARRANGEMENTS:
             with self.trial():
                 return fallbacks.rearrange(self, function, tables.REARRANGEMENTS[function], args, kwargs)
@@ -233,11 +250,20 @@ class Tracer(Context):
                 raise self.failure
         return fallbacks.call_on_values(self, function, args, kwargs)
 
+    def batched(self, run: Any, real: Any, args: Any, kwargs: Any, entrywise: bool = False) -> Any:
+        """`run(*args, **kwargs)`, which in a loop is deferred as `Deferral.call` says."""
+        if self.defers and (self.mask is None or not wants_guards()):
+            with suppress(NotImplementedError):
+                return self.deferral.call(run, real, args, kwargs, entrywise)
+        return run(*args, **kwargs)
+
     def _known_any(self, a: Any, axis: Any = None, *others: Any, **options: Any) -> Any:
         """ASE often asks which vectors a cell has, and that is known without its values."""
         if self.cell is None or others or options or axis not in (None, 1, -1):
             return None
-        if not isinstance(a, TracedArray) or isinstance(a, Selection) or a.tensor is not self.cell[0]:
+        if not isinstance(a, TracedArray) or isinstance(a, Selection) or a.shape != (3, 3):
+            return None
+        if a.tensor is not self.cell[0]:
             return None
         return self.cell[1].any() if axis is None else as_constant(self.cell[1])
 
@@ -258,12 +284,15 @@ class Tracer(Context):
     def _view(self, function: Any, a: Any, *args: Any, **kwargs: Any) -> TracedArray:
         base = a if isinstance(a, TracedArray) else TracedArray(self, self.tensor(a))
         args, kwargs = _plain_sizes((args, kwargs))
-        view = base.view_through(lambda tensor: tables.VIEWS[function](tensor, *args, **kwargs))
+        view = base.view_through(
+            lambda tensor: tables.VIEWS[function](tensor, *args, **kwargs),
+            lambda ids: function(ids, *args, **kwargs),
+        )
         # NumPy copies where it has to merge axes that are not next to each other in memory.
         merges = function is np.ravel or (function is np.reshape and view.ndim < base.ndim)
         return view.copy() if merges and not base.as_laid_out().is_contiguous() else view
 
-    def _from_table(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _from_table(self, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
         bound = _signature(operation).bind(*args, **kwargs)
         # `where` merges the sides, for code outside the mask.
         operand = self.tensor if operation is tables.FUNCTIONS[np.where] else self._gated
@@ -276,16 +305,20 @@ class Tracer(Context):
                 bound.arguments[name] = _plain_sizes(value)
         return self.wrap(operation(*bound.args, **bound.kwargs))
 
-    def torch_dtype(self, dtype: Any) -> torch.dtype:
-        wanted = np.dtype(dtype)
-        if wanted.kind not in "biu" and wanted not in (np.float64, np.complex128):
-            raise TraceError(f"arrays of type {wanted} are not supported")
-        return self._kinds[wanted.kind]
-
     def _convert(
         self, object: Any, dtype: Any = None, order: Any = None, *, copy: Any = True, ndmin: int = 0, **_: Any
     ) -> Any:
         value = self.array_inside(object)
+        if self.defers and not ndmin and holds_traced(value):
+            kind = (
+                None
+                if dtype is None
+                else next(k for k, each in self.dtypes.items() if each == self.torch_dtype(dtype))
+            )
+            if not copy and isinstance(value, TracedArray) and kind in (None, value.dtype.kind):
+                return value
+            with suppress(NotImplementedError):
+                return self.deferral.converted(value, kind)
         tensor = self.tensor(value)
         wanted = tensor.dtype if dtype is None else self.torch_dtype(dtype)
         if not copy and isinstance(value, TracedArray) and wanted == tensor.dtype and tensor.ndim >= ndmin:
@@ -298,9 +331,10 @@ class Tracer(Context):
             *([_FILLS[function]] if function in _FILLS else []), *args, **kwargs
         )
         if function in _LIKE:
-            template = self.tensor(first)
+            is_traced = isinstance(first, TracedArray)
+            template = first if is_traced else TracedArray(self, self.tensor(first))
             shape = template.shape if shape is None else shape
-            dtype = TracedArray(self, template).dtype if dtype is None else dtype
+            dtype = template.dtype if dtype is None else dtype
         else:
             shape = first
         sizes = _plain_sizes(tuple(shape) if isinstance(shape, tuple | list | np.ndarray) else (shape,))
@@ -317,8 +351,13 @@ def _fill_arguments(fill_value: Any, dtype: Any = None, order: Any = None, *, sh
 
 
 def _accepts(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return _takes(operation, len(args), tuple(kwargs))
+
+
+@cache
+def _takes(operation: Any, count: int, names: tuple[str, ...]) -> bool:
     try:
-        _signature(operation).bind(*args, **kwargs)
+        _signature(operation).bind(*range(count), **dict.fromkeys(names))
     except TypeError:
         return False
     return True

@@ -30,6 +30,8 @@ def dense(value: Any) -> Any:
 class _Special(TracedArray):
     """Does its arithmetic as a plain array, and gives the results its own class."""
 
+    is_plain = False
+
     def _like(self, result: Any) -> Any:
         raise NotImplementedError
 

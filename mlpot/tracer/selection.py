@@ -17,8 +17,11 @@ from mlpot.tracer.context import Context
 
 
 class Selection(TracedArray):
+    is_plain = False
+
     def __init__(self, rows: TracedArray, mask: Tensor) -> None:
-        self.tracer, self.rows, self.mask = rows.tracer, rows, mask
+        super().__init__(rows.tracer, rows)
+        self.rows, self.mask = rows, mask
 
     @classmethod
     def of(cls, tracer: Context, values: Tensor, mask: Tensor) -> "Selection":

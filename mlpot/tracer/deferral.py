@@ -1,0 +1,376 @@
+"""NumPy's operations as nodes of the tape. Each raises `NotImplementedError` for what must run at once."""
+
+import math
+from collections.abc import Callable, Hashable
+from copy import deepcopy
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import torch
+from torch import Tensor
+
+from mlpot.tracer import tables
+from mlpot.tracer.array import TracedArray, holds_traced
+from mlpot.tracer.constants import Constant
+from mlpot.tracer.context import Context
+from mlpot.tracer.tables.elementwise import ARITHMETIC, EXACT
+from mlpot.tracer.tape import DTYPES, Entries, Ids, Operation, listed
+
+_KINDS = {float: "f", np.float64: "f", int: "i", np.int64: "i", np.int32: "i", bool: "b", np.bool_: "b"}
+_WIDTHS = "bifc"
+# They move the entries of their first argument, and do no more.
+_MOVES = {np.concatenate, np.stack, np.vstack, np.hstack, np.column_stack}
+_MOVES_OF_ONE = {np.copy, np.roll, np.tile, np.repeat, np.take, np.delete}
+# With single numbers or tables as their other arguments, they treat each entry of the first by itself.
+_ENTRYWISE = {np.round, np.around, np.fix, np.interp, np.sinc, np.nan_to_num}
+
+
+class Deferral:
+    """Args:
+    tracer: Whose tape takes the nodes.
+    elementwise: Runs a ufunc, by its name, on traced arrays and numbers.
+    """
+
+    def __init__(self, tracer: Context, elementwise: Callable[[str, tuple[Any, ...]], Tensor]) -> None:
+        self._tracer, self._tape, self._elementwise = tracer, tracer.tape, elementwise
+        # By their operands, so that `r < 2`, written twice, is known to be one mask.
+        self._masks: dict[Hashable, Ids] = {}
+        # The shape and kind that each form of a call gave when it first ran. None if it gave no one array.
+        self._results: dict[Hashable, tuple[tuple[int, ...], str] | None] = {}
+        self._forms: dict[Any, Callable[..., Entries]] = {
+            np.sum: self._sum,
+            np.dot: self._dot,
+            np.outer: self._outer,
+            np.where: self._where,
+            **dict.fromkeys([np.linalg.norm, scipy.linalg.norm], self._norm),
+        }
+
+    def entries(self, value: Any, kind: str | None = None) -> Entries:
+        """Anything that NumPy would take as an array, converted to `kind`. It may share its ids."""
+        if (own := _KINDS.get(type(value))) is not None:
+            kind = kind or own
+            if kind not in _PYTHON_TYPES or (own == "f" != kind and not math.isfinite(value)):
+                raise NotImplementedError
+            return Entries(self._tape.number(_PYTHON_TYPES[kind](value), kind), kind)
+        if isinstance(value, TracedArray):
+            entries = value.entries()
+        elif isinstance(value, list | tuple) and holds_traced(value):
+            entries = self._joined(np.array, value)
+        else:
+            entries = self._constants(value)
+        if kind is None or kind == entries.kind:
+            return entries
+        if "c" in (kind, entries.kind):
+            raise NotImplementedError
+        return self._each(self._tape.code((kind, entries.kind), self._cast, entries.kind, kind), [entries])
+
+    def _constants(self, value: Any) -> Entries:
+        if not (type(value) in (np.ndarray, Constant, list, tuple) or isinstance(value, np.number)):
+            if (inside := self._tracer.array_inside(value)) is value:
+                raise NotImplementedError
+            return self.entries(inside)
+        array = np.asarray(value)
+        if (kind := array.dtype.kind.replace("u", "i")) not in _WIDTHS:
+            raise NotImplementedError
+        if array.size > self._tracer.largest_deferred:
+            return self._tape.of_tensor(self._tracer.tensor(array))
+        ids = [self._tape.number(number, kind) for number in array.ravel().tolist()]
+        return Entries(np.array(ids, int).reshape(array.shape) if array.ndim else ids[0], kind)
+
+    def _cast(self, given: str, kind: str) -> Operation:
+        dtype = self._tracer.torch_dtype(DTYPES[kind])
+        return Operation(lambda x: x.to(dtype), lambda x: np.array(x).astype(DTYPES[kind])[()], given, kind)
+
+    def _common(self, values: Any) -> list[Entries]:
+        parts = [self.entries(value) for value in values]
+        kind = max((part.kind for part in parts), key=_WIDTHS.index)
+        return [x if x.kind == kind else self.entries(v, kind) for x, v in zip(parts, values, strict=True)]
+
+    def _joined(self, move: Any, arrays: Any, *args: Any, **kwargs: Any) -> Entries:
+        parts = self._common(arrays)
+        try:
+            return _entries(move([part.ids for part in parts], *args, **kwargs), parts[0].kind)
+        except ValueError:
+            raise NotImplementedError from None
+
+    def _shape(self, operands: list[Entries]) -> tuple[int, ...]:
+        """Of a result that is small enough to defer."""
+        shape: tuple[int, ...] = ()
+        for operand in operands:
+            if type(ids := operand.ids) is not int and ids.shape != shape:
+                shape = np.broadcast(*[each.ids for each in operands]).shape if shape else ids.shape
+        if shape and not 0 < math.prod(shape) <= self._tracer.largest_deferred:
+            raise NotImplementedError
+        return shape
+
+    def _each(self, code: int, operands: list[Entries]) -> Entries:
+        ids = self._tape.note_each(code, [operand.ids for operand in operands], self._shape(operands))
+        return Entries(ids, self._tape.operations[code].kind)
+
+    def _real(self, value: Any) -> Any:
+        """Integers and flags are real wherever values exist, as those that `Context.wrap` gives are."""
+        value = np.asarray(value)
+        return value.view(Constant) if value.ndim else value[()]
+
+    def _array(self, entries: Entries) -> Any:
+        if entries.kind in "bi" and self._tape.has_values:
+            return self._real(self._tape.values(entries))
+        return TracedArray(self._tracer, entries)
+
+    def ufunc(self, ufunc: np.ufunc, inputs: tuple[Any, ...]) -> Any:
+        self._require_small(inputs)
+        if ufunc is np.matmul:
+            return self._array(self._dot(*inputs) if all(map(np.ndim, inputs)) else _refuse())
+        operands, fixed = [self.entries(value) for value in inputs], ()
+        if len(inputs) > 1 and ufunc not in _SAME_FOR_ALL_NUMBERS:
+            # Exponents and orders choose the formula.
+            fixed = tuple(value if type(value) in _KINDS else None for value in inputs)
+        elif len(inputs) == 2 and operands[0].kind != operands[1].kind:
+            kind = max(operands[0].kind, operands[1].kind, key=_WIDTHS.index)
+            operands = [
+                self.entries(x, kind) if type(x) in _KINDS else y
+                for x, y in zip(inputs, operands, strict=True)
+            ]
+        return self._array(self._ufunc(ufunc, operands, fixed))
+
+    def _require_small(self, values: Any) -> None:
+        for value in values:
+            if isinstance(value, TracedArray) and not value.is_small():
+                raise NotImplementedError
+
+    def _ufunc(self, ufunc: np.ufunc, operands: list[Entries], fixed: Hashable = ()) -> Entries:
+        kinds = "".join([operand.kind for operand in operands])
+        code = self._tape.code((ufunc, kinds, fixed), self._ufunc_operation, ufunc, kinds)
+        if self._tape.operations[code].kind != "b" or not (shape := self._shape(operands)):
+            return self._each(code, operands)
+        key = code, shape, *(tuple(listed(operand.ids, shape)) for operand in operands)
+        if key not in self._masks:
+            self._masks[key] = self._each(code, operands).ids
+        return Entries(self._masks[key].copy(), "b")
+
+    def _ufunc_operation(self, ufunc: np.ufunc, kinds: str) -> Operation:
+        if (kind := _result_kind(ufunc, kinds)) is None:
+            raise NotImplementedError
+
+        def run(*operands: Any) -> Tensor:
+            given = (TracedArray(self._tracer, x) if isinstance(x, Tensor) else x for x in operands)
+            return self._elementwise(ufunc.__name__, tuple(given))
+
+        sign = {np.add: 1, np.subtract: -1}.get(ufunc, 0) if kinds == "ff" else 0
+        return Operation(run, ufunc, kinds, kind, sign=sign)
+
+    def _adding(self, sign: int = 1) -> int:
+        ufunc = np.add if sign > 0 else np.subtract
+        return self._tape.code((ufunc, "ff", ()), self._ufunc_operation, ufunc, "ff")
+
+    def function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """One that has a form of its own here."""
+        if function in self._forms:
+            self._require_small(args)
+            try:
+                return self._array(self._forms[function](*args, **kwargs))
+            except TypeError:
+                raise NotImplementedError from None
+        if not args or holds_traced([args[1:], list(kwargs.values())]) or {"dtype", "mode"} & set(kwargs):
+            raise NotImplementedError
+        if function in _MOVES and isinstance(args[0], list | tuple):
+            self._require_small(args[0])
+            return self._array(self._joined(function, *args, **kwargs))
+        if function in _MOVES_OF_ONE:
+            self._require_small(args[:1])
+            source = self.entries(args[0])
+            return self._array(_entries(function(source.ids, *args[1:], **kwargs), source.kind))
+        raise NotImplementedError
+
+    def converted(self, value: Any, kind: str | None) -> Any:
+        """`np.array`"""
+        self._require_small(value if isinstance(value, list | tuple) else [value])
+        return self._array(self.entries(value, kind).copy())
+
+    def _floats(self, value: Any) -> Entries:
+        return entries if (entries := self.entries(value)).kind == "f" else _refuse()
+
+    def _sum(self, a: Any, axis: Any = None, *, keepdims: bool = False) -> Entries:
+        return self._summed(self._floats(a), axis, keepdims)
+
+    def _summed(self, terms: Entries, axis: Any, keepdims: bool = False) -> Entries:
+        ids, add = terms.ids, self._adding()
+        if (
+            type(ids) is int
+            or not ids.size
+            or not (axis is None or type(axis) is int and -ids.ndim <= axis < ids.ndim)
+        ):
+            raise NotImplementedError
+        if axis is None or ids.ndim == 1:
+            total = self._tape.note_sum(add, ids.ravel().tolist())
+            return Entries(np.full((1,) * ids.ndim, total) if keepdims else total, "f")
+        rows = ids.swapaxes(axis, -1)
+        totals = [self._tape.note_sum(add, row) for row in rows.reshape(-1, rows.shape[-1]).tolist()]
+        kept = np.array(totals).reshape(*rows.shape[:-1], 1).swapaxes(axis, -1)
+        return Entries((kept if keepdims else kept.squeeze(axis)).copy(), "f")
+
+    def _norm(self, x: Any, ord: None = None, axis: Any = None, keepdims: bool = False) -> Entries:
+        vectors = self._floats(x) if ord is None else _refuse()
+        return self._ufunc(np.sqrt, [self._summed(self._ufunc(np.multiply, [vectors] * 2), axis, keepdims)])
+
+    def _dot(self, a: Any, b: Any) -> Entries:
+        left, right = self._common((a, b))
+        if left.kind != "f" or not left.shape or left.shape[-1:] != right.shape[:1] or len(right.shape) > 2:
+            raise NotImplementedError
+        if len(right.shape) == 1:
+            return self._summed(self._ufunc(np.multiply, [left, right]), -1)
+        return self._summed(self._ufunc(np.multiply, [Entries(left.ids[..., None], "f"), right]), -2)
+
+    def _outer(self, a: Any, b: Any) -> Entries:
+        left, right = self._common((a, b))
+        sides = [Entries(np.reshape(left.ids, (-1, 1)), left.kind), Entries(np.ravel(right.ids), left.kind)]
+        return self._ufunc(np.multiply, sides)
+
+    def _where(self, condition: Any, x: Any, y: Any) -> Entries:
+        operands = [self.entries(condition, "b"), *self._common((x, y))]
+        shape, kind = self._shape(operands), operands[1].kind
+        if not holds_traced(condition):
+            return _entries(np.where(condition, operands[1].ids, operands[2].ids), kind)
+        choose = partial(self._choose, self._tape.code((np.where, kind), self._choice, kind))
+        if not shape:
+            return Entries(choose(*[operand.ids for operand in operands]), kind)
+        chosen = list(map(choose, *[listed(operand.ids, shape) for operand in operands]))
+        return Entries(np.array(chosen).reshape(shape), kind)
+
+    def _choice(self, kind: str) -> Operation:
+        def run(flags: Any, *sides: Any) -> Tensor:
+            tensor = self._tracer.tensor
+            return torch.where(*(x if isinstance(x, Tensor) else tensor(x) for x in (flags, *sides)))
+
+        return Operation(run, lambda flag, x, y: x if flag else y, f"b{kind}{kind}", kind)
+
+    def _choose(self, code: int, flag: int, x: int, y: int) -> int:
+        """If both sides add to one total, the choice is among their terms, and the total stays one sum."""
+        tape, sides = self._tape, [x, y]
+        terms: list[tuple[int, int, int]] = []
+        while sides[0] != sides[1]:
+            later = int(sides[1] > sides[0])
+            if not (sign := tape.sign_of(sides[later])):
+                return tape.note_each(code, (flag, x, y), ())
+            _, total, term = tape.nodes[sides[later]]
+            if sign > 0 and term == sides[1 - later]:
+                total, term = term, total
+            sides[later] = total
+            terms.append((later, sign, term))
+        total = sides[0]
+        for side, sign, term in reversed(terms):
+            zero = tape.number(0.0, "f")
+            chosen = tape.note_each(code, (flag, zero, term) if side else (flag, term, zero), ())
+            total = tape.note_each(self._adding(sign), (total, chosen), ())
+        return total
+
+    def call(
+        self,
+        run: Callable[..., Any],
+        real: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        entrywise: bool = False,
+    ) -> Any:
+        """`run(*args, **kwargs)`, which gives new arrays whose shapes follow from those of the arguments.
+
+        Calls that differ only in their traced values run together under `vmap`. The first runs at once, and
+        shows what they give. `real` is the same function in NumPy.
+        """
+        given = dict(enumerate(args)) | kwargs
+        traced = [name for name, value in given.items() if holds_traced(value)]
+        if any(isinstance(given[name], list | tuple) and np.ndim(given[name][0]) for name in traced):
+            # It may be several operands.
+            raise NotImplementedError
+        entrywise = (entrywise or real in _ENTRYWISE) and traced == [0]
+        self._require_small([given[name] for name in traced])
+        operands = [self.entries(given[name]) for name in traced]
+        if not traced or not all(map(self._fits, operands)):
+            raise NotImplementedError
+        shapes = None if entrywise else tuple(operand.shape for operand in operands)
+        kinds = "".join(operand.kind for operand in operands)
+        others = tuple((name, None if name in traced else _key(value)) for name, value in given.items())
+        if (key := (real, kinds, shapes, others)) not in self._results:
+            result = run(*args, **kwargs)
+            is_array = isinstance(result, TracedArray | np.ndarray | np.generic) and result.size
+            fits = is_array and result.dtype.kind in "bif" and (shapes or result.shape == operands[0].shape)
+            self._results[key] = (result.shape, result.dtype.kind) if fits else None
+            return result
+        if (found := self._results[key]) is None or math.prod(found[0]) > self._tracer.largest_deferred:
+            raise NotImplementedError
+        code = self._tape.code(key, self._batched, run, real, given, traced, kinds, shapes, *found)
+        if entrywise:
+            return self._array(self._each(code, operands))
+        return self._array(
+            Entries(self._tape.note_whole(code, [x.ids for x in operands], found[0]), found[1])
+        )
+
+    def _fits(self, operand: Entries) -> bool:
+        return operand.kind != "c" and 0 < math.prod(operand.shape) <= self._tracer.largest_deferred
+
+    def _batched(
+        self,
+        run: Any,
+        real: Any,
+        given: dict[Any, Any],
+        traced: list[Any],
+        kinds: str,
+        shapes: Any,
+        shape: Any,
+        kind: str,
+    ) -> Operation:
+        # Copies, since the code may write to its arrays before this runs.
+        tracer, others = self._tracer, {k: None if k in traced else deepcopy(v) for k, v in given.items()}
+
+        def applied(function: Any, *operands: Any) -> Any:
+            named = others | dict(zip(traced, operands, strict=True))
+            return function(*[named.pop(k) for k in range(len(named)) if k in named], **named)
+
+        def one(*tensors: Tensor) -> Tensor:
+            with tracer.at_once():
+                return tracer.tensor(applied(run, *(TracedArray(tracer, x) for x in tensors)))
+
+        def many(*tensors: Tensor) -> Tensor:
+            if len(tensors[0]) > 1:
+                with tracer.trial():
+                    return torch.vmap(one)(*tensors)
+            return torch.stack([one(*row) for row in zip(*tensors, strict=True)])
+
+        if shapes is None:
+            return Operation(one, partial(applied, real), kinds, kind)
+        return Operation(many, partial(applied, real), kinds, kind, shapes, math.prod(shape))
+
+
+_PYTHON_TYPES = {"f": float, "i": int, "b": bool}
+_SAME_FOR_ALL_NUMBERS = {getattr(np, name) for name in (*ARITHMETIC, *EXACT, "arctan2", "hypot", "copysign")}
+_SAME_FOR_ALL_NUMBERS -= {np.power, np.float_power}
+
+
+def _refuse() -> Any:
+    raise NotImplementedError
+
+
+def _entries(ids: np.ndarray, kind: str) -> Entries:
+    return Entries(ids if np.ndim(ids) else int(ids), kind)
+
+
+@cache
+def _result_kind(ufunc: np.ufunc, kinds: str) -> str | None:
+    if ufunc.nout != 1 or ufunc.signature or "c" in kinds or not tables.has_ufunc(ufunc.__name__):
+        return None
+    try:
+        kind = ufunc(*(np.ones(1, DTYPES[kind]) for kind in kinds)).dtype.kind
+    except TypeError:
+        return None
+    return kind if kind in "bif" else None
+
+
+def _key(value: Any) -> Hashable:
+    """Equal only for arguments that mean the same."""
+    if type(value) in (np.ndarray, Constant) and value.dtype != object:
+        return value.dtype, value.shape, value.tobytes()
+    if type(value) in (list, tuple):
+        return type(value), *map(_key, value)
+    return repr(value) if value is None or isinstance(value, int | float | str | np.number) else _refuse()
