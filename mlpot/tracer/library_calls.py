@@ -16,6 +16,7 @@ from mlpot.tracer.dispatch import Tracer
 from mlpot.tracer.fallbacks import call_on_values, mapped
 from mlpot.tracer.library_objects import (
     CONSTRUCTORS,
+    CURVES,
     LibraryObject,
     from_python_function,
     method_form,
@@ -97,6 +98,8 @@ class LibraryCalls:
         tracer, owner = self._tracer, getattr(function, "__self__", None)
         if (operation := _OWN_FORMS.get(function) or method_form(function)) is not None:
             with suppress(NotImplementedError):
+                if isinstance(owner, CURVES):
+                    return tracer.batched(partial(operation, tracer), function, args, kwargs, entrywise=True)
                 return operation(tracer, *args, **kwargs)
         special = next((x for x in args if isinstance(x, Matrix | SparseArray | Masked)), None)
         if isinstance(function, np.ufunc):

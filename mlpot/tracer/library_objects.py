@@ -96,6 +96,8 @@ def _polynomial(tracer: Context, series: Any, x: Any) -> Any:
 _SPARSE = scipy.sparse.spmatrix, scipy.sparse.sparray
 _SERIES = np.polynomial.Polynomial.__base__
 _TREES = spatial.cKDTree, spatial.KDTree
+# Functions of one number, which they apply to each entry of an array.
+CURVES = (interpolate.PPoly, interpolate.BSpline, interpolate.UnivariateSpline, interpolate.interp1d)
 
 # What a class gives when it is called with traced arrays.
 CONSTRUCTORS: dict[type, Operation] = {

@@ -10,7 +10,7 @@ from scipy.interpolate import CubicSpline
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mlpot.compiler.scalar.graph import record_graph
-from mlpot.errors import TooManyOperationsError, TraceError
+from mlpot.errors import TooManyOperationsError, TraceError, ValuesNeededError
 from mlpot.tracer import context
 from tests.compiler.test_scalar_graph import evaluated
 from tests.helpers import numerical_gradient
@@ -227,7 +227,7 @@ def test_a_loop_without_values_gives_what_numpy_does(function):
     samples = [points(9, seed) for seed in range(2)]
     try:
         found = torch.vmap(lambda x: traced(function, x))(torch.tensor(np.array(samples)))
-    except TraceError:
+    except ValuesNeededError:
         assert function is steered_by_values
     else:
         np.testing.assert_allclose(found, [flat(function(x)) for x in samples], rtol=1e-12, atol=1e-12)
