@@ -20,6 +20,10 @@ class WrapError(InputError):
     """A NumPy function cannot be wrapped, or failed the comparison with itself."""
 
 
+class LiftError(WrapError):
+    """The code may be sound, but it could not be proved a sum over atoms, each with its own neighbors."""
+
+
 class CompileError(MLPotError, RuntimeError):
     """A graph could not be built, or disagreed with eager execution."""
 

@@ -132,6 +132,10 @@ class PairPotential(LocalPotential):
             return (energies + self.pair_energy(r, numbers_j, numbers_i, *charges[::-1])) / 2
         return energies
 
+    def energies_of_squares(self, squares: Tensor, *columns: Tensor) -> Tensor:
+        """`energies_of_pairs` by r², which is what a kernel has."""
+        return self.energies_of_pairs(squares.sqrt(), *columns)
+
     def check_inputs(self, batch: Batch) -> None:
         super().check_inputs(batch)
         for structure in batch.structures:

@@ -44,9 +44,17 @@ _REGISTERED = {
     "wrapped_pair_sum": "mlpot.wrapping.lifting:WrappedPairSum",
     "wrapped_site": "mlpot.wrapping.site:WrappedSite",
     "wrapped_structure": "mlpot.wrapping.structure:WrappedStructure",
+    "wrapped_within_range": "mlpot.wrapping.ranged:WrappedWithinRange",
 }
 # Their constructors take the user's code first, which the file holds by name.
-_TAKE_CODE = ("dgl", "wrapped_pair", "wrapped_pair_sum", "wrapped_site", "wrapped_structure")
+_TAKE_CODE = (
+    "dgl",
+    "wrapped_pair",
+    "wrapped_pair_sum",
+    "wrapped_site",
+    "wrapped_structure",
+    "wrapped_within_range",
+)
 
 
 def save(potential: Potential, path: str | os.PathLike[str]) -> None:

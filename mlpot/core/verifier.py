@@ -18,11 +18,13 @@ from torch import Tensor, nn
 
 from mlpot.core.batch import Batch
 from mlpot.core.derivatives import differentiate_term
+from mlpot.core.geometry import Structure
 from mlpot.core.results import Results
 from mlpot.errors import InputError
 from mlpot.func.module_watch import ModuleWatch
 
 if TYPE_CHECKING:
+    from mlpot.core.local import LocalPotential
     from mlpot.core.potential import Potential
 
 # Gives a term's derivatives, eagerly or by a graph.
@@ -55,6 +57,7 @@ class Verifier:
     wraps_code = False
     # Whether that code is a black box only because nobody has called `try_tracing` yet.
     is_untried = False
+    why_not_lifted: str | None = None
     built: Any = None
 
     def __init__(self, potential: "Potential") -> None:
@@ -72,6 +75,21 @@ class Verifier:
     def opaque_route(self) -> Route | None:
         """If the code is a black box, whose derivatives are its own or numerical ones."""
         return None
+
+    @property
+    def may_be_lifted(self) -> bool:
+        """Whether `lifted` is worth asking."""
+        return False
+
+    def lifted(self, structure: Structure) -> "LocalPotential | None":
+        """A pair or site potential that is proved to equal this one, for such elements and such a cell.
+
+        Finding it takes about a second. It is the same object for as long as it holds.
+        """
+        return None
+
+    def recheck_lifted(self, structure: Structure) -> None:
+        """Compare that with the code on a piece of the structure, and drop it if they differ."""
 
     def try_tracing(self, batch: Batch) -> None:
         """Trace code that has so far run on its own forces. `opaque_route` then tells if that has failed."""

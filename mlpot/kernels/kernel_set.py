@@ -75,6 +75,8 @@ class KernelSet:
         self.verifiers.check(batch := bare_batch(structure))
         if (route := self.verifiers.opaque_route()) is not None:
             raise NotOneGraphError(route.reason)
+        if not self.term.is_local:
+            raise NotOneGraphError("it has turned out to be more than a sum over pairs")
         self.elements = structure.elements
         # One element's number is built into the kernels, which turns every table into a constant.
         several = len(self.elements) > 1 and self.term.reads_numbers
@@ -159,7 +161,7 @@ class KernelSet:
             only = self._only
             numbers = [x.long() if only is None else torch.full(x.shape, only) for x in others[:2]]
         if isinstance(self.term, PairPotential):
-            energy = self.term.energies_of_pairs(first.sqrt(), *numbers, *others[2:4])
+            energy = self.term.energies_of_squares(first, *numbers, *others[2:4])
         else:
             energy = cast(SitePotential, self.term).energy_of_site(first, *numbers)
         return energy if self.order == 1 else gradient_of(energy, first, create_graph=True) * others[-1]

@@ -25,6 +25,7 @@ from mlpot.core.verifier import Route, Verifiers, potentials_in
 from mlpot.errors import CompileError, InputError, NotOneGraphError, TraceError
 from mlpot.kernels.force_loop import ForceLoop
 from mlpot.kernels.kernel_set import KernelSet
+from mlpot.serving.lifted import LiftedChoice
 from mlpot.serving.scalar_loop import ScalarLoop
 from mlpot.serving.speed_trial import SpeedTrial
 from mlpot.wrapping.structure import WrappedStructure
@@ -52,9 +53,15 @@ class TermRunner:
         if policy.may_compile and is_local(term) and self._device.type == "cpu":
             self._local_term = term
         self._scalar: ScalarLoop | None = None
-        if policy.may_compile and isinstance(term, WrappedStructure) and self._device.type == "cpu":
+        is_whole = isinstance(term, WrappedStructure) and not term.is_only_lifted
+        if policy.may_compile and is_whole and self._device.type == "cpu":
             self._scalar = ScalarLoop(term, policy)
         self._kernel_cost, self._has_tried_cache = Cost(KERNEL_SECONDS), False
+        may_lift = policy.may_compile and term.verifier.may_be_lifted and self._device.type == "cpu"
+        self._choice = LiftedChoice(term.verifier) if may_lift else None
+        # What stands for the term now, and whether finding that has been found to pay.
+        self._lifted: LocalPotential | None = None
+        self._lifts = term.why_eager is not None or is_local(term)
         # Against the code's own forces: of the graph for each number of atoms, and at None of eager calls.
         self._trials: dict[int | None, SpeedTrial] = defaultdict(SpeedTrial)
         # How many times as fast its own forces are, if they served the last call.
@@ -83,6 +90,9 @@ class TermRunner:
         return self._route()._replace(linear=self.local is not None or is_short)
 
     def _route(self) -> Route:
+        if self._lifted is not None and self.local is not None:
+            parts = "pairs" if self.local.kernels.is_pair else "sites"
+            return Route("compiled", f"it is lifted to a sum over {parts} within {self._lifted.cutoff:.4g} Å")
         if (route := self._verifiers.opaque_route()) is not None:
             return route
         if self._own_gain is not None:
@@ -99,17 +109,31 @@ class TermRunner:
         return self.term.verifier.explain(Route("eager", reason or untried))
 
     def __call__(self, snapshot: Snapshot) -> Results[np.ndarray]:
-        if self._scalar is not None and (results := self._scalar.step(snapshot)) is not None:
-            return results
-        results = None if self._local_term is None else self._locally(self._local_term, snapshot)
+        if self._choice is not None and (self._lifts or self._lifting_pays(snapshot)):
+            lifted = self._choice(snapshot)
+            if lifted is not self._lifted:
+                self._lifted = self._local_term = lifted
+                self.local, self._has_tried_cache = None, False
+        if self._local_term is not None:
+            results = self._locally(self._local_term, snapshot)
+        else:
+            results = None if self._scalar is None else self._scalar.step(snapshot)
         return self._in_torch(snapshot) if results is None else results
+
+    def _lifting_pays(self, snapshot: Snapshot) -> bool:
+        lacks_stress = snapshot.wants_stress and not self.term.has_stress
+        self._lifts = self._kernels_pay(snapshot) or lacks_stress or self.compilations > 0
+        return self._lifts
+
+    def _kernels_pay(self, snapshot: Snapshot) -> bool:
+        ahead = KERNEL_SECONDS * len(snapshot.numbers) / _ATOMS_TO_COMPILE_AT_ONCE
+        return self.policy.should_build(self._kernel_cost, ahead)
 
     def _locally(self, term: LocalPotential, snapshot: Snapshot) -> Results[np.ndarray] | None:
         local = self.local
         try:
             if local is None:
-                ahead = KERNEL_SECONDS * len(snapshot.numbers) / _ATOMS_TO_COMPILE_AT_ONCE
-                pays = self.policy.should_build(self._kernel_cost, ahead)
+                pays = self._kernels_pay(snapshot)
                 if not pays and self._has_tried_cache:
                     return None
                 # What an earlier process has built is used from the first call.
@@ -135,7 +159,8 @@ class TermRunner:
         start = time.perf_counter()
         with torch.inference_mode(False), torch.no_grad():
             batch = snapshot.batch(self.term.cutoff, self._device)
-            cost = self._trace_if_it_pays(batch) if self.term.verifier.is_untried else None
+            may_trace = self.term.verifier.is_untried and self._lifted is None
+            cost = self._trace_if_it_pays(batch) if may_trace else None
             self._verifiers.check(batch)
             results = results_of(self.term, batch, self._fastest).map(lambda x: x.contiguous().cpu().numpy())
         trial = self._trials.get(len(batch.numbers))
@@ -156,7 +181,10 @@ class TermRunner:
             return None
         if not self.policy.should_build(cost := self._builder.graph_for(batch).cost):
             return cost
-        self.term.verifier.try_tracing(batch)
+        if self._lifts or self._choice is None:
+            self.term.verifier.try_tracing(batch)
+        # Lifting goes first, at the next call.
+        self._lifts = True
         return None
 
     def _fastest(self, batch: Batch) -> Results[Tensor]:

@@ -1,4 +1,4 @@
 """Turning NumPy energy functions, unedited, into potentials.
 
-It may import `core`, `func`, `tracer`, `compiler` and `errors`.
+It may import `lifting`, `core`, `func`, `tracer`, `compiler` and `errors`.
 """

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mlpot.compiler.values import is_recording, is_symbolic
 from mlpot.core.batch import Batch
 from mlpot.core.geometry import Structure
+from mlpot.core.local import LocalPotential
 from mlpot.core.potential import Potential
 from mlpot.core.results import Results
 from mlpot.core.units import Units
@@ -30,6 +31,19 @@ class WrappedFunction(Potential):
     """A potential whose energy is a user's function, traced or opaque as its verifier decides."""
 
     verifier: CodeVerifier
+    # Whether the user has asked for that by a cutoff, so that it has no other route.
+    is_only_lifted = False
+
+    @property
+    def may_be_lifted(self) -> bool:
+        return False
+
+    def lifted(self, structure: Structure) -> LocalPotential | None:
+        """As `Verifier.lifted`."""
+        return None
+
+    def lifted_still_holds(self, structure: Structure) -> bool:
+        raise NotImplementedError
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """A function of all the positions that is a sum over pairs, run over a neighbor list.
 
 Given two atoms, such a function is its own pair energy. That it is nothing more is proved on small clusters.
+If it is more, it is lifted to a sum over sites.
 """
 
 from collections.abc import Callable, Mapping
@@ -13,21 +14,21 @@ import torch
 from torch import Tensor
 
 from mlpot.compiler.values import is_symbolic, values_of
-from mlpot.core.batch import Batch
+from mlpot.core.batch import Batch, bare_batch
 from mlpot.core.geometry import Structure
-from mlpot.core.local import AtomEnvironment
+from mlpot.core.local import AtomEnvironment, LocalPotential
 from mlpot.core.results import Results
-from mlpot.errors import InputError, WrapError
-from mlpot.wrapping.binding import BOXES
-from mlpot.wrapping.bound import BoundFunction
+from mlpot.errors import InputError, LiftError, WrapError
+from mlpot.wrapping.binding import BOXES, Binding
 from mlpot.wrapping.forms import Sources, choose_sources
+from mlpot.wrapping.liftable import WHY_EAGER, LiftableFunction
 from mlpot.wrapping.pair import Facts, PairSum
-from mlpot.wrapping.pair_proof import DIAGONAL, PairProof, small_cluster
+from mlpot.wrapping.pair_proof import DIAGONAL, NotPairSumError, PairProof, small_cluster
 from mlpot.wrapping.results import Outcome
 from mlpot.wrapping.user_function import FunctionSource
 
 
-class WrappedPairSum(PairSum, BoundFunction):
+class WrappedPairSum(PairSum, LiftableFunction):
     def __init__(self, source: FunctionSource, /, **settings: Any) -> None:
         super().__init__(source, **settings)
         self._scalar, self._binding = True, self._bound({})
@@ -50,7 +51,51 @@ class WrappedPairSum(PairSum, BoundFunction):
         """Whether it was last found to fold distances by itself, or to depend on direction."""
         return self._proof.wraps_at < np.inf
 
+    @property
+    def is_local(self) -> bool:
+        return not self.is_only_lifted and super().is_local
+
+    @property
+    def may_be_lifted(self) -> bool:
+        return True
+
+    def lifted(self, structure: Structure) -> LocalPotential | None:
+        if not self.verifier.verified:
+            self.check_inputs(bare_batch(structure))
+        return self.lifted_for(structure) if self.is_only_lifted else None
+
+    def _binding_for(self, structure: Structure) -> Binding:
+        return self._binding
+
+    def traced_energies(self, batch: Batch) -> Tensor:
+        return self._lifted_energies(batch) if self.is_only_lifted else super().traced_energies(batch)
+
+    def real_energy(self, structure: Structure) -> float:
+        return self._lifted_total(structure) if self.is_only_lifted else super().real_energy(structure)
+
     def _examine(self, batch: Batch) -> None:
+        if self.is_only_lifted:
+            return self._lift(batch)
+        try:
+            self._examine_pairs(batch)
+        except NotPairSumError as error:
+            if self._shift:
+                raise
+            try:
+                self.is_only_lifted = True
+                self._lift(batch)
+            except LiftError as cause:
+                self.is_only_lifted = False
+                raise NotPairSumError(f"{error}. Nor can it be lifted to sites: {cause.__cause__}") from cause
+            self.why_eager, self.verifier.opaque_reason, self.verifier.has_own_forces = WHY_EAGER, None, False
+            self.verifier.version += 1
+
+    def _lift(self, batch: Batch) -> None:
+        for structure in batch.structures:
+            self._bind_for(structure)
+            self.lifted_for(structure)
+
+    def _examine_pairs(self, batch: Batch) -> None:
         cores = self._proof.cores
         for structure in batch.structures:
             self._bind_for(structure)
@@ -109,6 +154,9 @@ class WrappedPairSum(PairSum, BoundFunction):
 
     def agrees(self, batch: Batch, results: Results[Tensor]) -> bool:
         structure = batch.structures[0]
+        if self.is_only_lifted:
+            self.verifier.recheck_lifted(structure)
+            return True
         self._proof.require_around(structure, self.function.calls % len(structure.numbers))
         return super().agrees(batch, results)
 

@@ -21,7 +21,7 @@ class LocalFunction(WrappedFunction, LocalPotential):
     def __init__(self, source: FunctionSource, /, *, params: Any, trainable: Any, **settings: Any) -> None:
         super().__init__(source, params, trainable, **settings)
         if self.function.calculator is not None:
-            raise WrapError(f"{self.name} is an ASE calculator: give it to mlpot.wrap, with no cutoff")
+            raise WrapError(f"{self.name} is an ASE calculator: give it to mlpot.wrap")
 
     def _real_energies(self, batch: Batch) -> Tensor:
         """(atoms,) eV, from the function itself."""

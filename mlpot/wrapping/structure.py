@@ -12,12 +12,13 @@ from torch import Tensor
 from mlpot.core.batch import Batch
 from mlpot.core.derivatives import VOIGT_COLUMNS, VOIGT_ROWS
 from mlpot.core.geometry import Structure
+from mlpot.core.local import LocalPotential
 from mlpot.core.results import Results
-from mlpot.errors import TooManyOperationsError, TraceError, WrapError
+from mlpot.errors import LiftError, TooManyOperationsError, TraceError, WrapError
 from mlpot.func.comparison import gradients_agree, random_direction
 from mlpot.wrapping.binding import BOXES, Binding
-from mlpot.wrapping.bound import BoundFunction
 from mlpot.wrapping.forms import choose_sources
+from mlpot.wrapping.liftable import LiftableFunction
 from mlpot.wrapping.opaque import OpaqueStructure, Precision
 from mlpot.wrapping.results import Outcome
 from mlpot.wrapping.user_function import FunctionSource
@@ -27,7 +28,7 @@ from mlpot.wrapping.verification import Probe, verify_own_stress
 _LARGEST_SLOW_STRUCTURE = 100
 
 
-class WrappedStructure(BoundFunction):
+class WrappedStructure(LiftableFunction):
     """Always runs in float64: the function subtracts positions itself, and float32 would lose the digits."""
 
     # Until the function is seen to return them.
@@ -76,7 +77,7 @@ class WrappedStructure(BoundFunction):
         if not calculator.is_class and self.code_reference is None:
             self.code_reference, self.constructor_call[1]["params"] = calculator.recipe()
 
-    def _binding(self, structure: Structure) -> Binding:
+    def _binding_for(self, structure: Structure) -> Binding:
         has_box = structure.pbc.any() or (structure.cell.any() and ("pbc",) in self._options.values())
         names = tuple(options := self._options_for(structure, bool(has_box)))
         if names not in self._bindings:
@@ -84,7 +85,7 @@ class WrappedStructure(BoundFunction):
             sources, settled = choose_sources(self.function, options, structure, self._attempt)
             binding = self._bound(sources)
             self._unsettled += [names] * (not settled)
-            if not self._bindings and self.function.calculator is None:
+            if not self._bindings and not self.may_be_lifted:
                 self.has_stress = binding.uses("atoms") or any(s[0] in BOXES for s in self._options.values())
             self._bindings[names] = binding
         return self._bindings[names]
@@ -95,7 +96,7 @@ class WrappedStructure(BoundFunction):
             variables = {"positions": structure.positions, "cell": structure.cell} | self._fitted_values()
             try:
                 with torch.no_grad():
-                    self._trace(
+                    self._trace_structure(
                         binding, structure, {name: torch.tensor(value) for name, value in variables.items()}
                     )
             except TooManyOperationsError as error:
@@ -110,11 +111,28 @@ class WrappedStructure(BoundFunction):
                 "wrap a `cutoff`. Otherwise write its loops as array expressions"
             ) from error
 
-    def _trace(self, binding: Binding, structure: Structure, variables: Mapping[str, Tensor]) -> Tensor:
-        positions = variables["positions"]
-        cell = variables["cell"] if "cell" in variables else torch.tensor(structure.cell)
-        arguments = self._params_at(variables) | binding.arguments(structure, positions, cell)
-        return self._traced(arguments, positions, self._returns.energy).flatten()
+    @property
+    def may_be_lifted(self) -> bool:
+        return self.is_only_lifted or self.function.calculator is not None
+
+    def lifted(self, structure: Structure) -> LocalPotential | None:
+        if self.is_only_lifted:
+            return self.lifted_for(structure)
+        try:
+            found = self.lifted_for(structure) if self.may_be_lifted else None
+        except LiftError as error:
+            found, self.verifier.why_not_lifted = None, str(error.__cause__)
+        if found is not None:
+            self.has_stress = self.has_atom_energies = True
+        return found
+
+    def _is_fitted_as_lifted(self, batch: Batch) -> bool:
+        return self._is_being_fitted() and all(self.lifted(each) is not None for each in batch.structures)
+
+    def check_inputs(self, batch: Batch) -> None:
+        self.verifier.refresh()
+        if not (self.verifier.is_untried and self._is_fitted_as_lifted(batch)):
+            super().check_inputs(batch)
 
     def _each_structure(
         self, batch: Batch, energies_of: Callable[[Structure, dict[str, Tensor]], Tensor]
@@ -135,14 +153,19 @@ class WrappedStructure(BoundFunction):
 
     def traced_energies(self, batch: Batch) -> Tensor:
         return self._each_structure(
-            batch, lambda structure, variables: self._trace(self._binding(structure), structure, variables)
+            batch,
+            lambda structure, variables: self._trace_structure(
+                self._binding_for(structure), structure, variables
+            ),
         )
 
     def opaque_energies(self, batch: Batch) -> Tensor:
+        if self.verifier.is_untried and self._is_fitted_as_lifted(batch):
+            return self._lifted_energies(batch)
         return self._each_structure(batch, partial(self._opaque, batch.wants_stress))
 
     def _opaque(self, wants_stress: bool, structure: Structure, variables: dict[str, Tensor]) -> Tensor:
-        binding, (positions, cell, *fitted) = self._binding(structure), variables.values()
+        binding, (positions, cell, *fitted) = self._binding_for(structure), variables.values()
         with_stress = wants_stress and self.has_stress and structure.volume > 0
         options: dict[str, Any] = {"with_stress": with_stress} if self.function.calculator else {}
 
@@ -182,7 +205,9 @@ class WrappedStructure(BoundFunction):
         with_stress = wants_stress and self.has_stress and structure.volume > 0
         options: dict[str, Any] = {"with_stress": with_stress} if self.function.calculator else {}
         variables = {"positions": positions, "cell": cell} | self._fitted_values()
-        energies, gradient, stress = self._outcome(self._binding(structure), structure, variables, **options)
+        energies, gradient, stress = self._outcome(
+            self._binding_for(structure), structure, variables, **options
+        )
         assert gradient is not None
         if energies.size != len(positions):
             energies = np.full(len(positions), energies.sum() / len(positions))
@@ -214,7 +239,7 @@ class WrappedStructure(BoundFunction):
             }
             self._unsettled, self._last_admitted = [], batch.structures[0]
         for structure in batch.structures:
-            binding = self._binding(structure)
+            binding = self._binding_for(structure)
             binding.require_fit(structure)
             key = np.bincount(structure.numbers).tobytes(), structure.pbc.tobytes(), *binding.sources.items()
             if key not in self.verifier.verified:
@@ -258,11 +283,16 @@ class WrappedStructure(BoundFunction):
         start = {"positions": structure.positions + noise}
         if self.has_stress and structure.volume > 0:
             start["cell"] = structure.cell
-        run, trace = partial(self._outcome, binding, structure), partial(self._trace, binding, structure)
+        run, trace = (
+            partial(self._outcome, binding, structure),
+            partial(self._trace_structure, binding, structure),
+        )
         return Probe(self.name, start | self._fitted_values(), run, trace)
 
     def real_energy(self, structure: Structure) -> float:
-        return float(self._outcome(self._binding(structure), structure, self._fitted_values()).energies.sum())
+        return float(
+            self._outcome(self._binding_for(structure), structure, self._fitted_values()).energies.sum()
+        )
 
     def agrees(self, batch: Batch, results: Results[Tensor]) -> bool:
         structure = batch.structures[0]
@@ -280,4 +310,6 @@ class WrappedStructure(BoundFunction):
         )
 
     def graph_key(self, batch: Batch) -> Hashable:
-        return tuple((len(each.numbers), self._binding(each).constants(each)) for each in batch.structures)
+        return tuple(
+            (len(each.numbers), self._binding_for(each).constants(each)) for each in batch.structures
+        )

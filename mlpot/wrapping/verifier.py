@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,9 +12,12 @@ from torch import Tensor
 
 from mlpot.core.batch import Batch
 from mlpot.core.derivatives import differentiate_term
+from mlpot.core.geometry import Structure
+from mlpot.core.local import LocalPotential
 from mlpot.core.results import Results
 from mlpot.core.verifier import RECHECK_RATIO, Engine, Route, Verifier
 from mlpot.errors import GradientError, NotOneGraphError, TooManyOperationsError, TraceError
+from mlpot.lifting.lifter import Lifter
 from mlpot.tracer.watch import Watch
 from mlpot.wrapping.user_function import UserFunction
 from mlpot.wrapping.verification import Probe, repeatable_outcome, verify_own_gradient, verify_trace
@@ -66,6 +69,23 @@ class CodeVerifier(Verifier):
     def _may_use_own_forces(self) -> bool:
         # A calculator has started on them, so its user loses nothing by them.
         return self.has_own_forces and (self._are_own_forces_exact or self._function.calculator is not None)
+
+    @cached_property
+    def lifter(self) -> Lifter:
+        return Lifter(self._potential.name, self._potential.cutoff)
+
+    @property
+    def may_be_lifted(self) -> bool:
+        return self._potential.may_be_lifted
+
+    def lifted(self, structure: Structure) -> LocalPotential | None:
+        # Code that has a route of its own is left on it, rather than lifted again and again.
+        is_restless = len(self._outdated_by) >= _MAXIMUM_REBUILDS and not self._potential.is_only_lifted
+        return None if is_restless else self._potential.lifted(structure)
+
+    def recheck_lifted(self, structure: Structure) -> None:
+        if not self._potential.lifted_still_holds(structure):
+            self.report_staleness()
 
     def defer_tracing(self, reason: str) -> None:
         """Run it opaque until `try_tracing` is called."""
@@ -129,6 +149,7 @@ class CodeVerifier(Verifier):
     def outdate(self, cause: str = "something outside its arguments") -> None:
         super().outdate()
         self.graph_watch = Watch()
+        self.lifter.forget()
         self._outdated_by.append(cause)
 
     def remember(self) -> None:

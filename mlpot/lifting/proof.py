@@ -1,0 +1,110 @@
+"""Comparing a lifted potential with the code that it was made from."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from mlpot.core.batch import search_batch
+from mlpot.core.geometry import Structure, compact_basis
+from mlpot.errors import LiftError, WrapError
+from mlpot.lifting.clusters import Clusters, edge_for, heights_of
+from mlpot.lifting.code import Code
+from mlpot.lifting.potentials import Lifted
+
+# Clusters grow until their center has all its neighbors, or a call takes this many seconds.
+_LONGEST_CALL = 2.0
+# Up to this size, code that deals with the cell itself is compared on the whole structure.
+_LARGEST_WHOLE = 5000
+
+
+def kind_of_cell(structure: Structure, reach: float) -> tuple[bytes, bool, bool]:
+    """Its periodic axes, whether an atom can meet two images of another, and whether it is skewed."""
+    cell, pbc = structure.cell, structure.pbc
+    if not pbc.any():
+        return pbc.tobytes(), False, False
+    whole = cell if pbc.all() else np.where(pbc[:, None], cell, compact_basis(cell, pbc)[0])
+    return (
+        pbc.tobytes(),
+        bool(heights_of(whole)[pbc].min() < 2 * reach),
+        bool((cell - np.diag(cell.diagonal())).any()),
+    )
+
+
+class Proof:
+    """Equal energies at random positions make equal functions, and so equal derivatives.
+
+    Args:
+        potential: With all neighbors that the code feels, whatever cutoff the user has asked for.
+        radius: Of the largest cluster, in Å.
+
+    Attributes:
+        splits_alike: False once the code has given the atoms other shares of the same total.
+    """
+
+    def __init__(self, code: Code, potential: Lifted, clusters: Clusters, radius: float) -> None:
+        self._code, self._potential, self._clusters = code, potential, clusters
+        self._radius, self._edge = radius, edge_for(2 * radius)
+        self.splits_alike = True
+
+    def on_clusters(self) -> None:
+        """Those that either cannot do are passed over, since a run would leave them to the code."""
+        self.on_piece()
+        done, enough = [], max(20, 1 + self._clusters.coordination(self._potential.cutoff))
+        for cluster in self._clusters.varied(self._radius, self._edge):
+            start = time.perf_counter()
+            done.append(self._compared(cluster, "a cluster"))
+            if len(cluster.numbers) >= enough or time.perf_counter() - start > _LONGEST_CALL:
+                break
+        if np.mean(done) < 0.5:
+            raise LiftError("on most clusters it fails, or takes a path that could not be traced")
+
+    def on_piece(self) -> None:
+        self._require(self.piece(), "a piece of the structure")
+
+    def piece(self) -> Structure:
+        return self._clusters.piece(13, self._radius, self._edge)
+
+    def on(self, piece: Structure) -> None:
+        """Unless either fails there."""
+        self._compared(piece, "a piece of the structure")
+
+    def on_structure(self) -> None:
+        """That shows whether the code goes by the atoms' indices, their count or their details."""
+        structure = self._clusters.structure
+        if not self._code.owns_images or len(structure.numbers) > _LARGEST_WHOLE:
+            return self.on_piece()
+        # A perfect lattice may have a shell right at the cutoff.
+        noise = np.random.default_rng(0).normal(0, 0.002, structure.positions.shape)
+        self._require(replace(structure, positions=structure.positions + noise), "the whole structure")
+
+    def on_cells(self) -> None:
+        """Of the structure's kind. Code with a minimum image is matched only in large ones."""
+        _, is_small, is_skewed = kind_of_cell(self._clusters.structure, reach := self._potential.cutoff)
+        smallest = self._clusters.spacing * max(1.3, np.cbrt(2 * len(self._clusters.elements)))
+        for height in [min(smallest, 1.9 * reach), 1.5 * reach] if is_small else [2.02 * reach] * 2:
+            self._require(self._clusters.in_cell(height, is_skewed, reach), f"a cell {height:.1f} Å high")
+
+    def _require(self, structure: Structure, place: str) -> None:
+        if not self._compared(structure, place):
+            raise LiftError(f"on {place} it fails, or takes a path that could not be traced")
+
+    def _compared(self, structure: Structure, place: str) -> bool:
+        try:
+            expected = self._code.run(structure)[0]
+        except WrapError:
+            return False
+        with torch.no_grad():
+            batch = search_batch(structure, [self._potential.cutoff])
+            found = self._potential.energies(batch, self._code.parameters).numpy()
+        if not np.isfinite(found.sum() + expected.sum()):
+            return False
+        tolerance = 1e-11 * (np.abs(found).sum() + 0.1 * len(found))
+        if abs(found.sum() - expected.sum()) > tolerance:
+            raise LiftError(
+                f"on {place}, with {len(found)} atoms, it gives {expected.sum():.12g} eV, and the sum of "
+                f"what its trace gives each atom is {found.sum():.12g} eV"
+            )
+        self.splits_alike &= expected.size == 1 or bool(np.abs(found - expected).max() <= tolerance)
+        return True

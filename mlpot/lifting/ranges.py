@@ -1,0 +1,92 @@
+"""How far each element's atoms feel another's, found from calls of the code itself."""
+
+from itertools import product
+
+import numpy as np
+
+from mlpot.errors import LiftError
+from mlpot.lifting.clusters import Clusters, edge_for
+from mlpot.lifting.code import Code
+
+# In Å, by the elements of a center and a neighbor.
+Ranges = dict[tuple[int, ...], float]
+# Relatively. Where an energy fades, rounding moves its end by less.
+_ALIKE = 1e-3
+_DIRECTION = np.array([0.55, 0.58, 0.6]) / np.linalg.norm([0.55, 0.58, 0.6])
+
+
+class RangeFinder:
+    """Moves one atom toward another, up to `limit` Å away, while atoms of all elements stand by.
+
+    Args:
+        is_bonded: Whether those stand behind the second atom, as a term for angles needs, or far away.
+    """
+
+    def __init__(self, code: Code, clusters: Clusters, limit: float, is_bonded: bool) -> None:
+        self._code, self._clusters, self._limit, self._is_bonded = code, clusters, limit, is_bonded
+        self._apart: dict[tuple[int, ...], float] = {}
+        count = len(clusters.elements)
+        sideways = np.linalg.svd(_DIRECTION[None])[2][1:]
+        angles = 2 * np.pi * np.arange(count) / count
+        ring = np.stack([np.cos(angles), np.sin(angles)], axis=1) @ sideways
+        self._others = clusters.spacing * (0.87 * max(1, count / 6) * ring - 0.5 * _DIRECTION)
+        self._others -= _DIRECTION * 1.25 * limit * (not is_bonded)
+
+    def ranges(self, least: Ranges) -> Ranges:
+        """Zero for elements that do not interact, and `limit` for those that still do there."""
+        found: Ranges = {}
+        for pair in product(self._clusters.elements, repeat=2):
+            known = (each for each in set(found.values()) if each and self.ends_at(pair, each, _ALIKE))
+            if not self._is_bonded and pair[::-1] in found:
+                found[pair] = found[pair[::-1]]
+            elif least.get(pair) and not self.is_felt(pair, least[pair]):
+                found[pair] = least[pair]
+            else:
+                found[pair] = max(next(known, None) or self._searched(pair), least.get(pair, 0.0))
+        # One range needs no mask.
+        return {
+            pair: max(other for other in found.values() if other <= each * (1 + _ALIKE))
+            for pair, each in found.items()
+        }
+
+    def ends_at(self, pair: tuple[int, ...], distance: float, precision: float = 1e-6) -> bool:
+        if distance == self._limit:
+            return self.is_felt(pair, distance)
+        return not self.is_felt(pair, distance) and self.is_felt(pair, distance * (1 - precision))
+
+    def is_felt(self, pair: tuple[int, ...], distance: float) -> bool:
+        effect, force = self._effect(pair, distance)
+        return force > 1e-14 or effect > 1e-15 * (4 * abs(self._apart[pair]) + 10)
+
+    def _searched(self, pair: tuple[int, ...]) -> float:
+        inside = outside = self._limit
+        while not self.is_felt(pair, inside):
+            inside, outside = 0.88 * inside, inside
+            if inside < 0.4 * self._clusters.spacing:
+                return 0.0
+        while outside - inside > 1e-13 * inside:
+            middle = (inside + outside) / 2
+            inside, outside = (middle, outside) if self.is_felt(pair, middle) else (inside, middle)
+        # An energy that ends as a square is lost in rounding while its force is not, but its root is a line.
+        step = 1e-5
+        near, far = (self._effect(pair, outside - k * step)[0] ** 0.5 for k in (1, 2))
+        if 0 < 1.8 * near < far < 2.02 * near:
+            return max(outside, outside - step + step * near / (far - near))
+        return outside
+
+    def _effect(self, pair: tuple[int, ...], distance: float) -> tuple[float, float]:
+        if pair not in self._apart:
+            self._apart[pair] = self._at(pair, 1.5 * self._limit)[0]
+        energy, force = self._at(pair, distance)
+        return abs(energy - self._apart[pair]), force
+
+    def _at(self, pair: tuple[int, ...], distance: float) -> tuple[float, float]:
+        """The energy, and the largest component of the code's own force on the atom that moves."""
+        vectors = np.vstack([np.zeros(3), distance * _DIRECTION, self._others])
+        cluster = self._clusters.bare(
+            [*pair, *self._clusters.elements], vectors, edge_for(1.25 * self._limit)
+        )
+        energies, gradient = self._code.run(cluster)
+        if not np.isfinite(energies).all():
+            raise LiftError("it has no finite energy for atoms that are far apart")
+        return float(energies.sum()), 0.0 if gradient is None else float(np.abs(gradient[1]).max())
