@@ -88,6 +88,11 @@ class Verifier:
         """
         return None
 
+    @property
+    def shares_otherwise(self) -> bool:
+        """Whether the code splits the total among the atoms in another way than its lifted form."""
+        return False
+
     def recheck_lifted(self, structure: Structure) -> None:
         """Compare that with the code on a piece of the structure, and drop it if they differ."""
 

@@ -54,6 +54,10 @@ class TermCurvature:
     """One term at one structure."""
 
     def __init__(self, term: Potential, batch: Batch, mode: CompileMode) -> None:
+        term.verifier.refresh()
+        if (lifted := term.verifier.lifted(batch.structures[0])) is not None:
+            own = search_batch(batch.structures[0], [lifted.cutoff]).to(batch.positions.device)
+            term, batch = lifted, replace(own, wants_stress=False)
         self.term, self._batch, self._mode, self._atoms = term, batch, mode, len(batch.numbers)
         # Differences of a calculator's own forces would lose half the digits.
         Verifiers(term).try_tracing(batch)

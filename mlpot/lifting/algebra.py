@@ -296,7 +296,10 @@ class Algebra:
             return constant(_computed(name, *known))
         operands = tuple(map(self.closed, given))
         first, last, span = operands[0], operands[-1], _ANY
-        if name in COMPARISONS:
+        if name in (*COMPARISONS, "abs", "maximum", "minimum") and is_absolute(_edges_of(operands)):
+            # Atoms may be anywhere. Only a fold into the box is taken to leave them where they are.
+            span = (0, 1) if name in COMPARISONS else _ANY
+        elif name in COMPARISONS:
             if (outcome := _decided(name, first, last)) is not None:
                 return constant(outcome)
             span = 0, 1
@@ -322,6 +325,10 @@ class Algebra:
 _FLAGS = (*COMPARISONS, "any", "not")
 
 
+def is_absolute(edges: Edges) -> bool:
+    return any(len(edge) == 1 for edge in edges)
+
+
 def _edges_of(nodes: Iterable[Node]) -> Edges:
     return NO_EDGES.union(*(node.edges for node in nodes))
 
@@ -331,7 +338,7 @@ def _placed(terms: Sum, beside: Sum) -> Sum:
     if not edges or any(own for _, own in terms):
         return terms
     # An absolute position is on its way to a difference, in which its constant must cancel.
-    return terms if len(min(edges)) == 1 else {(node, edges): each for (node, _), each in terms.items()}
+    return terms if is_absolute(edges) else {(node, edges): each for (node, _), each in terms.items()}
 
 
 def _without(terms: Sum, part: Sum) -> Sum:

@@ -39,7 +39,7 @@ class Lifter:
         cutoff: In Å, where the user has given one. Neighbors beyond it are left out.
 
     Attributes:
-        splits_alike: Whether the code's own energies of the atoms, if it has any, are the lifted ones.
+        same_shares: Those of all its proofs.
     """
 
     def __init__(self, name: str, cutoff: float | None) -> None:
@@ -48,7 +48,7 @@ class Lifter:
         self._lifts: dict[tuple[int, ...], _Lift | str] = {}
         # Where a lift has failed in a run. Unless the code had changed, the next fails there too.
         self._doubtful: dict[tuple[int, ...], Structure] = {}
-        self._rechecks, self.splits_alike = 0, True
+        self._rechecks, self.same_shares = 0, set[bool]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Lifter, (self._name, self._cutoff)
@@ -111,7 +111,7 @@ class Lifter:
             check(proof)
         except LiftError as error:
             return str(error)
-        self.splits_alike &= proof.splits_alike
+        self.same_shares |= proof.same_shares
         return None
 
     def _proof(self, code: Code, whole: Lifted, clusters: Clusters) -> Proof:
@@ -134,7 +134,7 @@ class Lifter:
             except LiftError as error:
                 errors.append(error)
             else:
-                self.splits_alike &= proof.splits_alike
+                self.same_shares |= proof.same_shares
                 return _Lift(self._served(whole, code), whole, is_sharp)
         raise errors[0]
 

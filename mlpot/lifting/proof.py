@@ -40,13 +40,13 @@ class Proof:
         radius: Of the largest cluster, in Å.
 
     Attributes:
-        splits_alike: False once the code has given the atoms other shares of the same total.
+        same_shares: For each comparison in which the code gave each atom's energy, whether those agreed.
     """
 
     def __init__(self, code: Code, potential: Lifted, clusters: Clusters, radius: float) -> None:
         self._code, self._potential, self._clusters = code, potential, clusters
         self._radius, self._edge = radius, edge_for(2 * radius)
-        self.splits_alike = True
+        self.same_shares: set[bool] = set()
 
     def on_clusters(self) -> None:
         """Those that either cannot do are passed over, since a run would leave them to the code."""
@@ -73,6 +73,8 @@ class Proof:
     def on_structure(self) -> None:
         """That shows whether the code goes by the atoms' indices, their count or their details."""
         structure = self._clusters.structure
+        if not self._code.owns_images and structure.pbc.all():
+            self._in_own_box(structure.volume ** (1 / 3))
         if not self._code.owns_images or len(structure.numbers) > _LARGEST_WHOLE:
             return self.on_piece()
         # A perfect lattice may have a shell right at the cutoff.
@@ -86,17 +88,29 @@ class Proof:
         for height in [min(smallest, 1.9 * reach), 1.5 * reach] if is_small else [2.02 * reach] * 2:
             self._require(self._clusters.in_cell(height, is_skewed, reach), f"a cell {height:.1f} Å high")
 
+    def _in_own_box(self, edge: float) -> None:
+        """Code may take its cutoff or a correction from the box. It may count the images there, or not."""
+        if 0.24 * edge > self._clusters.spacing and self._potential.cutoff < edge:
+            piece = self._clusters.piece(9, min(0.24 * edge, self._radius), edge)
+        else:
+            piece = self._clusters.compact(self._clusters.elements[:1] * 2, 0.49 * edge, edge)
+        piece = replace(piece, pbc=self._clusters.structure.pbc)
+        try:
+            self._compared(piece, "a cluster in the structure's box", has_images=False)
+        except LiftError:
+            self._compared(piece, "a cluster in the structure's box")
+
     def _require(self, structure: Structure, place: str) -> None:
         if not self._compared(structure, place):
             raise LiftError(f"on {place} it fails, or takes a path that could not be traced")
 
-    def _compared(self, structure: Structure, place: str) -> bool:
+    def _compared(self, structure: Structure, place: str, has_images: bool = True) -> bool:
         try:
             expected = self._code.run(structure)[0]
         except WrapError:
             return False
         with torch.no_grad():
-            batch = search_batch(structure, [self._potential.cutoff])
+            batch = search_batch(replace(structure, pbc=structure.pbc & has_images), [self._potential.cutoff])
             found = self._potential.energies(batch, self._code.parameters).numpy()
         if not np.isfinite(found.sum() + expected.sum()):
             return False
@@ -106,5 +120,6 @@ class Proof:
                 f"on {place}, with {len(found)} atoms, it gives {expected.sum():.12g} eV, and the sum of "
                 f"what its trace gives each atom is {found.sum():.12g} eV"
             )
-        self.splits_alike &= expected.size == 1 or bool(np.abs(found - expected).max() <= tolerance)
+        if expected.size > 1:
+            self.same_shares.add(bool(np.abs(found - expected).max() <= tolerance))
         return True

@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from mlpot.errors import LiftError
-from mlpot.lifting.algebra import NO_EDGES, Algebra, Edges, Node, Sum, scaled, terms_of
+from mlpot.lifting.algebra import NO_EDGES, Algebra, Edges, Node, Sum, is_absolute, scaled, terms_of
 
 Atoms = tuple[int, ...]
 
@@ -55,7 +55,7 @@ def split_by_center(algebra: Algebra, total: Sum) -> tuple[dict[int, Sum], Sum]:
         if not node.edges:
             rest[node, NO_EDGES] = rest.get((node, NO_EDGES), 0.0) + factor
             continue
-        if any(len(edge) == 1 for edge in edges):
+        if is_absolute(edges):
             raise LiftError("its energy depends on more than the differences of positions")
         centers = _centers(node)
         if (parts := _multiplied_out(algebra, node, not centers)) is not None:

@@ -118,7 +118,7 @@ class MLPotCalculator(BaseCalculator):
         has_energies = has_stress = True
         for term in self._terms:
             has_energies, has_stress = has_energies and term.has_atom_energies, has_stress and term.has_stress
-        if has_energies:
+        if has_energies and not any(term.verifier.shares_otherwise for term in self._terms):
             results["energies"] = found.energies
         if has_stress and (stress := found.stress(self._volume[1])) is not None:
             results["stress"] = stress
@@ -160,9 +160,17 @@ class MLPotCalculator(BaseCalculator):
         if name not in self.results:
             if not allow_calculation:
                 return None
+            if name == "energies" and name in self.implemented_properties:
+                return self._own_energies()
             raise PropertyNotImplementedError(self._why_missing(name))
         value = self.results[name]
         return value if type(value) is float else value.copy()
+
+    def _own_energies(self) -> np.ndarray:
+        """Each atom's, as the wrapped code itself splits the total."""
+        assert self.atoms is not None
+        self.results["energies"] = Evaluator(self.evaluator.members, False)(self.atoms, False).energies
+        return self.results["energies"].copy()
 
     def get_hessian(self, atoms: Atoms | None = None) -> np.ndarray:
         """(3 atoms, 3 atoms) eV/Å², as `VibrationsData.from_2d` takes it. Constraints are ignored."""
@@ -226,6 +234,8 @@ class MLPotCalculator(BaseCalculator):
         if "uncertainties" in properties:
             self._want_uncertainties()
         self._calculate(atoms, None, "stress" in properties or "stresses" in properties)
+        if "energies" in properties and "energies" in self.implemented_properties:
+            self.get_property("energies")
         for name in _ON_REQUEST.intersection(properties):
             self._provide(name, atoms)
 

@@ -123,7 +123,7 @@ class WrappedStructure(LiftableFunction):
         except LiftError as error:
             found, self.verifier.why_not_lifted = None, str(error.__cause__)
         if found is not None:
-            self.has_stress = self.has_atom_energies = True
+            self.has_stress, self.has_atom_energies = True, bool(self.verifier.lifter.same_shares)
         return found
 
     def _is_fitted_as_lifted(self, batch: Batch) -> bool:

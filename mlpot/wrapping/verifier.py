@@ -83,6 +83,10 @@ class CodeVerifier(Verifier):
         is_restless = len(self._outdated_by) >= _MAXIMUM_REBUILDS and not self._potential.is_only_lifted
         return None if is_restless else self._potential.lifted(structure)
 
+    @property
+    def shares_otherwise(self) -> bool:
+        return False in self.lifter.same_shares and not self._potential.is_only_lifted
+
     def recheck_lifted(self, structure: Structure) -> None:
         if not self._potential.lifted_still_holds(structure):
             self.report_staleness()

@@ -135,3 +135,17 @@ def with_a_tail(positions, box):
 
 def with_charges(positions, box, charges):
     return second_moment(positions, box) * (1 + charges)
+
+
+def above_a_distant_wall(positions, box):
+    return second_moment(positions, box) + np.minimum(positions[:, 2] + 500, 0) ** 2
+
+
+def cut_at_half_the_box(positions, box):
+    return second_moment(positions, box, end=min(4.5, float(box[0]) / 2))
+
+
+def stretched_pairs(positions):
+    """It depends on the bonds' directions, and has a constant for each atom."""
+    r = pdist(positions)
+    return np.sum(fade(r) * np.exp(-pdist(positions * [1, 1, 2]))) + 0.1 * len(positions)

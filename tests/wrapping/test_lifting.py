@@ -193,8 +193,7 @@ def test_opaque_code_is_lifted_too():
         lambda x: -np.sqrt(np.sum(pdist(x) ** -2)),
         lambda x: lennard_jones.cluster_energy(x) + 1e-3 * np.sum(x[:, 2]),
         lambda x: np.sum(np.linalg.norm(np.diff(x, axis=0), axis=1) ** -2),
-        lambda x: np.sum(np.exp(-pdist(x * [1, 1, 2]))),
-        lambda x: np.sum(np.exp(-pdist(x))) + 0.1 * len(x),
+        lambda x: np.sum(np.exp(-pdist(x))) + 0.1 * np.sqrt(len(x)),
         lambda x, cell: np.sum(np.exp(-pdist(x))) + 1e9 * len(x) * (len(x) - 1) / np.linalg.det(cell),
     ],
 )

@@ -15,11 +15,14 @@ def _from_pickle(pointer: dict[str, Any]) -> Any:
         model = follow(pointer)
         keep_torch_to_its_own_blas()
 
+        from mlpot.adapters.lammps.lifted import with_lifted_terms
         from mlpot.adapters.lammps.pair_style import PairStyle
         from mlpot.core.placement import placed_copy
         from mlpot.core.store import load
 
-        return PairStyle(placed_copy(load(model, trust_code=pointer["trust_code"]), dtype=pointer["dtype"]))
+        potential = placed_copy(load(model, trust_code=pointer["trust_code"]), dtype=pointer["dtype"])
+        elements = pointer.get("lifted_for")
+        return PairStyle(potential if elements is None else with_lifted_terms(potential, elements))
     except Exception as error:
         stop_other_ranks(error, ranks=None)
         raise error.with_traceback(None) if isinstance(error, MLPotError) else error from None

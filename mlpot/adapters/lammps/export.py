@@ -7,6 +7,7 @@ from pathlib import Path
 from ase.data import atomic_numbers
 
 from mlpot.adapters.lammps.atom_types import elements_of_types
+from mlpot.adapters.lammps.lifted import with_lifted_terms
 from mlpot.adapters.lammps.pointer import write_pointer
 from mlpot.adapters.lammps.suitability import admit, require_elements, require_local
 from mlpot.core.potential import Potential
@@ -33,16 +34,24 @@ def export(
         named, data: What tells the element of each atom type, as `elements_of_types` takes them.
     """
     word = _input_word(path)
-    require_local(potential)
+    require_local(potential, before_lifting=True)
     symbols = elements_of_types(named, data, potential.elements)
     elements = sorted({atomic_numbers[symbol] for symbol in symbols})
     require_elements(potential, elements)
-    for term in potential.terms:
+    runnable = with_lifted_terms(potential, elements)
+    require_local(runnable)
+    for term in runnable.terms:
         if term.cutoff is not None:
             admit(term, elements)
     if saves_model:
         write_atomically(model, serialized(potential, model), keep_earlier=True)
-    write_pointer(path, model, trust_code=trust_code, dtype=dtype)
+    write_pointer(
+        path,
+        model,
+        trust_code=trust_code,
+        dtype=dtype,
+        lifted_for=None if runnable is potential else elements,
+    )
     order = ", ".join(f"{kind} = {symbol}" for kind, symbol in enumerate(symbols, 1))
     return [
         "# Needs `units metal`, and cannot run under KOKKOS (-sf kk). These lines go after the box is made.",

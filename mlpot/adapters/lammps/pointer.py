@@ -13,7 +13,8 @@ from mlpot.adapters.lammps import _from_pickle
 from mlpot.errors import InputError
 from mlpot.files import write_atomically
 
-FORMAT_VERSION = 1
+# Only a pickle that names elements needs the second.
+FORMAT_VERSION = 2
 # More than any such pickle has.
 _LONGEST_BYTES = 65536
 
@@ -23,14 +24,19 @@ class _Pointer(dict[str, Any]):
         return _from_pickle, (dict(self),)
 
 
-def write_pointer(path: Path, model: Path, *, trust_code: bool, dtype: str | None) -> None:
+def write_pointer(
+    path: Path, model: Path, *, trust_code: bool, dtype: str | None, lifted_for: list[int] | None = None
+) -> None:
+    """`lifted_for` are the atomic numbers for which the model's code must be lifted, if any must."""
     pointer = _Pointer(
-        format_version=FORMAT_VERSION,
+        format_version=1,
         model=str(model.resolve()),
         relative_model=os.path.relpath(model.parent.resolve() / model.name, path.resolve().parent),
         trust_code=trust_code,
         dtype=dtype,
     )
+    if lifted_for is not None:
+        pointer.update(format_version=FORMAT_VERSION, lifted_for=lifted_for)
     # The same for the same pickle, so that writing that again leaves no backup.
     pointer["token"] = hashlib.sha256(repr(pointer).encode()).hexdigest()[:32]
     write_atomically(path, pickle.dumps(pointer, protocol=4), keep_earlier=True)

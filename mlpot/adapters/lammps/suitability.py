@@ -26,9 +26,11 @@ _OTHER_ROUTE = "Run it with `mlpot md`, or through i-PI's sockets as docs/other-
 _SPACINGS = (1.2, 2.4)
 
 
-def require_local(potential: Potential) -> None:
+def require_local(potential: Potential, before_lifting: bool = False) -> None:
     """All that can be told without knowing the elements."""
     for term in potential.terms:
+        if before_lifting and term.verifier.may_be_lifted and not is_local(term):
+            continue
         if not isinstance(term, Offsets) or len(potential.terms) == 1:
             _require_local_term(term)
 
@@ -43,7 +45,7 @@ def _require_local_term(term: Potential) -> None:
         if isinstance(part, WrappedStructure):
             raise InputError(
                 f"{part.name} cannot run in LAMMPS: it is a function of a whole structure, and no process "
-                "there has all atoms. Give a sum over pairs a cutoff, or wrap the energy of a pair or site"
+                'there has all atoms. If it is a sum over pairs or sites, give it a cutoff, or cutoff="auto"'
             )
         if part.cutoff is not None and part.cutoff < part.reach < np.inf:
             raise _refusal(
@@ -69,9 +71,9 @@ def require_elements(potential: Potential, elements: Sequence[int]) -> None:
 def admit(term: Potential, elements: Sequence[int]) -> Structure:
     """Verify a local term with a cutoff for these elements. Gives the cluster that it was shown."""
     assert term.cutoff is not None
-    sample = made_up_cluster(elements, 0.55 * term.cutoff)
+    sample, was_local = made_up_cluster(elements, 0.55 * term.cutoff), is_local(term)
     try:
-        Verifiers(term).check(bare_batch(sample) if is_local(term) else search_batch(sample, [term.cutoff]))
+        Verifiers(term).check(bare_batch(sample) if was_local else search_batch(sample, [term.cutoff]))
     except WrapError as error:
         if any(isinstance(part, WrappedPairSum) and part.has_own_box for part in potentials_in(term)):
             raise InputError(
@@ -79,7 +81,7 @@ def admit(term: Potential, elements: Sequence[int]) -> Structure:
                 "Let it take the box as an argument"
             ) from error
         raise
-    if not is_local(term):
+    if not was_local:
         exact = placed_copy(term, dtype=torch.float64)
         for spacing in (*_SPACINGS, 0.55 * term.cutoff):
             _require_same_from_pairs(exact, made_up_cluster(elements, spacing))
