@@ -26,10 +26,14 @@ class _Lift:
     served: Lifted
     # The same, with all the neighbors that the code feels.
     whole: Lifted
-    # Whether it is the ranges, and no test in the formulas, that end the interactions.
-    is_sharp: bool
+    # As they were found. Those of `whole` may be wider, if it is tests in the formulas that end the bonds.
+    ranges: Ranges
     # For each kind of cell and of details that it has met, why it fails there, if it does.
     faults: dict[Hashable, str | None] = field(default_factory=dict)
+
+    @property
+    def reach(self) -> float:
+        return max(self.ranges.values())
 
 
 class Lifter:
@@ -67,7 +71,7 @@ class Lifter:
                 lift = self._new(code, structure)
             except (WrapError, CompileError) as error:
                 lift = str(error)
-            if isinstance(lift, _Lift) and lift.whole.cutoff > lift.served.cutoff * (1 + 1e-9):
+            if isinstance(lift, _Lift) and lift.reach > lift.served.cutoff * (1 + 1e-9):
                 warn(f"reaches beyond its cutoff of {self._cutoff:g} Å, and the neighbors there are left out")
         self._lifts[elements] = lift
         if isinstance(lift, str):
@@ -126,7 +130,7 @@ class Lifter:
             code, clusters.compact(clusters.elements[:1] * 3, 1.3 * clusters.spacing, edge_for(self._limit))
         )
         errors: list[LiftError] = []
-        for whole, is_sharp in self._guesses(code, clusters, errors):
+        for whole, ranges in self._guesses(code, clusters, errors):
             try:
                 (proof := self._proof(code, whole, clusters)).on_clusters()
                 if (piece := self._doubtful.get(tuple(clusters.elements))) is not None:
@@ -135,12 +139,12 @@ class Lifter:
                 errors.append(error)
             else:
                 self.same_shares |= proof.same_shares
-                return _Lift(self._served(whole, code), whole, is_sharp)
+                return _Lift(self._served(whole, code), whole, ranges)
         raise errors[0]
 
     def _guesses(
         self, code: Code, clusters: Clusters, errors: list[LiftError]
-    ) -> Iterator[tuple[Lifted, bool]]:
+    ) -> Iterator[tuple[Lifted, Ranges]]:
         """From the fastest form on. What stands in the way of one is added to `errors`."""
         dimers = RangeFinder(code, clusters, self._limit, is_bonded=False).ranges({})
         if self._cutoff is None and max(dimers.values()) == self._limit:
@@ -155,7 +159,7 @@ class Lifter:
 
     def _guesses_within(
         self, ranges: Ranges, code: Code, clusters: Clusters, errors: list[LiftError]
-    ) -> Iterator[tuple[Lifted, bool]]:
+    ) -> Iterator[tuple[Lifted, Ranges]]:
         extraction = Extraction(code, clusters, ranges)
         wide = dict.fromkeys(ranges, min(self._limit, _MARGIN * max(ranges.values())))
         for copies in (4, 5):
@@ -172,7 +176,7 @@ class Lifter:
                     continue
                 yield (
                     lifted(self._name, formulas, limits, max(limits.values()), code.parameters),
-                    limits is ranges,
+                    ranges,
                 )
                 # A loop over all neighbors but one has two terms, which were taken for two more bonds.
                 may_need_more |= formulas.bonded.depth > 2
@@ -186,10 +190,11 @@ class Lifter:
     def _at_new_values(self, lift: _Lift, code: Code, structure: Structure) -> _Lift | None:
         """The formulas take any values, but a range may have moved with them."""
         finder = RangeFinder(code, Clusters(structure, code.needs_box), self._limit, is_bonded=True)
+        is_sharp = lift.whole.ranges == lift.ranges
         for pair, distance in lift.whole.ranges.items():
-            if lift.is_sharp and distance and not finder.ends_at(pair, distance):
+            if is_sharp and distance and not finder.ends_at(pair, distance):
                 return None
-            if not lift.is_sharp and distance < self._limit and finder.is_felt(pair, distance):
+            if not is_sharp and distance < self._limit and finder.is_felt(pair, distance):
                 return None
         if self._fault(Proof.on_piece, lift, code, structure) is not None:
             return None

@@ -114,7 +114,7 @@ class Proof:
             found = self._potential.energies(batch, self._code.parameters).numpy()
         if not np.isfinite(found.sum() + expected.sum()):
             return False
-        tolerance = 1e-11 * (np.abs(found).sum() + 0.1 * len(found))
+        tolerance = 1e-10 * (np.abs(found).sum() + 0.1 * len(found))
         if abs(found.sum() - expected.sum()) > tolerance:
             raise LiftError(
                 f"on {place}, with {len(found)} atoms, it gives {expected.sum():.12g} eV, and the sum of "

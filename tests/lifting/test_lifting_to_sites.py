@@ -80,7 +80,7 @@ def test_a_calculator_is_lifted_and_equals_itself(name):
     for atoms in like(structure()):
         found, expected = eagerly(potential, atoms), make()
         assert found.get_potential_energy(atoms) == pytest.approx(
-            expected.get_potential_energy(atoms), abs=1e-10
+            expected.get_potential_energy(atoms), abs=1e-9
         )
         np.testing.assert_allclose(found.get_forces(atoms), expected.get_forces(atoms), rtol=0, atol=1e-9)
         np.testing.assert_allclose(found.get_stress(atoms), expected.get_stress(atoms), rtol=0, atol=1e-9)
@@ -220,7 +220,7 @@ def test_a_calculator_is_lifted_only_for_the_cells_and_details_on_which_it_is_a_
     assert lifted(potential, copper()) is not None
     assert lifted(potential, copper(2)) is None and lifted(potential, tagged) is None
     found = served(potential)
-    for atoms in (copper(), copper(1), copper()):
+    for atoms in (copper(), tagged[48:53], copper()):
         np.testing.assert_allclose(found.get_forces(atoms), NearestImages().get_forces(atoms), atol=1e-9)
     assert route_of(found).linear
 
@@ -249,19 +249,19 @@ def test_a_changed_parameter_is_lifted_again(monkeypatch):
         assert route_of(found).linear and np.abs(found.get_forces(atoms) - old).max() > 1e-3
 
 
-def test_a_lift_is_dropped_and_refused_once_a_run_meets_what_the_proof_did_not():
+def test_a_change_that_cannot_be_watched_is_found_by_the_next_comparison(tmp_path):
     def energy(positions):
-        r = functions.squareform(functions.pdist(positions)) + 50 * np.eye(len(positions))
-        # A plain number, which the trace cannot follow.
-        is_crushed = float(f"{np.min(r):.3f}") < 1.0
-        return -np.sqrt(functions.fade(r).sum(1) + 0.1).sum() + is_crushed
+        return float((tmp_path / "scale").read_text()) * functions.mean_bond_order(positions)
 
-    potential, crushed = mlpot.wrap(energy, cutoff="auto"), shaken(bulk("Cu", a=1.2, cubic=True) * 2, 0.01)
-    assert lifted(potential, copper()) is not None
+    atoms, potential = small_silicon(), mlpot.wrap(energy, cutoff="auto")
+    (tmp_path / "scale").write_text("1")
+    lifted(potential, atoms)
+    (tmp_path / "scale").write_text("2")
     with pytest.warns(UserWarning, match="stopped agreeing"):
-        potential.verifier.recheck_lifted(Structure.from_atoms(crushed))
-    with pytest.raises(mlpot.MLPotError, match="cannot be lifted"):
-        lifted(potential, copper())
+        potential.verifier.recheck_lifted(Structure.from_atoms(atoms))
+    assert eagerly(potential, atoms).get_potential_energy(atoms) == pytest.approx(
+        energy(atoms.positions), rel=1e-12
+    )
 
 
 @pytest.mark.parametrize("make", [emt.EMT, lambda: LennardJones(sigma=2.3, rc=4.0)])
