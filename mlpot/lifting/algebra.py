@@ -5,7 +5,7 @@ image in a large box, or a test against the cutoff.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,7 @@ NO_EDGES: Edges = frozenset()
 _ANY = -math.inf, math.inf
 _CLOSEST = 1e-6
 _INCREASING = ("sqrt", "maximum", "minimum", *ROUNDINGS)
-_QUOTIENTS = {"remainder": math.floor, "fmod": math.trunc}
+_QUOTIENTS: dict[str, Callable[[float], int]] = {"remainder": math.floor, "fmod": math.trunc}
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -98,46 +98,46 @@ class Algebra:
             elif name == "constant":
                 sums.append(constant(detail))
             elif name == "lookup":
-                sums.append(self._lookup(*given, detail, tables[id(detail)]))
+                sums.append(self._lookup(given[0], detail, tables[id(detail)]))
             elif name.startswith("search"):
-                sums.append(self._search(name, *given, detail, tables[id(detail)]))
+                sums.append(self._search(name, given[0], detail, tables[id(detail)]))
             else:
                 sums.append(self.apply(name, *given, detail=detail))
         return sums
 
     def apply(self, name: str, *given: Sum, detail: Any = None) -> Sum:
-        match name, *given:
-            case "add", a, b:
+        match name, given:
+            case "add", [a, b]:
                 return self.add(a, b)
-            case "sub", a, b:
+            case "sub", [a, b]:
                 return self.add(a, scaled(b, -1))
-            case "neg", a:
+            case "neg", [a]:
                 return scaled(a, -1)
-            case "mul", a, b:
+            case "mul", [a, b]:
                 return self._product(a, b)
-            case "div", a, b:
+            case "div", [a, b]:
                 return self._product(a, self._power(b, -1))
-            case "reciprocal", a:
+            case "reciprocal", [a]:
                 return self._power(a, -1)
-            case "fixed_pow", a:
+            case "fixed_pow", [a]:
                 return self._power(a, detail)
-            case "where", flag, a, b:
+            case "where", [flag, a, b]:
                 return self.where(flag, a, b)
-            case "to_f", a:
+            case "to_f", [a]:
                 return a
-            case "to_i", a:
+            case "to_i", [a]:
                 return a if all(node.name in _FLAGS for node, _ in a) else self.apply("trunc", a)
-            case "to_b", a:
+            case "to_b", [a]:
                 return self.apply("ne", a, {})
-            case "xor", a, b:
+            case "xor", [a, b]:
                 return self.apply("ne", a, b)
-            case "not", a:
+            case "not", [a]:
                 return self._not(a)
-            case "or", a, b:
+            case "or", [a, b]:
                 return self._any(a, b)
-            case "and", a, b:
+            case "and", [a, b]:
                 return self._not(self._any(self._not(a), self._not(b)))
-            case "offset", a:
+            case "offset", [a]:
                 index = self.add(a, self.where(self.apply("lt", a, {}), constant(detail), {}))
                 inside = self.apply("ge", index, {}), self.apply("lt", index, constant(detail))
                 return self.where(self.apply("and", *inside), index, constant(math.nan))
@@ -228,7 +228,7 @@ class Algebra:
                 total[term] = value
 
     def _square(self, edge: tuple[int, ...], axis: int) -> Sum:
-        operand = self.closed(self._difference(*edge, axis))  # type: ignore[call-arg]
+        operand = self.closed(self._difference(edge[0], edge[1], axis))
         return self._node("square", (operand,), None, 0, self._extent**2)
 
     def _product(self, a: Sum, b: Sum) -> Sum:
@@ -248,7 +248,7 @@ class Algebra:
         factor, rest = _factored(a)
         node = next(iter(rest))[0] if len(rest) == 1 else ONE
         if node.name == "difference" and exponent == 2:
-            found = self._square(*node.edges, node.detail[2])  # type: ignore[call-arg]
+            found = self._square(min(node.edges), node.detail[2])
         elif node.name == "sqrt" and exponent % 2 == 0 and node.operands[0].low >= 0:
             found = self._power(terms_of(node.operands[0]), exponent // 2)
         else:

@@ -108,7 +108,7 @@ class Extraction:
         self, algebra: Algebra, copies: int, uses_ranges: bool, rest: Sum, alone: dict[int, Sum]
     ) -> tuple[dict[int, Sum], dict[tuple[int, ...], Sum]]:
         """What each atom and each pair adds whatever the positions, of which a cluster shows the sum."""
-        for guess in (alone, {number: {} for number in alone}):
+        for guess in (alone, {number: constant(0) for number in alone}):
             if _are_close(algebra, rest, _combined(algebra, *((copies, terms) for terms in guess.values()))):
                 return guess, {}
         pairs = combinations_with_replacement(self._elements, 2)

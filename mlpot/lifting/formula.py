@@ -87,34 +87,34 @@ class Formula:
         return _real(values[-1], geometry)
 
     def _computed(self, name: str, given: list[Any], detail: Any, like: Tensor) -> Any:
-        match name, *given:
-            case ("constant",):
+        match name, given:
+            case "constant", _:
                 return detail
-            case "entry", index:
+            case "entry", [index]:
                 index = index.detach().long() if index.is_floating_point() else index
                 return self._arrays[detail].to(like.device)[index[None]][0]
-            case "index", *indices:
+            case "index", [*indices]:
                 return reduce(lambda total, index: total * detail + index, indices)
-            case (("search_left" | "search_right"), x):
+            case (("search_left" | "search_right"), [x]):
                 table, side = self._arrays[detail].to(like.device), name.removeprefix("search_")
                 return torch.searchsorted(table, x.detach().contiguous(), side=side).to(like.dtype)
-            case "add", a, b:
+            case "add", [a, b]:
                 return _number(a, like) + _number(b, like)
-            case "scale", a, b:
+            case "scale", [a, b]:
                 return _number(a, like) * b
-            case "where", flag, a, b:
+            case "where", [flag, a, b]:
                 return torch.where(_flag(flag, like), _real(a, like), _real(b, like))
-            case "both", a, b:
+            case "both", [a, b]:
                 return _flag(a, like) & _flag(b, like)
-            case "not", a:
+            case "not", [a]:
                 return ~_flag(a, like)
-            case "any", a:
+            case "any", [a]:
                 return _flag(a, like)
-            case "square", a:
+            case "square", [a]:
                 return a * a
-            case "fixed_pow", a:
+            case "fixed_pow", [a]:
                 return OPERATIONS["pow"](_real(a, like), detail)
-            case "pow", a, b:
+            case "pow", [a, b]:
                 return OPERATIONS["pow"](_real(a, like), _number(b, like))
         if name in COMPARISONS:
             return OPERATIONS[name](_real(given[0], like), _number(given[1], like))

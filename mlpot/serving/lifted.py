@@ -18,10 +18,14 @@ class LiftedChoice:
         self._potential: LocalPotential | None = None
 
     def __call__(self, snapshot: Snapshot) -> LocalPotential | None:
-        state, verifier, start = snapshot.state, self._verifier, time.perf_counter()
-        if self._potential is not None and start > self._next_recheck:
-            verifier.recheck_lifted(snapshot.structure)
+        if self._chosen(snapshot) is not None and (start := time.perf_counter()) > self._next_recheck:
+            self._verifier.recheck_lifted(snapshot.structure)
             self._next_recheck = start + RECHECK_RATIO * (time.perf_counter() - start)
+            return self._chosen(snapshot)
+        return self._potential
+
+    def _chosen(self, snapshot: Snapshot) -> LocalPotential | None:
+        state, verifier = snapshot.state, self._verifier
         if (state.numbers, state.others, state.cell, verifier.version) != self._chosen_for:
             self._potential = verifier.lifted(snapshot.structure)
             self._chosen_for = state.numbers, state.others, state.cell, verifier.version
