@@ -16,6 +16,7 @@ from mlpot.tracer import rotations, splines
 from mlpot.tracer.array import TracedArray, holds_traced
 from mlpot.tracer.branches import on_each
 from mlpot.tracer.context import Context
+from mlpot.tracer.distributions import distribution_form, is_distribution
 from mlpot.tracer.neighbor_lists import vesin_pairs
 from mlpot.tracer.tables.elementwise import Operation
 from mlpot.tracer.trees import Geometry, Hull, Tree
@@ -88,6 +89,13 @@ def _in_fixed_tree(name: str, tracer: Context, tree: Any, *args: Any, **kwargs: 
     return getattr(Tree(type(tree), tracer, tree.data, boxsize=tree.boxsize), name)(*args, **kwargs)
 
 
+def _entries(tracer: Context, op: Any, *args: Any, **kwargs: Any) -> Any:
+    """`np.nditer` of one array. It goes in the order of memory."""
+    if args or kwargs or not isinstance(op, TracedArray) or not op.as_laid_out().is_contiguous():
+        raise NotImplementedError
+    return iter(op.flat)
+
+
 def _polynomial(tracer: Context, series: Any, x: Any) -> Any:
     offset, scale = series.mapparms()
     return tracer.call(series._val, (offset + scale * tracer.wrap(tracer.tensor(x)), series.coef), {})
@@ -103,6 +111,8 @@ CURVES = (interpolate.PPoly, interpolate.BSpline, interpolate.UnivariateSpline, 
 CONSTRUCTORS: dict[type, Operation] = {
     **{kind: partial(Tree, kind) for kind in _TREES},
     **{kind: partial(Geometry, kind) for kind in (spatial.Delaunay, spatial.Voronoi)},
+    np.ndenumerate: lambda tracer, arr: zip(np.ndindex(np.shape(arr)), np.ravel(arr), strict=True),
+    np.nditer: _entries,
     spatial.ConvexHull: partial(Hull, spatial.ConvexHull),
 }
 
@@ -139,8 +149,10 @@ def needs_stand_in(kind: type) -> bool:
     module = str(kind.__module__)
     if not module.startswith(("numpy", "scipy", "vesin")):
         return False
-    return issubclass(kind, tuple(owner for owner, _ in METHODS)) or module.startswith(
-        ("scipy.interpolate", "scipy.spatial")
+    return (
+        is_distribution(kind)
+        or issubclass(kind, tuple(owner for owner, _ in METHODS))
+        or module.startswith(("scipy.interpolate", "scipy.spatial"))
     )
 
 
@@ -150,4 +162,4 @@ def method_form(method: Any) -> Operation | None:
     for (kind, known), operation in METHODS.items():
         if name == known and isinstance(owner, kind):
             return lambda tracer, *args, **kwargs: operation(tracer, owner, *args, **kwargs)
-    return None
+    return distribution_form(owner, name)

@@ -1,4 +1,4 @@
-"""`np.ma` arrays with traced entries. The mask is real, so code that uses them runs eagerly."""
+"""`np.ma` arrays with traced entries. The mask is real, so in a graph it is a guard."""
 
 from functools import partial, partialmethod, reduce
 from typing import Any
@@ -24,7 +24,7 @@ class Masked(NDArrayOperatorsMixin):
             return NotImplemented
         data = ufunc(*(x.data if isinstance(x, Masked) else x for x in inputs))
         masks = [x.mask for x in inputs if isinstance(x, Masked)]
-        return Masked(data, reduce(np.logical_or, masks, ~np.isfinite(real(data))))
+        return Masked(data, reduce(np.logical_or, masks, ~real(np.isfinite(data))))
 
     def __array_function__(
         self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -60,21 +60,26 @@ def _make(tracer: Context, data: Any, mask: Any = False) -> Masked:
     return Masked(TracedArray(tracer, tracer.tensor(data)), real(mask))
 
 
-def _by_value(function: Any, tracer: Context, x: Any, *limits: Any) -> Masked:
-    return _make(tracer, x, np.ma.getmaskarray(function(real(x), *real(limits))))
+def _by_value(test: Any, tracer: Context, x: Any, *limits: Any) -> Masked:
+    return _make(tracer, x, test(tracer.wrap(tracer.tensor(x)), *limits))
 
 
 def _of_masked(function: Any, tracer: Context, a: Any, *args: Any, **kwargs: Any) -> Any:
     return function(a if isinstance(a, Masked) else _make(tracer, a), *args, **kwargs)
 
 
-_TESTS = ("invalid", "equal", "less", "less_equal", "greater", "greater_equal", "inside", "outside")
+_TESTS = {
+    **{name: getattr(np, name) for name in ("equal", "less", "less_equal", "greater", "greater_equal")},
+    "invalid": lambda x: ~np.isfinite(x),
+    "inside": lambda x, a, b: (x >= np.minimum(a, b)) & (x <= np.maximum(a, b)),
+    "outside": lambda x, a, b: (x < np.minimum(a, b)) | (x > np.maximum(a, b)),
+}
 _UFUNCS = ("sqrt", "exp", "log", "cos", "sin", "power", "divide", "sum", "mean", "min", "max")
 
 MASKED_ARRAYS: dict[Any, Operation] = {
     **dict.fromkeys([np.ma.array, np.ma.masked_array], _make),
     np.ma.masked_where: lambda tracer, condition, a: _make(tracer, a, condition),
     np.ma.filled: partial(_of_masked, Masked.filled),
-    **{(test := getattr(np.ma, f"masked_{name}")): partial(_by_value, test) for name in _TESTS},
+    **{getattr(np.ma, f"masked_{name}"): partial(_by_value, test) for name, test in _TESTS.items()},
     **{getattr(np.ma, name): partial(_of_masked, getattr(np, name)) for name in _UFUNCS},
 }

@@ -203,7 +203,8 @@ class Rebinder:
     def _callable(self, value: Any) -> Any:
         owner = getattr(value, "__self__", None)
         module = getattr(value, "__module__", None) or type(value if owner is None else owner).__module__
-        package = package_of(module)
+        # A function that `eval` has made, as SymPy's are, belongs to no module.
+        package = "" if type(value) is FunctionType and not value.__module__ else package_of(module)
         if isinstance(value, np.ufunc):
             return Callee(value, self._calls.library)
         if getattr(value, "__objclass__", None) is np.ndarray:

@@ -5,7 +5,15 @@ An entry has the library's argument names, and leaves out the options that it la
 library's own Python source is traced, and failing that the real function runs on the values.
 """
 
-from mlpot.tracer.tables import composites, elementwise, functions, linear_algebra, reductions, special
+from mlpot.tracer.tables import (
+    choices,
+    composites,
+    elementwise,
+    functions,
+    linear_algebra,
+    reductions,
+    special,
+)
 from mlpot.tracer.tables.layout import INDICES, LINEAR, REARRANGEMENTS, VIEWS
 
 __all__ = ["COMPOSITES", "FUNCTIONS", "INDICES", "INEXACT_UFUNCS", "LINEAR", "REARRANGEMENTS", "VIEWS"]
@@ -18,6 +26,6 @@ SEQUENCES = frozenset(["arrays", "condlist", "choicelist", "operands"])
 
 INEXACT_UFUNCS = elementwise.INEXACT | special.UFUNCS
 FUNCTIONS = functions.FUNCTIONS | reductions.FUNCTIONS | linear_algebra.FUNCTIONS | special.FUNCTIONS
-COMPOSITES = composites.COMPOSITES
+COMPOSITES = composites.COMPOSITES | choices.CHOICES
 _UFUNCS = frozenset([*elementwise.ARITHMETIC, *elementwise.EXACT, *elementwise.PRODUCTS, *INEXACT_UFUNCS])
 has_ufunc = _UFUNCS.__contains__

@@ -22,7 +22,6 @@ from mlpot.tracer.array import TracedArray, holds_traced
 from mlpot.tracer.constants import writable
 from mlpot.tracer.context import Context
 from mlpot.tracer.fallbacks import real
-from mlpot.tracer.searches import order_by_keys
 from mlpot.tracer.tables.elementwise import INEXACT, Operation
 
 
@@ -95,10 +94,6 @@ def _apply_along_axis(tracer: Context, func1d: Any, axis: int, arr: Any, *args: 
     return tracer.wrap(results.movedim(own, list(range(start, start + len(own)))))
 
 
-def _partition(tracer: Context, a: Any, kth: Any, axis: int = -1) -> Any:
-    return np.take_along_axis(_array(tracer, a), np.argpartition(real(a), kth, axis), axis)
-
-
 def _covariance(
     tracer: Context,
     m: Any,
@@ -156,6 +151,7 @@ COMPOSITES: dict[Any, Operation] = {
     np.shape: lambda tracer, a: _array(tracer, a).shape,
     np.size: lambda tracer, a, axis=None: _array(tracer, a).size if axis is None else a.shape[axis],
     np.isscalar: lambda tracer, element: isinstance(element, TracedArray) and element.ndim == 0,
+    np.iterable: lambda tracer, y: not isinstance(y, TracedArray) or y.ndim > 0,
     np.iscomplexobj: lambda tracer, x: _array(tracer, x).dtype == complex,
     np.result_type: lambda tracer, *items: np.result_type(
         *(x.dtype if holds_traced(x) else x for x in items)
@@ -171,8 +167,6 @@ COMPOSITES: dict[Any, Operation] = {
     np.bincount: _bincount,
     np.piecewise: _piecewise,
     np.apply_along_axis: _apply_along_axis,
-    np.lexsort: lambda tracer, keys: order_by_keys(keys),
-    np.partition: _partition,
     np.unique: lambda tracer, ar: _array(tracer, ar).ravel()[np.unique(real(ar), return_index=True)[1]],
     np.nanvar: lambda tracer, a, axis=None: np.nanmean(np.square(a), axis) - np.nanmean(a, axis) ** 2,
     np.nanstd: lambda tracer, a, axis=None: np.sqrt(np.nanvar(a, axis)),

@@ -17,7 +17,7 @@ from mlpot.tracer.tables.elementwise import INEXACT, Operation
 
 def _where(condition: Tensor, x: Tensor | None = None, y: Tensor | None = None) -> Any:
     if x is None or y is None:
-        return tuple(map(torch.from_numpy, values_of(condition).nonzero()))
+        return tuple(map(torch.from_numpy, values_of(condition.bool()).nonzero()))
     return torch.where(condition.bool(), x, y)
 
 

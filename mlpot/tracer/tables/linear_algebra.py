@@ -12,7 +12,7 @@ import torch
 from scipy.spatial import distance
 from torch import Tensor
 
-from mlpot.compiler.values import saved_primals
+from mlpot.compiler.values import can_guard, saved_primals, values_of
 from mlpot.tracer.array import common
 from mlpot.tracer.tables.elementwise import ARITHMETIC, Operation, sqrt
 from mlpot.tracer.tables.reductions import largest, smallest, total
@@ -84,10 +84,21 @@ def _log_determinant(a: Tensor) -> _SignAndLogarithm:
 
 def _solve(a: Tensor, b: Tensor) -> Tensor:
     a, b = common(a, b)
+    if can_guard(a) and can_guard(b):
+        # A scalar graph has an inverse, but no factors.
+        return torch.linalg.inv(a) @ b
     # Through the factors, since second derivatives of torch's own solve are wrong in forward mode.
     columns = b[:, None] if b.ndim == 1 else b
     solution = torch.linalg.lu_solve(*torch.linalg.lu_factor(a), columns)
     return solution[..., 0] if b.ndim == 1 else solution
+
+
+def _pseudoinverse(a: Tensor, rcond: float = 1e-15) -> Tensor:
+    """ASE inverts a cell by it, and a scalar graph has only the plain inverse."""
+    may_invert = can_guard(a) and a.shape == (3, 3) and rcond < 1e-8
+    if may_invert and values_of(_determinant(a) ** 2 > 1e-12 * (a * a).sum() ** 3):
+        return torch.linalg.inv(a)
+    return torch.linalg.pinv(a, rtol=rcond)
 
 
 def _scipy_solve(a: Tensor, b: Tensor, lower: bool = False, *, assume_a: str | None = None) -> Tensor:
@@ -239,7 +250,7 @@ FUNCTIONS: dict[Any, Operation] = {
     **dict.fromkeys([np.linalg.inv, scipy.linalg.inv], lambda a: torch.linalg.inv(a)),
     **dict.fromkeys([np.linalg.svd, scipy.linalg.svd], _svd),
     **dict.fromkeys([np.linalg.svdvals, scipy.linalg.svdvals], lambda a: torch.linalg.svdvals(a)),
-    np.linalg.pinv: lambda a, rcond=1e-15: torch.linalg.pinv(a, rtol=rcond),
+    np.linalg.pinv: _pseudoinverse,
     scipy.linalg.pinv: lambda a: torch.linalg.pinv(a),
     np.linalg.slogdet: _log_determinant,
     np.linalg.solve: _solve,
