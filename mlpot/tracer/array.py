@@ -14,7 +14,7 @@ import torch
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from torch import Tensor
 
-from mlpot.compiler.values import has_values, values_of
+from mlpot.compiler.values import can_guard, first_sample, has_values, values_of
 from mlpot.errors import TraceError, ValuesNeededError
 from mlpot.tracer.context import Context
 from mlpot.tracer.tape import DTYPES, Entries, kind_of
@@ -352,6 +352,9 @@ class TracedArray(NDArrayOperatorsMixin):
     def flat(self) -> "TracedArray":
         return self.view_through(lambda tensor: tensor.reshape(-1))
 
+    itemsize = property(lambda self: self.dtype.itemsize)
+    nbytes = property(lambda self: self.size * self.itemsize)
+    flags = property(lambda self: np.empty(self.shape, bool).flags)
     T = property(np.transpose)
     mT = property(np.matrix_transpose)
     real = property(np.real)
@@ -438,7 +441,9 @@ class TracedArray(NDArrayOperatorsMixin):
         return self.tracer.attempt(self.tracer.decide, self.tensor)
 
     def __int__(self) -> int:
-        return int(self._values().item())
+        # A graph is then tied to the whole part alone.
+        whole = self if has_values(self.tensor) else TracedArray(self.tracer, self.tensor.long())
+        return int(whole._values().item())
 
     def __index__(self) -> int:
         if self.ndim or self.dtype != int:
@@ -449,8 +454,13 @@ class TracedArray(NDArrayOperatorsMixin):
         return hash(self._values().item() if self.dtype.kind in "bi" else self.tracer.attempt(refuse_escape))
 
     def __format__(self, specification: str) -> str:
+        return format(self._for_text()[()], specification)
+
+    def _for_text(self) -> np.ndarray:
         self.tracer.wrote_text = True
-        return format(self._values()[()], specification)
+        return (
+            first_sample(self.tensor) if self.tracer.shows_text and can_guard(self.tensor) else self._values()
+        )
 
     def __str__(self) -> str:
         return format(self, "")
@@ -464,8 +474,7 @@ class TracedArray(NDArrayOperatorsMixin):
         # The one harmless use: no arithmetic with `%` converts its operands, but "%.3f" % energy does.
         if step is None or step.argrepr != "%":
             return self.tracer.attempt(refuse_escape)
-        self.tracer.wrote_text = True
-        return self._values().item()
+        return self._for_text().item()
 
     def __complex__(self) -> complex:
         return self.tracer.attempt(refuse_escape)

@@ -1,15 +1,22 @@
 """Stand-ins for the builtins and number types that would drop a gradient or fix a size."""
 
+import logging
+import sys
+import warnings
+from collections.abc import Callable
 from functools import cache
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
 from mlpot.tracer.array import TracedArray, holds_traced, refuse_escape
+from mlpot.tracer.constants import Constant
 from mlpot.tracer.context import Context
 from mlpot.tracer.library_objects import LibraryObject
 
-NUMBER_TYPES = (float, complex, np.float64, np.float32, np.longdouble, np.complex128)
+NUMBER_TYPES = (float, complex, np.float64, np.float32, np.longdouble, np.complex128, np.int32, np.int64)
+_LOG_LEVELS = ("debug", "info", "warning", "error", "log")
 
 
 class NumberType:
@@ -58,6 +65,34 @@ def is_instance(value: Any, kinds: Any) -> bool:
     if isinstance(value, TracedArray):
         value = np.empty(0) if value.ndim else value.dtype.type()
     return isinstance(original(value), original(kinds))
+
+
+def type_of(rebind: Callable[[Any], Any], *args: Any, **kwargs: Any) -> Any:
+    """`type(value)` as the real run finds it, in the form that the code has for that name."""
+    if len(args) != 1:
+        return type(*args, **kwargs)
+    value, kind = args[0], type(args[0])
+    if kind is Constant or isinstance(value, TracedArray):
+        kind = np.ndarray if kind is Constant or value.ndim else value.dtype.type
+    return rebind(kind) if kind in NUMBER_TYPES else kind
+
+
+def has_attribute(value: Any, name: str) -> bool:
+    """Code asks for a length to tell a number from an array."""
+    is_number = isinstance(value, TracedArray) and not value.ndim
+    return hasattr(value.dtype.type() if is_number else value, name)
+
+
+def shows_text(function: Any) -> bool:
+    if function is print or function is warnings.warn:
+        return True
+    if type(function) is BuiltinMethodType:
+        return function.__self__ is sys.stdout or function.__self__ is sys.stderr
+    return (
+        type(function) in (FunctionType, MethodType)
+        and function.__module__ == logging.__name__
+        and function.__name__ in _LOG_LEVELS
+    )
 
 
 def is_subclass(kind: Any, kinds: Any) -> bool:

@@ -82,6 +82,8 @@ class Context:
         self.mask: Mask | None = None
         # Once a value has become text, a number read from text may be that value without its gradient.
         self.wrote_text = False
+        # While the arguments of `print` or of a log are computed. That text needs no guard.
+        self.shows_text = False
         # The cell of the `Atoms` that the code is given, and which of its three vectors are not zero.
         self.cell: tuple[Tensor, np.ndarray] | None = None
 
@@ -115,7 +117,7 @@ class Context:
 
     def torch_dtype(self, dtype: Any) -> torch.dtype:
         wanted = np.dtype(dtype)
-        if wanted.kind not in "biu" and wanted not in (np.float64, np.complex128):
+        if wanted.kind not in "biu" and wanted not in (np.float64, np.longdouble, np.complex128):
             raise TraceError(f"arrays of type {wanted} are not supported")
         return self.dtypes[wanted.kind.replace("u", "i")]
 

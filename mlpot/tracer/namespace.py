@@ -101,7 +101,7 @@ class Rebinder:
         self._tracer, self._home, self._isolated = tracer, package_of(home), isolated
         tracer.follow = self._follow
         self.reads, self._calls = Reads(), LibraryCalls(tracer, self)
-        self.hooks = Hooks(tracer.flow)
+        self.hooks = Hooks(tracer.flow, self)
         self._lazy = LazyCopies(self, self.reads)
         self._jitted = JittedCode(tracer, self, self.reads, self._calls.compiled)
         # By id, with the original, which must stay alive for its id to stay its own.

@@ -141,7 +141,11 @@ class CalculatorFunction:
 
     def properties(self, params: dict[str, Any]) -> list[str]:
         calculator = self._with(params)
-        by_method = [name for name in ("forces", "stress") if hasattr(calculator, f"get_{name}")]
+        by_method = [
+            name
+            for name in ("forces", "stress")
+            if hasattr(calculator, f"get_{name}") and not _inherits(calculator, f"get_{name}")
+        ]
         return list(getattr(calculator, "implemented_properties", None) or by_method)
 
     def _with(self, params: dict[str, Any]) -> Any:
@@ -176,10 +180,11 @@ class CalculatorFunction:
 
 def _calculates_plainly(calculator: Any) -> bool:
     """Whether ASE's own getters serve it, so that `calculate` and `results` are all there is to it."""
-    return isinstance(calculator, BaseCalculator) and all(
-        getattr(getattr(calculator, name), "__func__", None) is getattr(BaseCalculator, name)
-        for name in _GETTERS
-    )
+    return isinstance(calculator, BaseCalculator) and all(_inherits(calculator, name) for name in _GETTERS)
+
+
+def _inherits(calculator: Any, name: str) -> bool:
+    return getattr(getattr(calculator, name), "__func__", None) is getattr(BaseCalculator, name)
 
 
 def _add_up(shares: np.ndarray, energy: Any) -> bool:

@@ -16,7 +16,7 @@ import scipy.spatial
 import scipy.special
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import interpolate, optimize
+from scipy import interpolate, optimize, stats
 from scipy.spatial import distance
 from scipy.spatial.transform import Rotation
 
@@ -127,6 +127,17 @@ CALLS = {
     **each([np.var, np.std], lambda f, x: f(x) + f(x, axis=0, ddof=1)),
     np.quantile: lambda f, x: f(x, 0.3) + f(x, [0.2, 0.9], axis=0),
     np.percentile: lambda f, x: f(x, 70),
+    np.argpartition: lambda f, x: np.sort(f(x, 1, axis=0)[:2], axis=0) * x[0],
+    np.lexsort: lambda f, x: x[f((x[:, 0], x[:, 1] > 0.5))],
+    np.digitize: lambda f, x: x * f(x, GRID) + f(np.round(x, 1), np.arange(11) / 10, right=True),
+    np.arange: lambda f, x: (f(5 * x[0, 0]), f(x[0, 0], 2, x[0, 1])),
+    np.array_equal: lambda f, x: x * f(x, x) + 2 * f(x, x[::-1]) + 4 * f(x, x[0]),
+    **dict.fromkeys(
+        [np.isclose, np.allclose], lambda f, x: (x * f(x, [0.5, np.inf, 0.3], 0.3, 0.1), x * f(x, x + 1e-9))
+    ),
+    **dict.fromkeys(
+        [np.nonzero, np.flatnonzero, np.argwhere], lambda f, x: np.multiply(f(x * (x > 0.5)), x[0, 0])
+    ),
     np.partition: lambda f, x: np.sort(f(x, 1, axis=0)[:2], axis=0),
     np.cov: lambda f, x: f(x.T) + f(x, rowvar=False, bias=True) + f(x.T, aweights=x[:, 0]),
     distance.pdist: lambda f, x: f(x) + f(x, "sqeuclidean") + f(x, lambda u, v: u @ v),
@@ -327,6 +338,17 @@ OBJECTS = {
     "out": lambda x: (
         np.divide(1, x, out=np.zeros_like(x), where=x > 0.5) + np.sum(x, axis=0, out=np.empty(3))
     ),
+    "normal": lambda x: (
+        stats.norm.pdf(x, 0.3, scale=2),
+        stats.norm(1, 2).cdf(x),
+        stats.norm.sf(x),
+        stats.norm.logpdf(x),
+    ),
+    "multivariate normal": lambda x: (
+        stats.multivariate_normal([0, 1, 0], np.eye(3) + 0.2).pdf(x),
+        stats.multivariate_normal.logpdf(x[0], x[1], 0.5),
+    ),
+    "iterators": lambda x: ([v * v for v in np.nditer(x)], [v * k[0] for k, v in np.ndenumerate(x.T)]),
     "indices only": lambda x: (
         x[np.lexsort(x.T)] * np.digitize(x, GRID) + x[np.isclose(x, 0.5, atol=0.2)].sum()
     ),

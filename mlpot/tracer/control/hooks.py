@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mlpot.tracer.array import TracedArray
+from mlpot.tracer.builtins import has_attribute, shows_text, type_of
 from mlpot.tracer.control.effects import Effects
 from mlpot.tracer.control.flow import Flow, Frame
 from mlpot.tracer.control.merging import UNBOUND, Flag, as_flag, read
@@ -17,7 +18,7 @@ Thunk = Callable[[], Any]
 class Hooks:
     unbound, read = UNBOUND, staticmethod(read)
 
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: Flow, rebind: Callable[[Any], Any]) -> None:
         self._flow, effects = flow, Effects(flow)
         self.frame, self.refuse, self.settle = partial(Frame, flow), flow.refuse, flow.settle
         self.target, self.stored, self.updated = effects.target, effects.stored, effects.updated
@@ -29,9 +30,24 @@ class Hooks:
         self._callee = effects.callee
         # The builtins that would ask for a value.
         self._forms = {id(bool): self.truth, id(int): self._integer, id(any): self._any, id(all): self._all}
+        self._forms |= {id(type): partial(type_of, rebind), id(hasattr): has_attribute}
 
     def callee(self, function: Any) -> Any:
-        return self._forms.get(id(function)) or self._callee(function)
+        form = self._forms.get(id(function)) or self._callee(function)
+        return self._showing(form) if shows_text(function) else form
+
+    def _showing(self, function: Any) -> Any:
+        """Its arguments are computed between now and its call."""
+        tracer = self._flow.tracer
+        tracer.shows_text = True
+
+        def show(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            finally:
+                tracer.shows_text = False
+
+        return show
 
     def for_all_sides(self, function: Any, *args: Any) -> Any:
         """Call a function whose result is kept, and so must not have been computed under a mask."""

@@ -33,6 +33,12 @@ def _clip(a: Tensor, a_min: Any = None, a_max: Any = None) -> Tensor:
     return a if a_max is None else torch.where((a > a_max) | (a_max != a_max), a_max, a)
 
 
+def _round(a: Tensor, decimals: int = 0) -> Tensor:
+    if not decimals or not a.is_floating_point():
+        return torch.round(a, decimals=decimals)
+    return torch.round(a * 10.0**decimals) / 10.0**decimals
+
+
 def _interp(x: Tensor, xp: Tensor, fp: Tensor, left: Any = None, right: Any = None) -> Tensor:
     x, xp, fp = common(x, xp, fp)
     low = (torch.searchsorted(xp.detach(), x.detach().contiguous(), right=True) - 1).clamp(0, len(xp) - 2)
@@ -77,7 +83,7 @@ FUNCTIONS: dict[Any, Operation] = {
     np.select: _select,
     np.clip: _clip,
     np.nan_to_num: lambda x, *, nan=0.0, posinf=None, neginf=None: torch.nan_to_num(x, nan, posinf, neginf),
-    **dict.fromkeys([np.round, np.around], lambda a, decimals=0: torch.round(a, decimals=decimals)),
+    **dict.fromkeys([np.round, np.around], _round),
     np.fix: lambda x: torch.trunc(x),
     np.real: lambda a: a.real,
     np.imag: _imaginary,
