@@ -86,6 +86,7 @@ class Context:
         self.shows_text = False
         # The cell of the `Atoms` that the code is given, and which of its three vectors are not zero.
         self.cell: tuple[Tensor, np.ndarray] | None = None
+        self.positions: Tensor | None = None
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError

@@ -18,6 +18,7 @@ from mlpot.tracer.constants import Constant, as_constant, writable
 from mlpot.tracer.context import Context
 from mlpot.tracer.control.flow import Flow
 from mlpot.tracer.deferral import Deferral
+from mlpot.tracer.kept_state import compares_with_earlier_positions
 from mlpot.tracer.masked import Masked
 from mlpot.tracer.selection import Selection, call_with_selection, on_all_rows
 from mlpot.tracer.tables.elementwise import ARITHMETIC, EXACT, PRODUCTS
@@ -135,6 +136,8 @@ class Tracer(Context):
         return out
 
     def _elementwise(self, name: str, inputs: tuple[Any, ...]) -> Any:
+        if name in ("equal", "not_equal") and compares_with_earlier_positions(self, *inputs):
+            return np.full(inputs[0].shape, name == "not_equal").view(Constant)
         if name in ARITHMETIC:
             operands = [x.item() if isinstance(x, np.generic) else x for x in inputs]
             operands = [x if isinstance(x, int | float | torch.SymInt) else self.tensor(x) for x in operands]

@@ -2,6 +2,7 @@
 
 import os
 from enum import Enum
+from io import IOBase
 from typing import Any
 
 from ase.calculators.calculator import FileIOCalculator
@@ -27,7 +28,7 @@ def require_harmless(value: Any, is_copied: bool, is_standard: bool) -> None:
         raise TraceError(f"{kind.__name__} runs another program")
     if models := packages.intersection(_MODELS):
         raise TraceError(f"it holds a {kind.__name__} of {min(models)}")
-    is_known = is_copied or is_standard or isinstance(value, Enum) or packages.intersection(HARMLESS)
+    is_known = is_copied or is_standard or isinstance(value, Enum | IOBase) or packages.intersection(HARMLESS)
     if packages.intersection(OUTSIDE) or kind.__name__ == "fortran" or not is_known:
         raise TraceError(f"it holds a {kind.__name__}, whose state is outside Python")
 

@@ -13,8 +13,10 @@ from ase.calculators import calculator
 from ase.neighborlist import NeighborList
 
 from mlpot.tracer.array import TracedArray, holds_traced
+from mlpot.tracer.constants import Constant
 from mlpot.tracer.context import Context
 from mlpot.tracer.neighbor_lists import KEPT_LISTS
+from mlpot.tracer.selection import Selection
 from mlpot.tracer.watch import Reads
 
 # Through these, code reaches all of an object's attributes at once.
@@ -79,3 +81,16 @@ def is_unchanged(tracer: Context, equal: Any, a: Any, b: Any, *args: Any, **kwar
     if not holds_traced([a, b]):
         return bool(np.all(equal(a, b, *args, **kwargs)))
     return isinstance(a, TracedArray) and isinstance(b, TracedArray) and a.tensor is b.tensor
+
+
+def compares_with_earlier_positions(tracer: Context, a: Any, b: Any) -> bool:
+    """Older calculators keep their last positions, to see whether their results still hold.
+
+    Those results have no gradient, so the positions count as different even where their values are equal.
+    """
+    kept, given = (a, b) if type(a) is Constant else (b, a)
+    if tracer.positions is None or type(kept) is not Constant or kept.shape != tracer.positions.shape:
+        return False
+    return (
+        type(given) is not Selection and isinstance(given, TracedArray) and given.tensor is tracer.positions
+    )

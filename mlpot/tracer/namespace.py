@@ -12,7 +12,7 @@ import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property, partial, partialmethod
 from types import (
     BuiltinMethodType,
     CellType,
@@ -34,7 +34,7 @@ from mlpot.tracer import isolation
 from mlpot.tracer.array import TracedArray
 from mlpot.tracer.builtins import NUMBER_TYPES, NumberType, is_instance, is_subclass, length
 from mlpot.tracer.constants import Constant, as_constant
-from mlpot.tracer.context import CALCULATORS, package_of
+from mlpot.tracer.context import CALCULATORS, Context, package_of
 from mlpot.tracer.control.hooks import Hooks
 from mlpot.tracer.control.syntax import HOOKS, with_masks
 from mlpot.tracer.dispatch import Tracer
@@ -52,6 +52,7 @@ from mlpot.tracer.watch import Reads
 _LIBRARIES = ("numpy", "scipy", "math", "cmath", "statistics")
 _PLAIN = frozenset([type(None), bool, int, float, complex, str, bytes, np.float64, np.int64, range, slice])
 _NOT_COPIED = ("__dict__", "__weakref__", "__slots__", "__del__", "__init_subclass__", "_abc_impl")
+_STEERING = ("__call__", "__getattr__", "__getattribute__", "__setattr__", "mro")
 
 
 class _Namespace(dict[str, Any]):
@@ -347,14 +348,23 @@ class Rebinder:
             contents.setdefault("__array_ufunc__", None)
         if keeps_state(kind):
             contents = self._lazy.methods() | contents
-        copy = type(kind)(
-            kind.__name__, bases, contents | {"__orig_bases__": getattr(kind, "__orig_bases__", ())}
+        # Past any metaclass of the user's, which might register the copy.
+        new: Any = abc.ABCMeta.__new__ if isinstance(kind, abc.ABCMeta) else type.__new__
+        copy = new(
+            type(kind),
+            kind.__name__,
+            bases,
+            contents | {"__orig_bases__": getattr(kind, "__orig_bases__", ())},
         )
 
         def finish() -> None:
             for name, value in members.items():
                 if contents[name] is None:
-                    setattr(copy, name, member := self._stand_in(value))
+                    member = self._stand_in(value)
+                    is_operator = name.startswith("__") and callable(getattr(np.ndarray, name, None))
+                    if is_operator and "__array__" in members and isinstance(member, property):
+                        member = partialmethod(_on_arrays, member)
+                    setattr(copy, name, member)
                     if isinstance(member, cached_property):
                         member.__set_name__(copy, name)
             self._watch_namespace(kind, copy)
@@ -433,18 +443,30 @@ def _is_foreign_method(value: Any) -> bool:
     return isinstance(value, BuiltinMethodType | MethodWrapperType)
 
 
+def _on_arrays(instance: Any, method: property, *args: Any) -> Any:
+    """An operator that ASE's `Cell` leaves to its array, which would not take a second `Cell`."""
+    return method.__get__(instance)(*map(Context.array_inside, args))
+
+
 def _refuse_outside(name: str, *args: Any) -> None:
     raise TraceError(f"{name} runs code outside Python")
 
 
 def _is_plain_python(kind: type) -> bool:
-    """Whether a copy of the class can stand for it: no metaclass, and no state that Python cannot see."""
+    """Whether a copy of the class can stand for it: no metaclass that steers its use, and no hidden state."""
     heap_type, immutable = 1 << 9, 1 << 8
-    return type(kind) in (type, abc.ABCMeta) and all(
-        base in (object, tuple, dict, list)
-        or base.__module__ == "typing"
-        or base.__flags__ & (heap_type | immutable) == heap_type
-        for base in kind.__mro__
+    metaclasses = set(type(kind).__mro__) - {type, abc.ABCMeta, object}
+    steers = any(name in vars(each) for each in metaclasses for name in _STEERING)
+    is_python = all(each.__flags__ & (heap_type | immutable) == heap_type for each in metaclasses)
+    return (
+        is_python
+        and not steers
+        and all(
+            base in (object, tuple, dict, list)
+            or base.__module__ == "typing"
+            or base.__flags__ & (heap_type | immutable) == heap_type
+            for base in kind.__mro__
+        )
     )
 
 

@@ -110,6 +110,7 @@ class _WholeAtoms(Deferred):
         atoms = rebind(self.structure.to_atoms())
         atoms.arrays["positions"], atoms.cell.array = tracer.wrap((self.positions, self.cell))
         tracer.cell = self.cell, self.structure.cell.any(axis=1)
+        tracer.positions = self.positions
         return atoms
 
 

@@ -8,18 +8,21 @@ from typing import Any
 import numpy as np
 
 from mlpot.tracer.array import TracedArray
-from mlpot.tracer.constants import as_constant
+from mlpot.tracer.constants import Constant, as_constant
 from mlpot.tracer.context import Context
 from mlpot.tracer.fallbacks import mapped, real
+from mlpot.tracer.kept_state import compares_with_earlier_positions
 from mlpot.tracer.searches import needs_guard, order_by_keys
 from mlpot.tracer.tables.elementwise import Operation
 
 
 def _array(tracer: Context, value: Any) -> Any:
-    return value if isinstance(value, TracedArray) else tracer.wrap(tracer.tensor(value))
+    return value if isinstance(value, TracedArray | Constant) else tracer.wrap(tracer.tensor(value))
 
 
 def _is_close(tracer: Context, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Any:
+    if compares_with_earlier_positions(tracer, a, b):
+        return a == b
     a, b = _array(tracer, a), _array(tracer, b)
     return ((abs(a - b) <= atol + rtol * abs(b)) & (abs(b) < np.inf)) | (a == b)
 

@@ -13,11 +13,18 @@ import scipy.special
 import torch
 from torch import Tensor
 
-from mlpot.compiler.values import saved_primals
+from mlpot.compiler.values import has_values, is_recording, saved_primals, values_of
 from mlpot.errors import TraceError
 from mlpot.tracer.tables.elementwise import ARITHMETIC, Operation, guarded
 
 _TAKE_INTEGER_ORDERS = ("eval_", "spherical_", "expn")
+_HIGHEST_DEGREE = 50
+# a and b in P[n + 1] = a x P[n] - b P[n - 1].
+_POLYNOMIALS: dict[str, Operation] = {
+    "eval_legendre": lambda n: ((2 * n + 1) / (n + 1), n / (n + 1)),
+    "eval_chebyt": lambda n: (2 if n else 1, 1),
+    "eval_gegenbauer": lambda a, n: (2 * (n + a) / (n + 1), (n + 2 * a - 1) / (n + 1)),
+}
 
 
 @torch.library.custom_op("mlpot::scipy_special", mutates_args=())
@@ -69,7 +76,20 @@ def _f(name: str, *operands: Any) -> Tensor:
     if x.is_complex():
         raise TraceError(f"scipy.special.{name} of a complex number is not supported")
     tensors = [item.to(x.dtype) if isinstance(item, Tensor) else x.new_full((), item) for item in operands]
+    if name in _POLYNOMIALS and is_recording() and all(not k.ndim and has_values(k) for k in tensors[:-1]):
+        degree, *others = (values_of(each).item() for each in tensors[:-1])
+        if degree.is_integer() and 0 <= degree <= _HIGHEST_DEGREE:
+            return _by_recurrence(partial(_POLYNOMIALS[name], *others), int(degree), x)
     return _FromScipy.apply(name, *torch.broadcast_tensors(*tensors))
+
+
+def _by_recurrence(factors: Operation, degree: int, x: Tensor) -> Tensor:
+    """A kernel cannot call SciPy."""
+    before, value = torch.zeros_like(x), torch.ones_like(x)
+    for n in range(degree):
+        of_value, of_before = factors(n)
+        before, value = value, of_value * x * value - of_before * before
+    return value
 
 
 def _neighbors(name: str, lower: float, upper: float) -> Operation:
