@@ -89,6 +89,9 @@ class Tracer(Context):
     def call_ufunc(
         self, ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        is_comparison = ufunc in (np.equal, np.not_equal) and method == "__call__" and not kwargs
+        if is_comparison and compares_with_earlier_positions(self, *inputs[:2]):
+            return np.full(inputs[0].shape, ufunc is np.not_equal).view(Constant)
         if self.defers and method == "__call__" and len(inputs) == ufunc.nin and kwargs.keys() <= {"out"}:
             try:
                 result = self.deferral.ufunc(ufunc, inputs)
@@ -136,8 +139,6 @@ class Tracer(Context):
         return out
 
     def _elementwise(self, name: str, inputs: tuple[Any, ...]) -> Any:
-        if name in ("equal", "not_equal") and compares_with_earlier_positions(self, *inputs):
-            return np.full(inputs[0].shape, name == "not_equal").view(Constant)
         if name in ARITHMETIC:
             operands = [x.item() if isinstance(x, np.generic) else x for x in inputs]
             operands = [x if isinstance(x, int | float | torch.SymInt) else self.tensor(x) for x in operands]

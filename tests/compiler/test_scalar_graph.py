@@ -13,7 +13,7 @@ from mlpot.errors import NotOneGraphError
 SPECIAL = {"div": operator.truediv, "maximum": max, "minimum": min, "where": lambda f, a, b: a if f else b}
 SPECIAL |= {"to_b": bool, "to_i": int, "to_f": float, "round": round}
 SPECIAL |= {"or": operator.or_, "and": operator.and_, "not": operator.not_}
-SPECIAL |= {"sign": lambda a: (a > 0) - (a < 0)}
+SPECIAL |= {"sign": lambda a: (a > 0) - (a < 0), "remainder": operator.mod}
 
 
 def evaluated(graph, x):
