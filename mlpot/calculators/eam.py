@@ -21,6 +21,19 @@ class CubicTables:
     """
 
     def __init__(self, values: np.ndarray, step: float) -> None:
+        self.step = step
+        self.values = np.array(values, dtype=float)
+        # mlpot compares a writable array at every step, in case it has changed.
+        self.values.setflags(write=False)
+        self.coefficients.setflags(write=False)
+
+    @property
+    def values(self) -> np.ndarray:
+        """At the knots. Assigning new ones, as a fit does, makes the cubics anew."""
+        return self._values
+
+    @values.setter
+    def values(self, values: np.ndarray) -> None:
         slopes = np.gradient(values, axis=-1)
         slopes[..., 2:-2] = (
             8 * (values[..., 3:-1] - values[..., 1:-3]) - (values[..., 4:] - values[..., :-4])
@@ -29,11 +42,8 @@ class CubicTables:
         self.coefficients = np.stack(
             [values[..., :-1], left, 3 * rise - 2 * left - right, left + right - 2 * rise], axis=-1
         )
-        # mlpot compares a writable array at every step, in case it has changed.
-        self.coefficients.setflags(write=False)
-        self.step = step
-        self.intervals = values.shape[-1] - 1
-        self.final_slopes = slopes[..., -1] / step
+        self._values, self.intervals = values, values.shape[-1] - 1
+        self.final_slopes = slopes[..., -1] / self.step
 
     def __call__(self, x: np.ndarray, *rows: np.ndarray) -> np.ndarray:
         """The tables picked by `rows`, one index for each leading axis, at `x`. Constant past their end."""
@@ -48,6 +58,11 @@ class EAM(SitePotential):
     """The potential in a funcfl (.eam), setfl (.eam.alloy) or Finnis-Sinclair (.eam.fs) file.
 
     For a file with another name, `style` is LAMMPS's pair style: "eam", "eam/alloy" or "eam/fs".
+
+    Attributes:
+        embedding: F, whose `values` are (elements, points).
+        density: rho, whose `values` are (host, neighbor, points).
+        pair_times_distance: r phi, whose `values` are (elements, elements, points).
     """
 
     def __init__(self, path: str | Path, style: str | None = None) -> None:

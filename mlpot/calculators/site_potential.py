@@ -27,8 +27,12 @@ class SitePotential(ABC):
     ) -> float:
         """The total energy of (atoms, 3) `positions` with (atoms,) atomic `numbers` in a (3, 3) `cell`."""
         require_elements(numbers, self.elements, self.source)
-        vectors, neighbors = padded_neighbors(positions, cell, pbc, self.cutoff)
+        vectors, neighbors = padded_neighbors(positions, cell, pbc, self._reach())
         return self.site_energy(vectors, numbers, numbers[neighbors]).sum()
+
+    def _reach(self) -> float:
+        """The cutoff that the parameters now give, which a fit may have moved from `cutoff`."""
+        return self.cutoff
 
     @abstractmethod
     def site_energy(

@@ -21,7 +21,7 @@ COULOMB = 1.602176565e-19 / (4 * math.pi * 8.854187817e-12) * 1e10  # eV Å / e^
 SIGMA = 3.16555789
 EPSILON = 78.19743111 * BOLTZMANN
 NUMBERS = np.array([8, 1, 1])
-CHARGES = np.array([-0.8476, 0.4238, 0.4238])
+CHARGE = 0.4238
 
 
 class SPCE:
@@ -33,15 +33,26 @@ class SPCE:
     5.6 over the cell's shortest edge. The Fourier sum takes integer vectors n with n^2 below
     `squared_index_limit`. The defaults are NIST's for cuboid cells, which are not converged. For that, take
     `alpha` above 3.5 / `cutoff` and a limit of (1.2 `alpha` L)^2, with L the longest edge.
+
+    `epsilon` (eV) and `sigma` (Å) are those between oxygens. `charge` (e) is each hydrogen's, and the oxygen
+    has minus twice that.
     """
 
     def __init__(
-        self, cutoff: float = 10.0, alpha: float | None = None, squared_index_limit: int = 27
+        self,
+        cutoff: float = 10.0,
+        alpha: float | None = None,
+        squared_index_limit: int = 27,
+        *,
+        epsilon: float = EPSILON,
+        sigma: float = SIGMA,
+        charge: float = CHARGE,
     ) -> None:
         if not (cutoff > 0 and (alpha is None or alpha > 0) and squared_index_limit > 0):
             raise ValueError("cutoff, alpha and squared_index_limit must be positive")
         self.cutoff = cutoff
         self.alpha = alpha
+        self.epsilon, self.sigma, self.charge = epsilon, sigma, charge
         reach = math.isqrt(squared_index_limit)
         indices = np.array(list(itertools.product(range(-reach, reach + 1), repeat=3)))
         # n and -n add the same, and the list's second half has one of each.
@@ -63,7 +74,7 @@ class SPCE:
             raise ValueError("SPC/E needs a cell that is periodic in all three directions")
         volume = abs(np.linalg.det(cell))
         alpha = 5.6 / _shortest_edge(cell) if self.alpha is None else self.alpha
-        charges = np.tile(CHARGES, molecules)
+        charges = self.charge * np.tile([-2.0, 1.0, 1.0], molecules)
         positions = _join_molecules(positions, cell)
         dispersion, real = self._short_range(positions, cell, charges, alpha)
         return {
@@ -72,7 +83,7 @@ class SPCE:
             "real": real,
             "fourier": self._fourier(positions, cell, charges, alpha) / volume,
             "self": -COULOMB * alpha / math.sqrt(math.pi) * (charges**2).sum(),
-            "intra": _intramolecular(positions, alpha),
+            "intra": _intramolecular(positions, charges, alpha),
         }
 
     def _short_range(
@@ -85,13 +96,13 @@ class SPCE:
         first, second, shifts = first[apart], second[apart], shifts[apart]
         r = np.linalg.norm(pair_vectors(positions, cell, first, second, shifts), axis=1)
         oxygens = (first % 3 == 0) & (second % 3 == 0)
-        dispersion = lennard_jones.pair_energy(r[oxygens], EPSILON, SIGMA).sum()
+        dispersion = lennard_jones.pair_energy(r[oxygens], self.epsilon, self.sigma).sum()
         return dispersion, COULOMB * (charges[first] * charges[second] * erfc(alpha * r) / r).sum()
 
     def _dispersion_tail(self, molecules: int, volume: float) -> float:
         """The dispersion past the cutoff, in a uniform fluid."""
-        cube = (SIGMA / self.cutoff) ** 3
-        return 8 / 3 * math.pi * molecules**2 / volume * EPSILON * SIGMA**3 * (cube**3 / 3 - cube)
+        cube = (self.sigma / self.cutoff) ** 3
+        return 8 / 3 * math.pi * molecules**2 / volume * self.epsilon * self.sigma**3 * (cube**3 / 3 - cube)
 
     def _fourier(self, positions: np.ndarray, cell: np.ndarray, charges: np.ndarray, alpha: float) -> float:
         """The Fourier sum times the volume."""
@@ -118,9 +129,9 @@ def _join_molecules(positions: np.ndarray, cell: np.ndarray) -> np.ndarray:
     return positions - np.round((positions - positions[oxygens]) @ np.linalg.inv(cell)) @ cell
 
 
-def _intramolecular(positions: np.ndarray, alpha: float) -> float:
+def _intramolecular(positions: np.ndarray, charges: np.ndarray, alpha: float) -> float:
     """Minus what the Fourier sum counts between the atoms of one molecule."""
     first, second = np.triu_indices(3, 1)
     molecules = positions.reshape(-1, 3, 3)
     r = np.linalg.norm(molecules[:, second] - molecules[:, first], axis=-1)
-    return -COULOMB * (CHARGES[first] * CHARGES[second] * erf(alpha * r) / r).sum()
+    return -COULOMB * (charges[first] * charges[second] * erf(alpha * r) / r).sum()

@@ -31,12 +31,18 @@ SILICON = {
     "q": 0.0,
     "tol": 0.0,
 }
+PAIR_NAMES = ("sigma", "a", "gamma", "A", "B", "p", "q", "tol")
+TRIPLET_NAMES = ("epsilon", "lambda", "costheta0")
 
 
 class StillingerWeber(SitePotential):
     """The potential in a LAMMPS .sw file, or without one the paper's silicon.
 
     `labels` picks a file's entries and maps chemical symbols to their labels, as in {"Si": "Si(a)"}.
+
+    Attributes:
+        pairs: sigma, a, gamma, A, B, p, q and tol, each (elements, elements) with the center first.
+        triplets: epsilon, lambda and costheta0, each (elements, elements, elements).
     """
 
     def __init__(self, path: str | Path | None = None, labels: Mapping[str, str] | None = None) -> None:
@@ -44,13 +50,12 @@ class StillingerWeber(SitePotential):
         triplets = {name: np.full((1, 1, 1), value) for name, value in SILICON.items()}
         if path is not None:
             elements, triplets = read_triplets(path, list(SILICON), _find_fault, labels)
-        self.angle_strength = triplets["lambda"] * triplets["epsilon"]
-        self.ideal_cosine = triplets["costheta0"]
-        self.pairs = {name: np.einsum("ijj->ij", table).copy() for name, table in triplets.items()}
-        self.pairs["cutoff"] = _pair_cutoffs(self.pairs)
-        super().__init__(
-            self.pairs["cutoff"].max(), elements, str(path or "the default Stillinger-Weber set")
-        )
+        self.pairs = {name: np.einsum("ijj->ij", triplets[name]).copy() for name in PAIR_NAMES}
+        self.triplets = {name: triplets[name] for name in TRIPLET_NAMES}
+        super().__init__(self._reach(), elements, str(path or "the default Stillinger-Weber set"))
+
+    def _reach(self) -> float:
+        return _pair_cutoffs(self.pairs).max()
 
     def site_energy(
         self, vectors: np.ndarray, number: int | np.ndarray, neighbor_numbers: np.ndarray
@@ -58,8 +63,9 @@ class StillingerWeber(SitePotential):
         """One atom's energy, from the (K, 3) vectors to its neighbors and their (K,) atomic numbers."""
         center, neighbors = self.rows[number][..., None], self.rows[neighbor_numbers]
         pair = {name: table[center, neighbors] for name, table in self.pairs.items()}
+        pair["epsilon"] = self.triplets["epsilon"][center, neighbors, neighbors]
         r = np.linalg.norm(vectors, axis=-1)
-        inside = r < pair["cutoff"]
+        inside = r < _pair_cutoffs(self.pairs)[center, neighbors]
         # Past the cutoff the exponent would change sign and overflow, so it gets a harmless gap there.
         exponent = pair["sigma"] / np.where(inside, r - pair["a"] * pair["sigma"], -1.0)
         ratio = np.where(inside, pair["sigma"] / r, 1.0)
@@ -70,7 +76,8 @@ class StillingerWeber(SitePotential):
         directions = vectors / r[..., None]
         cosines = directions @ np.swapaxes(directions, -1, -2)
         fade = np.where(inside, np.exp(pair["gamma"] * exponent), 0.0)
-        bending = self.angle_strength[triplet] * (cosines - self.ideal_cosine[triplet]) ** 2
+        strength = (self.triplets["lambda"] * self.triplets["epsilon"])[triplet]
+        bending = strength * (cosines - self.triplets["costheta0"][triplet]) ** 2
         distinct = ~np.eye(r.shape[-1], dtype=bool)
         three_body = np.where(distinct, bending * fade[..., :, None] * fade[..., None, :], 0.0)
         return (two_body.sum(axis=-1) + three_body.sum(axis=(-2, -1))) / 2

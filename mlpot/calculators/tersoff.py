@@ -34,7 +34,7 @@ SILICON = {
     "lambda1": 3.2394,
     "A": 3264.7,
 }
-PAIR_NAMES = ("n", "beta", "lambda2", "B", "R", "D", "lambda1", "A")
+PAIR_NAMES = ("n", "beta", "lambda2", "B", "lambda1", "A")
 TRIPLET_NAMES = ("m", "gamma", "lambda3", "c", "d", "costheta0", "R", "D")
 # The exponential in zeta stops at 1e30, as in LAMMPS. The bond order is zero to rounding by then.
 LARGEST_EXPONENT = 69.0776
@@ -44,6 +44,10 @@ class Tersoff(SitePotential):
     """The potential in a LAMMPS .tersoff file, or without one the silicon of the 1988 paper.
 
     `labels` picks a file's entries and maps chemical symbols to their labels, as in {"Si": "Si(D)"}.
+
+    Attributes:
+        pairs: n, beta, lambda2, B, lambda1 and A, each (elements, elements) with the center first.
+        triplets: m, gamma, lambda3, c, d, costheta0, R and D, each (elements, elements, elements).
     """
 
     def __init__(self, path: str | Path | None = None, labels: Mapping[str, str] | None = None) -> None:
@@ -53,7 +57,10 @@ class Tersoff(SitePotential):
             elements, tables = read_triplets(path, list(SILICON), _find_fault, labels)
         self.pairs = {name: np.einsum("ijj->ij", tables[name]).copy() for name in PAIR_NAMES}
         self.triplets = {name: tables[name] for name in TRIPLET_NAMES}
-        super().__init__((tables["R"] + tables["D"]).max(), elements, str(path or "the default Tersoff set"))
+        super().__init__(self._reach(), elements, str(path or "the default Tersoff set"))
+
+    def _reach(self) -> float:
+        return (self.triplets["R"] + self.triplets["D"]).max()
 
     def site_energy(
         self, vectors: np.ndarray, number: int | np.ndarray, neighbor_numbers: np.ndarray
@@ -61,6 +68,7 @@ class Tersoff(SitePotential):
         """One atom's energy, from the (K, 3) vectors to its neighbors and their (K,) atomic numbers."""
         center, neighbors = self.rows[number][..., None], self.rows[neighbor_numbers]
         pair = {name: table[center, neighbors] for name, table in self.pairs.items()}
+        pair |= {name: self.triplets[name][center, neighbors, neighbors] for name in ("R", "D")}
         index = center[..., None], neighbors[..., :, None], neighbors[..., None, :]
         triplet = {name: table[index] for name, table in self.triplets.items()}
         r = np.linalg.norm(vectors, axis=-1)

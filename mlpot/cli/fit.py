@@ -16,6 +16,7 @@ from mlpot.serving import metrics
 from mlpot.training import StructureDataModule
 from mlpot.training.configured import ConfiguredModule
 from mlpot.training.launching import Job, new_trainer, trainer_defaults
+from mlpot.training.reference_energies import offsets_in
 from mlpot.training.workflow import train, without_noise
 from mlpot.wrapping.base import WrappedFunction
 
@@ -91,6 +92,8 @@ def run(arguments: list[str]) -> None:
     for term in module.potential.terms:
         if isinstance(term, WrappedFunction) and term.trainable:
             print(f"Fitted {term.extra_repr()}")
+    if (offsets := offsets_in(module.potential)) is not None:
+        print(f"Fitted the offsets {offsets.extra_repr()}")
     print(f"Saved the model to {Path(config.output)}")
 
 

@@ -212,6 +212,14 @@ class Sum(Potential):
     def terms(self) -> tuple[Potential, ...]:
         return tuple(term for term in self.parts if isinstance(term, Potential))
 
+    @property
+    def params(self) -> Any:
+        """Those of its one wrapped function, as in a fitted model with offsets."""
+        found = [term.params for term in self.terms if term.verifier.wraps_code and hasattr(term, "params")]
+        if len(found) != 1:
+            raise AttributeError("params")
+        return found[0]
+
     def check_inputs(self, batch: Batch) -> None:
         for term in self.terms:
             term.check_inputs(batch)

@@ -5,11 +5,12 @@ import hashlib
 import json
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from importlib import import_module
 from numbers import Number
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import safetensors
@@ -17,6 +18,7 @@ import safetensors.torch
 import torch
 
 import mlpot
+from mlpot.core.encoding import Decoder, Encoder
 from mlpot.core.placement import DTYPES, dtype_name
 from mlpot.core.potential import Potential, Sum
 from mlpot.core.references import CodeReference, reference_to, warn_if_unguarded_script
@@ -25,8 +27,9 @@ from mlpot.files import write_atomically
 
 Model = Potential | str | os.PathLike[str]
 
-# The highest that is read. Only a file that holds source needs version 2, and all others are written as 1.
-FORMAT_VERSION = 2
+# The highest that is read. A file is written as the lowest that has all it needs.
+FORMAT_VERSION = 3
+_SOURCE_VERSION = 2
 
 # The only classes that a file can ask for without `trust_code`. The names on the left are part of the
 # format, so the classes can move.
@@ -55,6 +58,22 @@ _TAKE_CODE = (
     "wrapped_structure",
     "wrapped_within_range",
 )
+
+
+class Recipe(NamedTuple):
+    """What a wrapped function is made again from.
+
+    Attributes:
+        code: None if no other process could import it.
+        keywords: For the term's constructor.
+        version: Of the first format whose readers understand these.
+        method: A method whose object has no name. `code` is then the object's class.
+    """
+
+    code: CodeReference | None
+    keywords: dict[str, Any]
+    version: int = 1
+    method: Any = None
 
 
 def save(potential: Potential, path: str | os.PathLike[str]) -> None:
@@ -133,9 +152,8 @@ def describe(potential: Potential, folder: Path) -> dict[str, Any]:
     """All but the weights, as JSON for a file in `folder`. Raises if the potential cannot be saved."""
     if not isinstance(potential, Potential):
         raise InputError(f"only a Potential can be saved, not a {type(potential).__name__}")
-    terms = [_describe_term(term, folder) for term in potential.terms]
-    version = 2 if any("source" in (entry["code"] or ()) for entry in _with_nested(terms)) else 1
-    return {"format_version": version, "written_by": mlpot.__version__, "terms": terms}
+    terms, versions = zip(*(_describe_term(term, folder) for term in potential.terms), strict=True)
+    return {"format_version": max(versions), "written_by": mlpot.__version__, "terms": list(terms)}
 
 
 def _warn_of_lost_attributes(term: Potential) -> None:
@@ -176,7 +194,7 @@ def _require_known_version(description: dict[str, Any]) -> None:
 def rebuild(description: dict[str, Any], folder: Path, *, trust_code: bool) -> Potential:
     """The potential that `describe` described, with untrained weights."""
     entries = description["terms"]
-    named = [entry["code"] for entry in _with_nested(entries) if entry["code"]]
+    named = list(_code_in(entries))
     if named and not trust_code:
         references = dict.fromkeys(str(CodeReference.from_json(code, folder)) for code in named)
         raise InputError(
@@ -188,36 +206,46 @@ def rebuild(description: dict[str, Any], folder: Path, *, trust_code: bool) -> P
         return _rebuild_sum(entries, folder)
 
 
-def _with_nested(entries: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """`entries`, and the terms anywhere among their arguments."""
+def _code_in(entries: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """That of `entries`, and of the terms and objects anywhere among their arguments."""
 
     def within(value: Any) -> Iterator[dict[str, Any]]:
         if isinstance(value, dict):
-            yield from _with_nested(value.get("potential", []))
-            value = [inner for tag, inner in value.items() if tag != "potential"]
+            yield from _code_in(value.get("potential", []))
+            yield from [value["object"]] if "object" in value else ()
+            tagged = [inner for tag, inner in value.items() if tag in ("tuple", "dict")]
+            value = [*tagged, *value.get("attributes", {}).values()]
         for item in value if isinstance(value, list) else ():
             yield from within(item)
 
     for entry in entries:
-        yield entry
+        yield from [entry["code"]] if entry["code"] else ()
         yield from within([entry["arguments"], *entry["keywords"].values()])
+        yield from within(list(entry.get("attributes", {}).values()))
 
 
-def _describe_term(term: Potential, folder: Path) -> dict[str, Any]:
+def _recipe_of(term: Potential, kind: str) -> Recipe:
+    if kind.startswith("wrapped_"):
+        recipe: Recipe = cast(Any, term).recipe()
+        return recipe
+    reference = reference_to(type(term)) if kind == "custom" else getattr(term, "code_reference", None)
+    return Recipe(reference, term.constructor_call[1])
+
+
+def _describe_term(term: Potential, folder: Path) -> tuple[dict[str, Any], int]:
+    """With the version of the format that it needs."""
     home = f"{type(term).__module__}:{type(term).__qualname__}"
     kind = next((name for name, registered in _REGISTERED.items() if registered == home), "custom")
-    arguments, keywords = term.constructor_call
-    reference = reference_to(type(term)) if kind == "custom" else None
-    if kind in _TAKE_CODE:
-        reference = cast(CodeReference | None, term.code_reference)
+    reference, keywords, version, method = _recipe_of(term, kind)
     if reference is None and kind in ("custom", *_TAKE_CODE):
         raise InputError(
             f"{term.name} cannot be saved, because no other process could import it. A lambda, a closure "
-            "or an object made on the spot has no importable name: define it at the top of a .py file. "
+            "or a class inside a function has no importable name: define it at the top of a .py file. "
             "For an ASE calculator, wrap its class, with the constructor's arguments as params."
         )
     if reference is not None:
         warn_if_unguarded_script(reference)
+    versions = [version]
 
     def nested(inner: Potential) -> list[dict[str, Any]]:
         # Its weights are stored among those of the term that holds it.
@@ -225,18 +253,22 @@ def _describe_term(term: Potential, folder: Path) -> dict[str, Any]:
             raise InputError(
                 f"{term.name} cannot be saved: it must keep the potential that it was given as a submodule"
             )
-        return [_describe_term(each, folder) for each in inner.terms]
+        description = describe(inner, folder)
+        versions.append(description["format_version"])
+        return description["terms"]
 
-    record = getattr(term, "training_record", None)
-    return ({"training_range": record} if record else {}) | {
+    record, encode = getattr(term, "training_record", None), Encoder(folder, nested, reference is not None)
+    entry = ({"training_range": record} if record else {}) | {
         "kind": kind,
         "code": reference and reference.to_json(folder),
-        "arguments": _encode(list(arguments), term.name, nested),
-        "keywords": {
-            name: _encode(value, f"{name} of {term.name}", nested) for name, value in keywords.items()
-        },
+        "arguments": encode(list(term.constructor_call[0]), term.name),
+        "keywords": {name: encode(value, f"{name} of {term.name}") for name, value in keywords.items()},
         "dtype": dtype_name(term.dtype),
     }
+    if method is not None:
+        entry |= {"method": method.__name__, "attributes": encode.attributes(method.__self__, term.name)}
+    has_source = "source" in (entry["code"] or ())
+    return entry, max(*versions, encode.version, _SOURCE_VERSION * has_source)
 
 
 def _rebuild_sum(entries: list[dict[str, Any]], folder: Path) -> Potential:
@@ -246,7 +278,8 @@ def _rebuild_sum(entries: list[dict[str, Any]], folder: Path) -> Potential:
 
 def _rebuild_term(entry: dict[str, Any], folder: Path) -> Potential:
     reference = CodeReference.from_json(entry["code"], folder) if entry["code"] else None
-    first = []
+    decode = Decoder(folder, partial(_rebuild_sum, folder=folder), reference is not None)
+    first: list[Any] = []
     if entry["kind"] == "custom" and reference is not None:
         constructor = reference.resolve()
     elif entry["kind"] in _REGISTERED:
@@ -255,10 +288,13 @@ def _rebuild_term(entry: dict[str, Any], folder: Path) -> Potential:
         if entry["kind"] in _TAKE_CODE:
             # The reference alone takes this place, so that no text in the file can pose as code.
             first = [reference]
+        if entry["kind"] in _TAKE_CODE and reference is not None and "method" in entry:
+            owner = decode.instance(reference, entry["attributes"])
+            first = [owner if entry["method"] == "__call__" else getattr(owner, entry["method"])]
     else:
         raise InputError(f"it holds a term of kind {entry['kind']!r}, which this mlpot lacks: upgrade mlpot")
-    keywords = {name: _decode(value, folder) for name, value in entry["keywords"].items()}
-    term: Potential = constructor(*first, *_decode(entry["arguments"], folder), **keywords)
+    keywords = {name: decode(value) for name, value in entry["keywords"].items()}
+    term: Potential = constructor(*first, *decode(entry["arguments"]), **keywords)
     if "training_range" in entry:
         term.training_record = entry["training_range"]
     return term if term.dtype == DTYPES[entry["dtype"]] else term.to(DTYPES[entry["dtype"]])
@@ -284,39 +320,3 @@ def _restore(term: Potential, tensors: dict[str, torch.Tensor]) -> None:
         if name in tensors and own.is_floating_point() and tensors[name].is_floating_point():
             own.data = own.data.to(tensors[name].dtype)
     term.load_state_dict(tensors)
-
-
-def _encode(value: Any, place: str, nested: Callable[[Potential], Any]) -> Any:
-    """JSON that keeps arrays, tuples, potentials and a dictionary's keys as they were."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, list):
-        return [_encode(item, place, nested) for item in value]
-    if isinstance(value, tuple):
-        return {"tuple": _encode(list(value), place, nested)}
-    if isinstance(value, dict):
-        return {"dict": [_encode(list(item), place, nested) for item in value.items()]}
-    if isinstance(value, Potential):
-        return {"potential": nested(value)}
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return {"array": value.tolist(), "dtype": value.dtype.name}
-    raise InputError(
-        f"cannot save the {type(value).__name__} given to {place}: arguments must be numbers, text, NumPy "
-        "arrays, potentials, or lists and dictionaries of those"
-    )
-
-
-def _decode(value: Any, folder: Path) -> Any:
-    if isinstance(value, list):
-        return [_decode(item, folder) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if "tuple" in value:
-        return tuple(_decode(value["tuple"], folder))
-    if "dict" in value:
-        return dict(_decode(value["dict"], folder))
-    if "potential" in value:
-        return _rebuild_sum(value["potential"], folder)
-    return np.array(value["array"], dtype=value["dtype"])

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from ase.data import chemical_symbols
 from torch import Tensor, nn
 
 from mlpot.core.batch import Batch
@@ -32,6 +33,10 @@ class Offsets(Potential):
     @property
     def reach(self) -> float:
         return 0.0
+
+    def extra_repr(self) -> str:
+        pairs = zip(self.elements or (), self.offsets.tolist(), strict=True)
+        return ", ".join(f"{chemical_symbols[number]}: {value:.6f} eV" for number, value in pairs)
 
     def forward(self, batch: Batch) -> Tensor:
         self._check_if_eager(batch)

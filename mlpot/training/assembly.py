@@ -37,6 +37,7 @@ class Assembly:
         region: Selection | None,
         electrostatic_cutoff: float | None,
         freeze: Sequence[str],
+        free_offsets: bool,
     ) -> None:
         if preset is not None:
             preset_named(preset)
@@ -49,7 +50,7 @@ class Assembly:
         self._cutoff, self._region, self._electrostatic_cutoff = cutoff, region, electrostatic_cutoff
         # The preset's name, its network's arguments and its region, once that is built.
         self._settings: dict[str, Any] | None = None
-        self._has_added_offsets = False
+        self._free_offsets, self._has_added_offsets = free_offsets, False
 
     def from_options(self, potential: Potential) -> Potential:
         """With no preset, the region and the electrostatics are meant for the network that is given."""
@@ -89,7 +90,10 @@ class Assembly:
     ) -> Potential:
         """With the chosen parameters frozen, and then `with_needed_offsets`."""
         _freeze_matching(potential, self._freeze)
-        result = with_needed_offsets(potential, data, agreed)
+        # A network on all atoms has offsets of its own.
+        adds = self._free_offsets and last_network(potential) not in potential.terms
+        result = with_offsets_for(potential, data.elements()) if adds else potential
+        result = with_needed_offsets(result, data, agreed)
         self._has_added_offsets = len(result.terms) > len(potential.terms)
         return result
 

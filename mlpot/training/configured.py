@@ -26,14 +26,15 @@ class Term:
 
     Args:
         function: "file.py:name", relative to the working directory, or "package.module:name". It may
-            name an ASE calculator or its class.
+            name an ASE calculator or its class, or a method of a class.
         kind: "pair" for mlpot.wrap_pair, "site" for mlpot.wrap_site, or "structure" for mlpot.wrap.
             Or "potential", for a subclass of mlpot.Potential or a function that returns one, which is
             called with `params`.
         cutoff: In Å. A structure function takes one only if it is a sum over pairs.
         shift: Shift a pair energy to zero at the cutoff.
         params: Values for the function's keyword arguments.
-        trainable: Which of them to fit. The others stay frozen.
+        trainable: Which of them to fit, or which parts, as in "table[Si, O].depth". The others stay frozen.
+        bounds: `[lower, upper]` by the same names, with null for no bound.
         units: The function's units of energy and length.
         returns: "energy,forces" or "energy,gradient", where it returns such a pair.
         bind: What to fill a structure function's arguments with, where their names do not tell.
@@ -48,6 +49,7 @@ class Term:
     units: list[str | float] = field(default_factory=lambda: ["eV", "Angstrom"])
     returns: str | None = None
     bind: dict[str, str] = field(default_factory=dict)
+    bounds: dict[str, Any] = field(default_factory=dict)
 
     def build(self) -> Potential:
         if self.kind not in (*_WRAPPERS, "potential"):

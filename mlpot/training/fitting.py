@@ -3,7 +3,6 @@
 import copy
 import math
 import warnings
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -12,22 +11,22 @@ from typing import Any
 import numpy as np
 import scipy.optimize
 from ase.data import chemical_symbols
-from torch import Tensor
 
 from mlpot.compiler.modes import with_autograd
-from mlpot.core.potential import Potential, Sum
+from mlpot.core.potential import Potential
 from mlpot.core.verifier import potentials_in
 from mlpot.data.sources import Source
 from mlpot.errors import InputError, WrapError
 from mlpot.serving.metrics import UNITS
-from mlpot.training.optimizer import is_formula
+from mlpot.training.constants import Constant, bounded_constants, has_constants
 from mlpot.training.per_structure import frames_of, require_potential
 from mlpot.training.reference_energies import offsets_in, with_offsets_for
 from mlpot.training.residuals import Residuals, assign
-from mlpot.wrapping.base import WrappedFunction
 
 # A direction in which the residuals change less than this, relative to the best one, is not determined.
 _RANK_TOLERANCE = 1e-7
+# The covariance of so many numbers takes 800 MB.
+_MOST_NUMBERS = 10_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,6 +69,7 @@ class LeastSquaresFit:
             f"{name:<{width}} {value:>14.8g}  {notes.get(name, f'± {error:.2g}')}"
             for name, value, error in zip(self.names, values, errors, strict=True)
         ]
+        lines += [f"offset of {symbol}: {value:.8g} eV" for symbol, value in self.offsets.items()]
         lines.append("RMSE: " + ", ".join(f"{k} {1000 * x:.4g} m{UNITS[k]}" for k, x in self.rmse.items()))
         return "\n".join(lines + ["The solver has not converged."] * (not self.converged))
 
@@ -84,11 +84,12 @@ def least_squares(
     stress_weight: float = 1.0,
     free_offsets: bool = False,
     max_evaluations: int | None = None,
+    **reading: Any,
 ) -> LeastSquaresFit:
     """Fit the parameters of formulas with SciPy's solver, from exact Jacobians.
 
     Those are the `trainable` ones of wrapped functions, and all that are not frozen in a `PairPotential` or
-    `SitePotential` of up to 64 numbers.
+    `SitePotential`, unless it is a neural network: one with more than 64 numbers in torch layers.
 
     It minimizes the sum of squared errors of each energy per atom, force component and stress component,
     times the weights given here and the frames' own. Standard errors take these weighted errors to be
@@ -98,12 +99,14 @@ def least_squares(
         potential: Is not changed. In a sum, networks and other terms stay as they are. A name that several
             terms share gets the term's index in front, as in "1.depth".
         frames: Labelled `Atoms`, or a file that `mlpot.read` takes.
-        bounds: `(lower, upper)` by name: numbers, arrays, or None for no bound.
+        bounds: `(lower, upper)` by name: numbers, arrays, or None for no bound. They replace those that
+            a function was wrapped with, and the fitted function keeps them.
         energy_weight: Of the squared error in eV/atom.
         forces_weight: Of the squared error in eV/Å.
         stress_weight: Of the squared error in eV/Å³.
         free_offsets: Also fit a constant for each element, for labels with another zero of energy.
         max_evaluations: Of the residuals. By default 100 for each parameter.
+        reading: Options of `mlpot.read`, such as `format` and `units`.
     """
     require_potential(potential)
     weights = energy_weight, forces_weight, stress_weight
@@ -114,23 +117,18 @@ def least_squares(
     with with_autograd():
         # Two copies, since wild trial values may push a function onto a slower route for good.
         trial, fitted = copy.deepcopy(potential), copy.deepcopy(potential)
-        parameters = _isolate_parameters(trial)
-        names = [
-            name + (f"{list(k)}" if k else "") for name, x in parameters.items() for k in np.ndindex(x.shape)
-        ]
-        start = np.concatenate([x.numpy(force=True).ravel() for x in parameters.values()])
-        lower, upper = _limits(parameters, bounds or {})
-        for name, value, low, high in zip(names, start, lower, upper, strict=True):
-            if not (low <= value <= high and low < high):
-                raise InputError(
-                    f"{name} starts at {value:g}, which is not within a range from {low:g} to {high:g}"
-                )
-        data = frames_of(frames)
+        constants = _isolated_constants(trial, bounds)
+        names = [name for each in constants for name in each.entry_names()]
+        columns = [(each.tensor.numpy(force=True), each.lower, each.upper) for each in constants]
+        start, lower, upper = np.concatenate([np.reshape(each, (3, -1)) for each in columns], axis=1)
+        # A float32 value may lie a rounding outside.
+        start = np.clip(start, lower, upper)
+        data = frames_of(frames, **reading)
         if not len(data):
             raise InputError("there are no frames to fit to")
-        residuals = Residuals(trial, list(parameters.values()), data, weights, free_offsets)
+        residuals = Residuals(trial, [each.tensor for each in constants], data, weights, free_offsets)
         values, errors, jacobian, converged = _solve(residuals, start, lower, upper, max_evaluations)
-        assign(list(_parameters_of(fitted).values()), values)
+        assign([each.tensor for each in bounded_constants(fitted, bounds)], values)
         offsets = {}
         if residuals.offsets_fitted:
             changes = residuals.offsets(values).tolist()
@@ -140,8 +138,8 @@ def least_squares(
     covariance, undetermined = _covariance(errors, jacobian, ~on_bound, residuals.offsets_fitted)
     fit = LeastSquaresFit(
         potential=fitted,
-        params=_by_name(values, parameters),
-        standard_errors=_by_name(np.sqrt(covariance.diagonal()), parameters),
+        params=_by_name(values, constants),
+        standard_errors=_by_name(np.sqrt(covariance.diagonal()), constants),
         names=tuple(names),
         covariance=covariance,
         on_bound=tuple(names[index] for index in np.flatnonzero(on_bound)),
@@ -158,14 +156,6 @@ def least_squares(
     return fit
 
 
-class _OffsetFunction(Sum):
-    """One wrapped function and its offsets. It shows its `params`, as the function alone does."""
-
-    @property
-    def params(self) -> Any:
-        return self.terms[0].params
-
-
 def _with_offsets(potential: Potential, elements: Sequence[int], changes: Sequence[float]) -> Potential:
     """`changes` in eV are added to its term of offsets, which it gets if it has none."""
     result = with_offsets_for(potential, elements)
@@ -175,67 +165,30 @@ def _with_offsets(potential: Potential, elements: Sequence[int], changes: Sequen
     if offsets_in(potential) is None:
         # They are no parameter of the user's, whose gradient anyone would ask for.
         term.requires_grad_(False)
-    return _OffsetFunction(result.terms) if isinstance(potential, WrappedFunction) else result
+    return result
 
 
-def _constants_of(part: Potential) -> dict[str, Tensor]:
-    if isinstance(part, WrappedFunction):
-        return part.fitted()
-    return dict(part.named_parameters()) if is_formula(part) else {}
-
-
-def _parameters_of(potential: Potential) -> dict[str, Tensor]:
-    found = {
-        id(tensor): (index, name, tensor)
-        for index, term in enumerate(potential.terms)
-        for part in potentials_in(term)
-        for name, tensor in _constants_of(part).items()
-        if tensor.requires_grad
-    }
-    counts = Counter(name for _, name, _ in found.values())
-    named = {name if counts[name] == 1 else f"{index}.{name}": x for index, name, x in found.values()}
-    if not named:
+def _isolated_constants(potential: Potential, bounds: Mapping[str, Sequence[Any]] | None) -> list[Constant]:
+    """Those to fit, in float64, with all other parameters frozen."""
+    constants = bounded_constants(potential, bounds)
+    if not constants:
         raise InputError(
-            "there is nothing to fit: name parameters in `trainable` when you wrap the function. A pair or "
-            "site class may have up to 64 numbers here, and any count in mlpot.fit"
+            "there is nothing to fit: name parameters in `trainable` when you wrap the function. "
+            "A neural network is for mlpot.fit"
         )
-    if len(named) < len(found):
+    if len({each.name for each in constants}) < len(constants):
         raise InputError("two functions within one term have trainable parameters of the same name")
-    return named
-
-
-def _isolate_parameters(potential: Potential) -> dict[str, Tensor]:
-    """Those to fit, in float64, with all others frozen."""
-    for part in potentials_in(potential):
-        if isinstance(part, WrappedFunction) or is_formula(part):
-            part.double()
-    parameters = _parameters_of(potential)
+    if (count := sum(each.tensor.numel() for each in constants)) > _MOST_NUMBERS:
+        raise InputError(
+            f"{count:,} numbers are too many for least squares, which takes {_MOST_NUMBERS:,}: fit parts of "
+            'the tables, as in trainable=["table[0, :50]"], or use mlpot.fit'
+        )
+    for part in filter(has_constants, potentials_in(potential)):
+        part.double()
     potential.requires_grad_(False).eval()
-    return {name: tensor.requires_grad_() for name, tensor in parameters.items()}
-
-
-def _limits(
-    parameters: Mapping[str, Tensor], bounds: Mapping[str, Sequence[Any]]
-) -> tuple[np.ndarray, np.ndarray]:
-    if not isinstance(bounds, Mapping):
-        raise InputError(f"bounds must be a dictionary such as {{{next(iter(parameters))!r}: (0, None)}}")
-    for name in bounds:
-        if name not in parameters:
-            raise InputError(
-                f"{name!r} has bounds but is not fitted: the parameters are {', '.join(parameters)}"
-            )
-    columns = []
-    for name, tensor in parameters.items():
-        try:
-            pairs = zip(bounds.get(name, (None, None)), (-np.inf, np.inf), strict=True)
-            sides = [np.asarray(default if given is None else given, float) for given, default in pairs]
-            columns.append([np.broadcast_to(side, tensor.shape).ravel() for side in sides])
-        except (TypeError, ValueError) as error:
-            raise InputError(
-                f"the bounds of {name} must be (lower, upper), each None, a number or an array of its shape"
-            ) from error
-    lower, upper = np.concatenate(columns, axis=1)
-    return lower, upper
+    for each in constants:
+        each.tensor.requires_grad_()
+    return constants
 
 
 def _scales(start: np.ndarray) -> np.ndarray:
@@ -248,36 +201,60 @@ def _solve(
     """The best values, the residuals and Jacobian there, and whether the solver converged."""
     if not (finite := np.isfinite(residuals(start))).all():
         raise InputError(f"{residuals.places[finite.argmin()]}: the starting values give NaN or infinity")
+    values, is_used = start, np.zeros(len(start), bool)
+    errors, jacobian, converged = residuals(values), residuals.jacobian(values), True
+    # Entries of a table that no frame reads would slow the solver, and might drift. Others may wake them.
+    while converged and (jacobian.any(0) & ~is_used).any():
+        is_used |= jacobian.any(0)
+        values, converged = _minimize(residuals, values, is_used, _scales(start), (lower, upper), most)
+        errors, jacobian = residuals(values), residuals.jacobian(values)
+    return values, errors, jacobian, converged
+
+
+def _minimize(
+    residuals: Residuals,
+    start: np.ndarray,
+    is_used: np.ndarray,
+    scales: np.ndarray,
+    limits: tuple[np.ndarray, np.ndarray],
+    most: int | None,
+) -> tuple[np.ndarray, bool]:
+    """Over the variables that are used."""
     # SciPy stops when a step is small beside all the variables together, so they must be of one size.
-    scales = _scales(start)
+    scales = scales[is_used]
+
+    def values_at(scaled: np.ndarray) -> np.ndarray:
+        values = start.copy()
+        values[is_used] = scaled * scales
+        return np.clip(values, *limits)
 
     def errors(scaled: np.ndarray) -> np.ndarray:
         try:
-            return residuals(scaled * scales)
+            return residuals(values_at(scaled))
         except WrapError:
             # The step has left the function's domain, and the solver will try a shorter one.
-            return np.full(len(finite), np.nan)
+            return np.full(len(residuals.roots), np.nan)
 
     def gradients(scaled: np.ndarray) -> np.ndarray:
-        jacobian = residuals.jacobian(scaled * scales)
+        jacobian = residuals.jacobian(values_at(scaled))[:, is_used]
         if not np.isfinite(jacobian).all():
             raise InputError(
-                f"the function has no finite gradient by its parameters at {scaled * scales}: give bounds"
+                f"the function has no finite gradient by its parameters at {values_at(scaled)}: give bounds"
             )
         return jacobian * scales
 
     with np.errstate(over="ignore"):
         found = scipy.optimize.least_squares(
             errors,
-            start / scales,
+            start[is_used] / scales,
             gradients,
-            (lower / scales, upper / scales),
+            tuple(side[is_used] / scales for side in limits),
             ftol=1e-12,
             xtol=1e-12,
             gtol=1e-15,
             max_nfev=most,
         )
-    return np.clip(found.x * scales, lower, upper), found.fun, found.jac / scales, bool(found.success)
+    return values_at(found.x), bool(found.success)
 
 
 def _on_bound(
@@ -316,21 +293,25 @@ def _covariance(
     return covariance, undetermined
 
 
-def _by_name(flat: np.ndarray, parameters: Mapping[str, Tensor]) -> dict[str, Any]:
-    parts = np.split(flat, np.cumsum([tensor.numel() for tensor in parameters.values()])[:-1])
+def _by_name(flat: np.ndarray, constants: Sequence[Constant]) -> dict[str, Any]:
+    parts = np.split(flat, np.cumsum([each.tensor.numel() for each in constants])[:-1])
     return {
-        name: part.reshape(tensor.shape) if tensor.ndim else part.item()
-        for (name, tensor), part in zip(parameters.items(), parts, strict=True)
+        each.name: part.reshape(each.tensor.shape) if each.tensor.ndim else part.item()
+        for each, part in zip(constants, parts, strict=True)
     }
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:12]) + f" and {len(names) - 12:,} more" * (len(names) > 12)
 
 
 def _warn_about(fit: LeastSquaresFit) -> None:
     if not fit.converged:
         warnings.warn("the fit has not converged: raise max_evaluations, or start nearer", stacklevel=3)
     if fit.on_bound:
-        warnings.warn(f"on a bound, and so with no standard error: {', '.join(fit.on_bound)}", stacklevel=3)
+        warnings.warn(f"on a bound, and so with no standard error: {_listed(fit.on_bound)}", stacklevel=3)
     if fit.undetermined:
         warnings.warn(
-            f"these data do not determine {', '.join(fit.undetermined)}: fit fewer parameters, or add frames",
+            f"these data do not determine {_listed(fit.undetermined)}: fit fewer parameters, or add frames",
             stacklevel=3,
         )

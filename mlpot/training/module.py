@@ -27,6 +27,7 @@ from mlpot.training.checkpoints import (
     rewind_unfinished_step,
     warn_of_other_data,
 )
+from mlpot.training.constants import bounded_constants
 from mlpot.training.data import StructureDataModule
 from mlpot.training.loss import Objective, loss_of, targets_of
 from mlpot.training.optimizer import Penalty, RotatedAdam
@@ -78,6 +79,8 @@ class PotentialModule(pl.LightningModule):
         electrostatic_cutoff: In Å. With it, the network on a region also takes the potential and field of
             the other atoms' initial charges within this distance.
         freeze: Shell-style patterns for the names of parameters that are not to be trained.
+        bounds: `(lower, upper)` for the parameters of formulas, by name, in place of those that they have.
+        free_offsets: Give formulas a constant for each element, for labels with another zero of energy.
         learning_rate: The peak of the schedule, which falls to zero at the trainer's limit. By default
             the preset's, or a fifth of that for fine-tuning.
         regularization: A factor on the preset's penalty for large weights; in fine-tuning, for changed ones.
@@ -100,6 +103,8 @@ class PotentialModule(pl.LightningModule):
         region_tags: int | list[int] | None = None,
         electrostatic_cutoff: float | None = None,
         freeze: Sequence[str] = (),
+        bounds: dict[str, Any] | None = None,
+        free_offsets: bool = False,
         learning_rate: float | None = None,
         regularization: float = 1.0,
         energy_weight: float = 20.0,
@@ -112,7 +117,8 @@ class PotentialModule(pl.LightningModule):
             require_potential(potential)
         selection = None if region is None and region_tags is None else Selection.of(region, region_tags)
         preset = "fast" if potential is None and preset is None else preset
-        self._assembly = Assembly(preset, cutoff, selection, electrostatic_cutoff, freeze)
+        self._assembly = Assembly(preset, cutoff, selection, electrostatic_cutoff, freeze, free_offsets)
+        self._bounds = bounds
         require_compile_mode(compile)
         self._loss_weights = energy_weight, forces_weight, stress_weight
         if not (learning_rate is None or learning_rate > 0):
@@ -196,6 +202,7 @@ class PotentialModule(pl.LightningModule):
             self.potential,
             self._learning_rate or recipe.learning_rate * (_FINE_TUNING_RATE if is_fine_tuning else 1),
             Penalty(strength, from_start=is_fine_tuning),
+            bounded_constants(self.potential, self._bounds),
         )
 
     def on_train_start(self) -> None:

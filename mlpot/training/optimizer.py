@@ -1,6 +1,6 @@
 """Adam in the axes that suit each kind of parameter, in one optimizer."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +10,10 @@ from mlpot.core.local import LocalPotential
 from mlpot.core.potential import Potential
 from mlpot.networks.base import Network
 from mlpot.terms.subset import innermost
+from mlpot.training.constants import Constant, is_formula
 from mlpot.wrapping.base import WrappedFunction
 
 _MOMENTUM, _SECOND_MOMENTUM = 0.95, 0.99
-# Each step for so many parameters of one function takes an eigendecomposition of that size.
-_MOST_TOGETHER = 64
 # A matrix's axes are found anew at each of the first steps, and then this rarely.
 _EARLY_STEPS, _STEPS_PER_ROTATION, _STEPS_PER_COVARIANCE = 10, 40, 2
 # A batch with a far larger gradient than those before it would otherwise throw the weights off for long.
@@ -46,9 +45,13 @@ class RotatedAdam(torch.optim.Optimizer):
     - The few constants of a formula step in the eigenvectors of their whole covariance. They trade off
       against each other, as a well's depth does against its width, and such a valley follows no axis.
     - All else takes plain Adam steps.
+
+    Those of `constants` that have bounds are put back within them after each step.
     """
 
-    def __init__(self, potential: Potential, learning_rate: float, penalty: Penalty) -> None:
+    def __init__(
+        self, potential: Potential, learning_rate: float, penalty: Penalty, constants: Sequence[Constant] = ()
+    ) -> None:
         groups: dict[Hashable, dict[str, Any]] = {}
         seen: set[Tensor] = set()
         for term in map(innermost, potential.terms):
@@ -62,11 +65,20 @@ class RotatedAdam(torch.optim.Optimizer):
                     groups[key]["sizes"].append(size)
         super().__init__(list(groups.values()), {"lr": learning_rate, "peak_lr": learning_rate})
         self._penalty = penalty
+        self._bounded = [
+            (each.tensor, each.tensor.new_tensor(each.lower), each.tensor.new_tensor(each.upper))
+            for each in constants
+            if each.is_bounded
+        ]
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        for tensor, lower, upper in self._bounded:
+            # The pull against a bound would otherwise steer the other parameters through their covariance.
+            if (pull := tensor.grad) is not None:
+                pull.masked_fill_((tensor <= lower) & (pull > 0) | (tensor >= upper) & (pull < 0), 0)
         gradients = [_stacked_gradient(group) for group in self.param_groups]
         if self._penalty.strength and loss is not None:
             self._penalize(gradients, loss)
@@ -84,6 +96,8 @@ class RotatedAdam(torch.optim.Optimizer):
             parts = direction.split([parameter.numel() for parameter in parameters])
             for parameter, size, part in zip(parameters, group["sizes"], parts, strict=True):
                 parameter.sub_(part.view_as(parameter), alpha=rate * size)
+        for tensor, lower, upper in self._bounded:
+            tensor.clamp_(lower, upper)
         return loss
 
     def _penalize(self, gradients: list[Tensor], loss: Tensor) -> None:
@@ -178,12 +192,6 @@ def _axes(covariances: Tensor) -> Tensor:
 
 
 _DIRECTIONS = {"plain": _plain, "together": _together, "matrix": _matrix}
-
-
-def is_formula(term: Potential) -> bool:
-    """Whether it is wrapped code or a pair or site energy, with so few parameters that each has a meaning."""
-    is_few = sum(parameter.numel() for parameter in term.parameters()) <= _MOST_TOGETHER
-    return is_few and isinstance(term, WrappedFunction | LocalPotential) and not isinstance(term, Network)
 
 
 def _treatment(term: Potential, name: str) -> tuple[str, float]:

@@ -1,7 +1,9 @@
 """The gradient of each structure's own loss, as the rows of one matrix."""
 
 from collections.abc import Callable
+from dataclasses import fields
 from functools import partial
+from typing import Any
 
 import torch
 from ase import Atoms
@@ -12,9 +14,10 @@ from mlpot.core.geometry import Structure
 from mlpot.core.potential import Potential, device_of
 from mlpot.data.labelled import Frame, Frames, numbered
 from mlpot.data.labels import labels_of, weights_of
+from mlpot.data.options import ReadOptions
 from mlpot.data.reading import read
 from mlpot.data.sources import Source, paths_or_atoms
-from mlpot.errors import InputError
+from mlpot.errors import InputError, require_known_options
 from mlpot.func.per_sample import empty_rows, gradient_row
 from mlpot.serving.samples import LazySamples, Sample, Values, naming, predict
 
@@ -67,11 +70,12 @@ def require_potential(potential: object) -> None:
         raise InputError(f"expected a Potential, not a {type(potential).__name__}: use mlpot.wrap first")
 
 
-def frames_of(source: Source) -> Frames:
-    """With whatever labels each has, which may be none."""
-    name, items, frames = "the list", paths_or_atoms(source, "frames"), []
+def frames_of(source: Source, **reading: Any) -> Frames:
+    """With whatever labels each has, which may be none. `reading` has options of `mlpot.read`."""
+    require_known_options(reading, [field.name for field in fields(ReadOptions)])
+    name, items, frames = "the list", paths_or_atoms(source, "frames", ReadOptions(**reading)), []
     if items and not isinstance(items[0], Atoms):
-        name, items = ", ".join(map(str, items)), read(items)
+        name, items = ", ".join(map(str, items)), read(items, **reading)
     for atoms, place in numbered(items, name):
         with naming([place]):
             frames.append(Frame(Structure.from_atoms(atoms), labels_of(atoms), weights_of(atoms), place))

@@ -12,8 +12,8 @@ from mlpot.terms.coulomb import Coulomb
 from mlpot.terms.offsets import Offsets
 from mlpot.terms.subset import innermost
 from mlpot.training.calibration import element_counts, holder_of, last_network, refit_offsets, residuals
+from mlpot.training.constants import is_formula
 from mlpot.training.data import StructureDataModule
-from mlpot.training.optimizer import is_formula
 
 _logger = logging.getLogger("mlpot.training")
 
@@ -50,7 +50,7 @@ def with_needed_offsets(
 ) -> Potential:
     """With fitted offsets, if it has or needs such a term. `agreed` turns a rank's verdict into that of all.
 
-    Wrapped code and formulas alone get none: their few constants are fitted for what they mean.
+    Wrapped code and formulas alone get none unasked: their few constants are fitted for what they mean.
     """
     network = last_network(potential)
     if offsets_in(potential) is None:

@@ -75,7 +75,7 @@ class Residuals:
         return -self._inverse @ self._weighted_errors(values)[self.kinds == 0]
 
     def jacobian(self, values: np.ndarray) -> np.ndarray:
-        """(residuals, variables), at the cost of one backward pass for each variable."""
+        """(residuals, variables), at the cost of one backward pass for each variable that the frames use."""
         assign(self._parameters, values)
         blocks, random = [], np.random.default_rng(0)
         for index in range(len(self._chunks)):
@@ -93,7 +93,8 @@ class Residuals:
                     for entry in ([None] * parameter.numel() if gradient is None else gradient.flatten())
                 ]
                 for column, entry in enumerate(entries):
-                    if entry is not None and entry.requires_grad:
+                    # With a random probe, only a column of zeros gives zero.
+                    if entry is not None and entry.requires_grad and entry != 0:
                         (found,) = torch.autograd.grad(
                             entry, probe, retain_graph=True, materialize_grads=True
                         )

@@ -15,8 +15,8 @@ from mlpot.networks.base import Network
 from mlpot.serving.samples import Sample, split_sample
 from mlpot.terms.subset import innermost
 from mlpot.training.compiled import CompiledLoss, Part, can_compile
+from mlpot.training.constants import is_formula
 from mlpot.training.loss import Objective, loss_of, targets_of
-from mlpot.training.optimizer import is_formula
 from mlpot.training.presets import RUN_OVER_COMPILING
 
 _logger = logging.getLogger("mlpot.training")

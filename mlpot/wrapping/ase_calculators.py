@@ -4,22 +4,22 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from ase import Atoms
 from ase.calculators.calculator import BaseCalculator, PropertyNotImplementedError, all_changes
 from ase.stress import voigt_6_to_full_3x3_stress
 
 from mlpot.compiler.values import has_values, values_of
 from mlpot.core.geometry import details_of
-from mlpot.core.references import CodeReference, reference_to
 from mlpot.errors import TraceError, WrapError
 from mlpot.tracer.array import TracedArray
+from mlpot.wrapping.parameters import MISSING
+from mlpot.wrapping.places import contents
 from mlpot.wrapping.results import Outcome
 
 # Options of ASE's base class, which change where a calculator works but not what it gives.
@@ -33,10 +33,10 @@ def is_calculator(source: Any) -> bool:
 
 
 class CalculatorFunction:
-    """Given a class, it takes the constructor's arguments as its parameters."""
+    """Given a class, it takes the constructor's arguments as its parameters, of which `varied` are fitted."""
 
-    def __init__(self, source: Any) -> None:
-        self.is_class = isinstance(source, type)
+    def __init__(self, source: Any, varied: Collection[str] = ()) -> None:
+        self.is_class, self._varied = isinstance(source, type), varied
         self._kind = source if self.is_class else type(source)
         self._calculator, self._made_with = None if self.is_class else source, ""
         self.__name__, self._lock = self._kind.__name__, threading.Lock()
@@ -95,7 +95,7 @@ class CalculatorFunction:
             stand_in: Gives what traced code takes in place of an object.
         """
         params = {name: value for name, value in arguments.items() if name != "atoms"}
-        if any(isinstance(value, torch.Tensor) for value in params.values()):
+        if self._varied:
             calculator = stand_in(self._kind)(**{name: stand_in(value) for name, value in params.items()})
             original = self._calculator
         else:
@@ -151,7 +151,7 @@ class CalculatorFunction:
     def _with(self, params: dict[str, Any]) -> Any:
         text = repr(
             {
-                name: np.asarray(value).tolist() if isinstance(value, np.ndarray) else value
+                name: contents(value) if name in self._varied or isinstance(value, np.ndarray) else value
                 for name, value in params.items()
             }
         )
@@ -162,20 +162,47 @@ class CalculatorFunction:
                 raise WrapError(f"cannot make a {self.__name__} from params={params}: {error}") from error
         return self._calculator
 
-    def recipe(self) -> tuple[CodeReference | None, dict[str, Any]]:
-        """The class and arguments that would make this calculator again; no class if they are not known."""
-        parameters = dict(getattr(self._calculator, "parameters", None) or {})
-        for kind in self._kind.__mro__:
-            if "__init__" in vars(kind) and not kind.__module__.endswith(
-                ("calculators.calculator", "builtins")
-            ):
-                for name, argument in inspect.signature(vars(kind)["__init__"]).parameters.items():
-                    if argument.kind is not argument.VAR_KEYWORD and name not in {
-                        *_HOUSEKEEPING,
-                        *parameters,
-                    }:
-                        return None, {}
-        return reference_to(self._kind), parameters
+    def default(self, name: str) -> Any:
+        """Of an argument of its class, or `MISSING`."""
+        if (argument := _named_arguments(self._kind).get(name)) and argument.default is not argument.empty:
+            return argument.default
+        return (getattr(self._kind, "default_parameters", None) or {}).get(name, MISSING)
+
+
+def arguments_of(calculator: Any, must_compare: bool) -> dict[str, Any] | None:
+    """Those from which its class would make it again, or None if they are not known.
+
+    Unless all are among its `parameters`, or if `must_compare`, a second one is made and compared with it.
+    """
+    named = _named_arguments(type(calculator))
+    parameters = {} if "parameters" in named else dict(getattr(calculator, "parameters", None) or {})
+    if not must_compare and named.keys() <= parameters.keys():
+        return parameters
+    kept = {name: getattr(calculator, name, each.default) for name, each in named.items()}
+    arguments = {name: x for name, x in kept.items() if x is not named[name].default} | parameters
+    try:
+        twin = type(calculator)(**arguments)
+    except Exception:
+        return None
+    for name in vars(calculator).keys() - {*_HOUSEKEEPING, "results", "prefix", "_directory"}:
+        ours, theirs = getattr(calculator, name), getattr(twin, name, None)
+        # What only a calculation fills in is no setting.
+        is_empty = theirs is None or isinstance(theirs, list | dict) and not theirs
+        is_setting = not is_empty or hasattr(twin, name) and isinstance(ours, int | float | str)
+        if is_setting and contents(ours) != contents(theirs):
+            return None
+    return arguments
+
+
+def _named_arguments(kind: type) -> dict[str, inspect.Parameter]:
+    """Of its own constructors, and not of those of ASE's base classes."""
+    return {
+        name: argument
+        for base in reversed(kind.__mro__)
+        if "__init__" in vars(base) and not base.__module__.endswith(("calculators.calculator", "builtins"))
+        for name, argument in inspect.signature(vars(base)["__init__"]).parameters.items()
+        if argument.kind is not argument.VAR_KEYWORD and name not in _HOUSEKEEPING
+    }
 
 
 def _calculates_plainly(calculator: Any) -> bool:

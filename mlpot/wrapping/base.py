@@ -1,8 +1,8 @@
 """What all wrapped functions share: their parameters, and their two ways to run."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from inspect import Parameter
 from typing import Any
 
 import numpy as np
@@ -11,18 +11,21 @@ from torch import Tensor, nn
 
 from mlpot.compiler.values import is_recording, is_symbolic
 from mlpot.core.batch import Batch
+from mlpot.core.encoding import OBJECTS_VERSION
 from mlpot.core.geometry import Structure
 from mlpot.core.local import LocalPotential
 from mlpot.core.potential import Potential
 from mlpot.core.results import Results
+from mlpot.core.store import Recipe
 from mlpot.core.units import Units
 from mlpot.errors import TraceError, WrapError
 from mlpot.tracer.watch import Watch
+from mlpot.wrapping.parameters import Bounds, Limits, Parameters, require_bounds
+from mlpot.wrapping.places import root_of
 from mlpot.wrapping.results import Returns
-from mlpot.wrapping.user_function import FunctionSource, Rows, UserFunction
+from mlpot.wrapping.user_function import FunctionSource, Patched, Rows, UserFunction
 from mlpot.wrapping.verifier import CodeVerifier
 
-_PREFIX = "fitted_"
 # Comparing this much takes about a millisecond.
 _BYTES_TO_MENTION = 8_000_000
 
@@ -50,36 +53,66 @@ class WrappedFunction(Potential):
         source: FunctionSource,
         params: Mapping[str, Any] | None,
         trainable: Sequence[str],
+        bounds: Bounds | None = None,
         **settings: Any,
     ) -> None:
         super().__init__(cutoff=settings.get("cutoff"))
-        self.function = UserFunction(source)
-        self.name, self.code_reference = self.function.name, self.function.reference
+        trainable = list(dict.fromkeys([trainable] if isinstance(trainable, str) else trainable))
+        self.function = UserFunction(source, params, trainable)
+        self.name = self.function.name
         self._units = Units.named(settings["units"])
         self._returns = Returns(settings.get("returns"), self.name)
         self.verifier = CodeVerifier(self, self.function, bool(self._returns.sign))
-        self.trainable = list(dict.fromkeys([trainable] if isinstance(trainable, str) else trainable))
-        self._initial = {name: self._checked(name, value) for name, value in (params or {}).items()}
-        for name in self.trainable:
-            if name not in self._initial:
-                self._initial[name] = self._checked(name, self._default(name))
-            self.register_parameter(
-                _PREFIX + name, nn.Parameter(torch.tensor(self._initial[name], dtype=torch.float64))
-            )
-        self.constructor_call = (), {"params": self._initial, "trainable": self.trainable, **settings}
+        for name in map(root_of, params or ()):
+            if not self.function.takes(name):
+                raise WrapError(f"{self.name} has no parameter {name!r}; {self._choices()}")
+        params = self.function.implied | dict(params or {})
+        self._numbers = Parameters(params, trainable, self._start_of, self.name)
+        self._initial, self.trainable = self._numbers.values, list(self._numbers.places)
+        for name, start in self._numbers.starts().items():
+            self.register_parameter(_attribute_for(name), nn.Parameter(torch.from_numpy(start)))
+        for name, pair in require_bounds(bounds).items():
+            if not self.restrict(name, pair):
+                raise WrapError(f"{name!r} of {self.name} has bounds, but is not among `trainable`")
+        self.constructor_call = (), {"params": self._initial, "trainable": trainable, **settings}
         self.double()
+
+    def _choices(self) -> str:
+        attributes = [name for name in getattr(self.function.owner, "__dict__", ()) if name[0] != "_"]
+        has = f", and its object has {', '.join(attributes)}" * bool(attributes)
+        return f"it takes {self.function.signature}{has}"
+
+    def _start_of(self, name: str) -> Any:
+        if not self.function.takes(name):
+            raise WrapError(f"{name!r} has no starting value, since {self.name} lacks it: {self._choices()}")
+        return self.function.default(name)
 
     @property
     def params(self) -> dict[str, Any]:
         """The present value of each parameter that was given or trained, in the function's own units."""
-        return copy.deepcopy(self._params_at(self._fitted_values()))
+        values = self._params_at(self._fitted_values())
+        return {name: x.real() if isinstance(x, Patched) else copy.deepcopy(x) for name, x in values.items()}
+
+    @property
+    def bounds(self) -> dict[str, Limits]:
+        """The lowest and highest value of each trainable parameter, infinite where it has no bound."""
+        return copy.deepcopy(self._numbers.limits)
+
+    def restrict(self, name: str, bounds: Sequence[Any]) -> bool:
+        """Give `(lower, upper)` to all that is trainable under `name`, and say whether there is any."""
+        return self._numbers.restrict(name, bounds)
+
+    def recipe(self) -> Recipe:
+        """What `save` writes."""
+        recipe, bounds = self.function.recipe(), self._numbers.bounds
+        keywords = self.constructor_call[1] | recipe.keywords | ({"bounds": bounds} if bounds else {})
+        is_flat = not bounds and all(name in self._initial for name in self.trainable)
+        return recipe._replace(keywords=keywords, version=recipe.version if is_flat else OBJECTS_VERSION)
 
     def extra_repr(self) -> str:
-        values = (
-            f"{name}={np.array2string(np.asarray(value), precision=6) if _is_numeric(value) else repr(value)}"
-            for name, value in self.params.items()
-        )
-        return f"{self.name}({', '.join(values)})"
+        varied = set(map(root_of, self.trainable))
+        values = {name: x for name, x in self._initial.items() if name not in varied} | self._fitted_values()
+        return f"{self.name}({', '.join(f'{name}={_text(value)}' for name, value in values.items())})"
 
     def forward(self, batch: Batch) -> Tensor:
         if is_symbolic(batch.pair_vectors[0] if batch.pair_vectors else batch.positions):
@@ -163,69 +196,33 @@ class WrappedFunction(Potential):
 
     def fitted(self) -> dict[str, Tensor]:
         """Frozen values are left out. They stay numbers, so that code that branches on them compiles."""
-        return {name: getattr(self, _PREFIX + name) for name in self.trainable}
+        return {name: getattr(self, _attribute_for(name)) for name in self.trainable}
 
     def _fitted_values(self) -> dict[str, np.ndarray]:
         return {name: tensor.numpy(force=True).astype(float) for name, tensor in self.fitted().items()}
 
     def _params_at(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         """As the function takes them, with the trainable ones from `variables`."""
-        chosen = {name: variables[name] for name in self.trainable}
-        return self._initial | {
-            name: v.item() if isinstance(v, np.ndarray | np.generic) and not v.ndim else v
-            for name, v in chosen.items()
-        }
+        arguments, parts = dict(self._initial), defaultdict(list)
+        for name, place in self._numbers.places.items():
+            value = variables[name]
+            value = value.item() if isinstance(value, np.ndarray | np.generic) and not value.ndim else value
+            if name in arguments:
+                arguments[name] = value
+            else:
+                parts[place.path[0]].append((place, value))
+        return arguments | {root: Patched(arguments[root], values) for root, values in parts.items()}
 
     def initial_size(self, parameter_name: str) -> float:
-        return float(np.abs(self._initial[parameter_name.removeprefix(_PREFIX)]).mean()) or 1.0
-
-    def _checked(self, name: str, value: Any) -> Any:
-        arguments = self.function.signature.parameters
-        takes_any = any(argument.kind is Parameter.VAR_KEYWORD for argument in arguments.values())
-        if not (name in arguments or takes_any or self.function.is_attribute(name)):
-            raise WrapError(f"{self.name} has no parameter {name!r}; it takes {self.function.signature}")
-        if _is_numeric(value) and not np.isnan(value).any():
-            if name not in self.trainable and _is_collection(value):
-                return value
-            return np.array(value) if np.ndim(value) else np.array(value).item()
-        if _is_numeric(value) or name in self.trainable or _is_number_as_text(value):
-            raise WrapError(
-                f"parameter {name!r} of {self.name} must be a number or an array of numbers, not {value!r}"
-            )
-        return value
-
-    def _default(self, name: str) -> Any:
-        if self.function.is_attribute(name):
-            return getattr(self.function.owner, name)
-        argument = self.function.signature.parameters.get(name)
-        if argument is None or argument.default is Parameter.empty:
-            raise WrapError(
-                f"trainable {name!r} has no starting value: add it to params. "
-                f"{self.name} takes {self.function.signature}"
-            )
-        return argument.default
+        (place,) = (x for name, x in self._numbers.places.items() if _attribute_for(name) == parameter_name)
+        return float(np.abs(place.get(self._initial)).mean()) or 1.0
 
 
-def _is_numeric(value: Any) -> bool:
-    try:
-        return (
-            isinstance(value, int | float | np.generic | np.ndarray | list | tuple)
-            and np.array(value).dtype.kind in "biuf"
-        )
-    except ValueError:  # ragged
-        return False
+def _attribute_for(name: str) -> str:
+    """Torch takes a dot for the way into a submodule."""
+    return "fitted_" + name.replace(".", "/")
 
 
-def _is_collection(value: Any) -> bool:
-    """Tuples, and nested lists that hold indices. As an array, `(0, 1) in bonds` would change meaning."""
-    if not isinstance(value, list) or np.ndim(value) < 2:
-        return isinstance(value, tuple)
-    return isinstance(value[0], tuple) or not all(isinstance(x, float) for x in np.array(value, object).flat)
-
-
-def _is_number_as_text(value: Any) -> bool:
-    """As YAML leaves 1e-3."""
-    try:
-        return isinstance(value, str) and np.isfinite(float(value))
-    except ValueError:
-        return False
+def _text(value: Any) -> str:
+    is_numeric = isinstance(value, int | float | np.ndarray)
+    return np.array2string(np.asarray(value), precision=6, threshold=100) if is_numeric else repr(value)

@@ -18,6 +18,7 @@ from mlpot.wrapping.binding import in_unit
 from mlpot.wrapping.local import LocalFunction
 from mlpot.wrapping.opaque import OpaquePairs
 from mlpot.wrapping.pair_table import NotSmoothError, PairTable
+from mlpot.wrapping.parameters import Bounds
 from mlpot.wrapping.results import Outcome
 from mlpot.wrapping.user_function import FunctionSource, Rows
 from mlpot.wrapping.verification import Probe
@@ -35,6 +36,7 @@ def wrap_pair(
     *,
     params: Mapping[str, Any] | None = None,
     trainable: Sequence[str] = (),
+    bounds: Bounds | None = None,
     shift: bool = False,
     units: Sequence[str | float] = ("eV", "Angstrom"),
     returns: str | None = None,
@@ -45,16 +47,24 @@ def wrap_pair(
         function: `function(r, ...)` maps one distance, or an array of them, to the energy of each pair. It
             may also take `numbers_i`, `numbers_j`, `charges_i` and `charges_j`. Or "file.py:name".
         cutoff: In Å, whatever the function's units. Pairs at this distance or beyond are left out.
-        params: Values for its other arguments, or for attributes of a method's object.
-        trainable: The parameters that training may change. Their values are in the result's `params`.
+        params: Values for its other arguments, for attributes of a method's object, or for the
+            constructor of a method's class.
+        trainable: The parameters that training may change, or parts of them such as "table[Si, O].depth".
+            Their values are in the result's `params`.
+        bounds: `(lower, upper)` by the same names: numbers, arrays, or None for no bound.
         shift: Subtract the energy at the cutoff from each pair, so that the energy is continuous.
         units: Its unit of energy and of length, as in ("kJ/mol", "nm").
         returns: "energy,gradient" where it also returns dE/dr, or "energy,forces" for -dE/dr. "energy"
             takes the first item of any tuple.
     """
-    return WrappedPair(
-        function, cutoff=cutoff, params=params, trainable=trainable, shift=shift, units=units, returns=returns
-    )
+    settings = {
+        "params": params,
+        "trainable": trainable,
+        "bounds": bounds,
+        "units": units,
+        "returns": returns,
+    }
+    return WrappedPair(function, cutoff=cutoff, shift=shift, **settings)
 
 
 class PairSum(LocalFunction, PairPotential):

@@ -16,6 +16,7 @@ from mlpot.func.comparison import random_direction
 from mlpot.wrapping.binding import in_unit
 from mlpot.wrapping.local import LocalFunction
 from mlpot.wrapping.opaque import OpaqueSite
+from mlpot.wrapping.parameters import Bounds
 from mlpot.wrapping.results import Outcome
 from mlpot.wrapping.user_function import FunctionSource, Rows
 from mlpot.wrapping.verification import Probe
@@ -29,6 +30,7 @@ def wrap_site(
     *,
     params: Mapping[str, Any] | None = None,
     trainable: Sequence[str] = (),
+    bounds: Bounds | None = None,
     units: Sequence[str | float] = ("eV", "Angstrom"),
 ) -> "WrappedSite":
     """A potential from one atom's energy. It has stress and per-atom energies, and costs O(N).
@@ -38,11 +40,16 @@ def wrap_site(
             those within the cutoff, which may be none, and come in no set order. It may also take `number`
             and `neighbor_numbers`, the atomic numbers. Or "file.py:name".
         cutoff: In Å, whatever the function's units.
-        params: Values for its other arguments, or for attributes of a method's object.
-        trainable: The parameters that training may change. Their values are in the result's `params`.
+        params: Values for its other arguments, for attributes of a method's object, or for the
+            constructor of a method's class.
+        trainable: The parameters that training may change, or parts of them such as "table[Si, O].depth".
+            Their values are in the result's `params`.
+        bounds: `(lower, upper)` by the same names: numbers, arrays, or None for no bound.
         units: Its unit of energy and of length, as in ("Hartree", "Bohr").
     """
-    return WrappedSite(function, cutoff=cutoff, params=params, trainable=trainable, units=units)
+    return WrappedSite(
+        function, cutoff=cutoff, params=params, trainable=trainable, bounds=bounds, units=units
+    )
 
 
 class WrappedSite(LocalFunction, SitePotential):

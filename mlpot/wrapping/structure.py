@@ -20,6 +20,7 @@ from mlpot.wrapping.binding import BOXES, Binding
 from mlpot.wrapping.forms import choose_sources
 from mlpot.wrapping.liftable import LiftableFunction
 from mlpot.wrapping.opaque import OpaqueStructure, Precision
+from mlpot.wrapping.parameters import Bounds
 from mlpot.wrapping.results import Outcome
 from mlpot.wrapping.user_function import FunctionSource
 from mlpot.wrapping.verification import Probe, verify_own_stress
@@ -45,8 +46,9 @@ class WrappedStructure(LiftableFunction):
         units: Sequence[str | float],
         returns: str | None,
         bind: Mapping[str, str],
+        bounds: Bounds | None = None,
     ) -> None:
-        super().__init__(source, params, trainable, units=units, returns=returns, bind=bind)
+        super().__init__(source, params, trainable, units=units, returns=returns, bind=bind, bounds=bounds)
         self._bindings: dict[tuple[str, ...], Binding] = {}
         # Bindings that a structure with no energy could not decide, to be chosen again for the next.
         self._unsettled: list[tuple[str, ...]] = []
@@ -62,10 +64,6 @@ class WrappedStructure(LiftableFunction):
         assert calculator is not None
         if self._units != (1, 1) or self._returns.sign:
             raise WrapError(f"{self.name} is an ASE calculator, so `units` and `returns` do not apply")
-        if self._initial and not calculator.is_class:
-            raise WrapError(
-                f"params are arguments for a calculator's class: wrap {self.name}, not {self.name}()"
-            )
         properties = calculator.properties(self.params)
         self._options = {"atoms": ("atoms",)}
         self.verifier.has_own_forces = "forces" in properties
@@ -74,8 +72,6 @@ class WrappedStructure(LiftableFunction):
             # A trace takes far longer than a call, and a short run would never win that back.
             self.verifier.defer_tracing("it is an ASE calculator")
         self.has_stress = "stress" in properties or not self.verifier.has_own_forces
-        if not calculator.is_class and self.code_reference is None:
-            self.code_reference, self.constructor_call[1]["params"] = calculator.recipe()
 
     def _binding_for(self, structure: Structure) -> Binding:
         has_box = structure.pbc.any() or (structure.cell.any() and ("pbc",) in self._options.values())

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from inspect import Parameter
@@ -13,7 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlpot.core.encoding import OBJECTS_VERSION
 from mlpot.core.references import CodeReference, find_code, reference_to
+from mlpot.core.store import Recipe
 from mlpot.errors import WrapError
 from mlpot.tracer.branches import Paths, on_rows
 from mlpot.tracer.call import tracing
@@ -22,7 +24,10 @@ from mlpot.tracer.dispatch import Tracer
 from mlpot.tracer.namespace import Rebinder
 from mlpot.tracer.source_lines import place_of
 from mlpot.tracer.watch import Reads, Watch
-from mlpot.wrapping.ase_calculators import CalculatorFunction, is_calculator
+from mlpot.wrapping.ase_calculators import CalculatorFunction, arguments_of, is_calculator
+from mlpot.wrapping.construction import Construction, class_of, require_one_class
+from mlpot.wrapping.parameters import MISSING
+from mlpot.wrapping.places import Place, root_of
 
 FunctionSource = Callable[..., Any] | str | CodeReference | Any
 _ONE_ARGUMENT = inspect.Signature([Parameter("x", Parameter.POSITIONAL_ONLY)])
@@ -36,6 +41,25 @@ class Deferred:
 
     def traced(self, tracer: Tracer, rebind: Rebinder) -> Any:
         raise NotImplementedError
+
+
+class Patched(Deferred):
+    """An argument with trainable values at some places within it."""
+
+    def __init__(self, whole: Any, values: Sequence[tuple[Place, Any]]) -> None:
+        self._whole, self._values = whole, values
+
+    def real(self) -> Any:
+        return self._with(copy.deepcopy(self._whole), _private)
+
+    def traced(self, tracer: Tracer, rebind: Rebinder) -> Any:
+        convert = partial(_traced, tracer=tracer, rebind=rebind)
+        return self._with(convert(self._whole), convert)
+
+    def _with(self, whole: Any, convert: Callable[[Any], Any]) -> Any:
+        for place, value in self._values:
+            whole = place._replace(path=place.path[1:]).put(whole, convert(value))
+        return whole
 
 
 class Rows(NamedTuple):
@@ -54,13 +78,32 @@ def code_and_reference(source: FunctionSource) -> tuple[Any, CodeReference | Non
 
 
 class UserFunction:
-    """Takes a callable, an ASE calculator, a "file.py:name", or a reference from a model file."""
+    """Takes a callable, an ASE calculator, a "file.py:name", or a reference from a model file.
 
-    def __init__(self, source: FunctionSource) -> None:
+    `params` and `trainable` matter only where an object is made from them.
+
+    Attributes:
+        implied: The arguments of a calculator that has given way to its class, so that they can be changed.
+    """
+
+    def __init__(
+        self, source: FunctionSource, params: Mapping[str, Any] | None = None, trainable: Sequence[str] = ()
+    ) -> None:
         function, self.reference = code_and_reference(source)
-        self._source, self.calls = function, 0
+        params, varied = dict(params or {}), set(map(root_of, trainable))
+        self.implied: dict[str, Any] = {}
+        if is_calculator(function) and not isinstance(function, type) and (params or varied):
+            self.implied = copy.deepcopy(_require_arguments_of(function))
+            function, self.reference = code_and_reference(type(function))
+        self._source, self._settings, self.calls = function, (params, trainable), 0
+        self._construction = None
         if is_calculator(function):
-            function = CalculatorFunction(function)
+            function = CalculatorFunction(function, varied)
+        elif (kind := class_of(function, self.reference)) is not None:
+            if source is function:
+                require_one_class(function, kind)
+            self._construction = Construction(kind, params, varied)
+            function = MethodType(function, self._construction.first)
         if not callable(function) or isinstance(function, type):
             raise WrapError(
                 f"only a function, a method or an ASE calculator can be wrapped, not {function!r}"
@@ -88,7 +131,7 @@ class UserFunction:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # By reference where there is one, since pickle cannot find a file that was loaded by its path.
-        return UserFunction, (self.reference or self._source,)
+        return UserFunction, (self.reference or self._source, *self._settings)
 
     @property
     def owner(self) -> Any:
@@ -98,7 +141,38 @@ class UserFunction:
         )
 
     def is_attribute(self, name: str) -> bool:
-        return name not in self.signature.parameters and self.owner is not None and hasattr(self.owner, name)
+        return not self._is_argument(name) and self.owner is not None and hasattr(self.owner, name)
+
+    def _is_argument(self, name: str) -> bool:
+        """Of the function, or of the constructor of its object."""
+        made_from = self._construction.arguments if self._construction else ()
+        return name in self.signature.parameters or name in made_from
+
+    def takes(self, name: str) -> bool:
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in self.signature.parameters.values())
+        return takes_any or self._is_argument(name) or self.is_attribute(name)
+
+    def default(self, name: str) -> Any:
+        """The value of an argument or attribute that is not given, or `MISSING`."""
+        if self.calculator is not None:
+            return self.calculator.default(name)
+        if self.is_attribute(name):
+            return getattr(self.owner, name)
+        if self._construction is not None and name in self._construction.arguments:
+            return self._construction.default(name)
+        argument = self.signature.parameters.get(name)
+        return MISSING if argument is None or argument.default is Parameter.empty else argument.default
+
+    def recipe(self) -> Recipe:
+        """For a model file, with only those keywords that follow from the function."""
+        if self.reference is not None or self._construction is not None:
+            return Recipe(self.reference, {}, OBJECTS_VERSION if self._construction else 1)
+        if self.calculator is not None and not self.calculator.is_class:
+            if (arguments := arguments_of(self._source, must_compare=False)) is not None:
+                return Recipe(reference_to(type(self._source)), {"params": arguments})
+        elif self.owner is not None and getattr(self.owner, self.function.__name__, None) == self.function:
+            return Recipe(reference_to(type(self.owner)), {}, method=self.function)
+        return Recipe(None, {})
 
     def watch_on_settings(self) -> Watch:
         """For an ASE calculator, while it is not traced."""
@@ -165,6 +239,10 @@ class UserFunction:
 
     def _call(self, function: Any, arguments: Mapping[str, Any]) -> Any:
         keywords = dict(arguments)
+        if self._construction is not None:
+            function = MethodType(function.__func__, self._construction.owner(function.__self__, arguments))
+            for name in self._construction.arguments.keys() - self.signature.parameters.keys():
+                keywords.pop(name, None)
         for name in filter(self.is_attribute, arguments):
             object.__setattr__(function.__self__, name, keywords.pop(name))
         # By position as far as possible, since compiled code and decorators often take nothing else.
@@ -175,6 +253,16 @@ class UserFunction:
                 break
             positional.append(keywords.pop(name, argument.default))
         return function(*positional, **keywords)
+
+
+def _require_arguments_of(calculator: Any) -> dict[str, Any]:
+    if (arguments := arguments_of(calculator, must_compare=True)) is None:
+        name = type(calculator).__name__
+        raise WrapError(
+            f"cannot tell what this {name} was made from, to make it again with other values: wrap its "
+            f"class, as in wrap({name}, params={{...}}), with the constructor's arguments as params"
+        )
+    return arguments
 
 
 def _with_first_argument(signature: inspect.Signature) -> inspect.Signature:

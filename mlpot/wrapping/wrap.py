@@ -7,6 +7,7 @@ from mlpot.errors import WrapError
 from mlpot.wrapping.ase_calculators import is_calculator
 from mlpot.wrapping.base import WrappedFunction
 from mlpot.wrapping.lifting import WrappedPairSum
+from mlpot.wrapping.parameters import Bounds
 from mlpot.wrapping.ranged import WrappedWithinRange
 from mlpot.wrapping.structure import WrappedStructure
 
@@ -17,6 +18,7 @@ def wrap(
     cutoff: float | Literal["auto"] | None = None,
     params: Mapping[str, Any] | None = None,
     trainable: Sequence[str] = (),
+    bounds: Bounds | None = None,
     shift: bool = False,
     units: Sequence[str | float] = ("eV", "Angstrom"),
     returns: str | None = None,
@@ -35,8 +37,10 @@ def wrap(
             however it is written. It then runs over a neighbor list in O(N), with the structure's own cell
             and all its images. Neighbors at this distance or beyond are left out. A calculator needs none.
         params: Values for its other arguments, for attributes of a method's object, or for the
-            constructor of a calculator's class.
-        trainable: The parameters that training may change. Their values are in the result's `params`.
+            constructor of a calculator's or a method's class.
+        trainable: The parameters that training may change, or parts of them such as "table[Si, O].depth".
+            Their values are in the result's `params`.
+        bounds: `(lower, upper)` by the same names: numbers, arrays, or None for no bound.
         shift: With a cutoff, subtract the energy there from each pair, so that the energy is continuous.
         units: Its unit of energy and of length, as in ("kcal/mol", "Angstrom") or ("Hartree", "Bohr").
         returns: "energy,forces" or "energy,gradient" where it returns such a pair. "energy" takes the
@@ -44,6 +48,7 @@ def wrap(
         bind: What to fill arguments with where their names do not tell, as in {"v": "flat_positions"}.
     """
     settings: dict[str, Any] = {"params": params, "trainable": trainable, "units": units, "returns": returns}
+    settings["bounds"] = bounds
     if isinstance(cutoff, str) or (cutoff is not None and is_calculator(function)):
         if shift:
             raise WrapError(

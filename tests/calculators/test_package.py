@@ -78,12 +78,12 @@ def test_an_installed_class_is_traced_and_watched_from_a_users_function(installe
 
 def test_an_installed_constant_is_watched_from_a_torch_module(installed, monkeypatch):
     class Tail(torch.nn.Module):
-        def forward(self, volume):
-            return water._dispersion_tail(1, volume)
+        def forward(self, *arguments):
+            return water._short_range(*arguments)
 
     water, module, watch = spce.SPCE(), Tail(), ModuleWatch()
     assert [watch.changed(module), watch.changed(module)] == [False, False]
-    monkeypatch.setattr(spce, "SIGMA", 3.0)
+    monkeypatch.setattr(spce, "COULOMB", 3.0)
     assert watch.changed(module)
     water.cutoff = 9.0
     assert watch.changed(module)

@@ -1,8 +1,10 @@
 """`mlpot.training.least_squares` against SciPy's `curve_fit` on formulas written out by hand."""
 
+import ase.io
 import numpy as np
 import pytest
 import scipy.optimize
+import torch
 from ase import units
 from ase.build import bulk
 from ase.calculators.singlepoint import SinglePointCalculator
@@ -203,3 +205,41 @@ def test_running_out_of_evaluations_is_reported():
 def test_bad_input_is_explained(message, options):
     with pytest.raises(mlpot.MLPotError, match=message):
         least_squares(**({"potential": wrapped(), "frames": crystals()[:1]} | options))
+
+
+def test_a_functions_own_bounds_hold_and_new_ones_are_saved(tmp_path):
+    with pytest.warns(UserWarning, match="on a bound.*depth, stiffness"):
+        potential = wrapped(bounds={"stiffness": (None, 1.3), "depth": (0.49, None)})
+        fit = least_squares(potential, crystals()[:2], bounds={"depth": (0.45, None)})
+    mlpot.save(fit.potential, tmp_path / "model")
+    saved = mlpot.load(tmp_path / "model", trust_code=True)
+    assert (saved.params["depth"], saved.params["stiffness"]) == pytest.approx((0.45, 1.3))
+    assert (saved.bounds["depth"][0], saved.bounds["stiffness"][1]) == (0.45, 1.3)
+    assert potential.bounds["depth"][0] == 0.49
+
+
+def test_a_large_table_is_fitted_where_the_frames_read_it_and_a_network_is_not():
+    class Table(mlpot.PairPotential):
+        def __init__(self):
+            super().__init__(cutoff=5.0)
+            self.depths = torch.nn.Parameter(torch.full((119,), 0.5))
+
+        def pair_energy(self, r, numbers_i, numbers_j):
+            decay = torch.exp(-TRUE["stiffness"] * (r - TRUE["distance"]))
+            return (self.depths[numbers_i] + self.depths[numbers_j]) / 2 * decay * (decay - 2)
+
+    with pytest.warns(UserWarning, match=r"do not determine depths\[0\], .* and 106 more"):
+        fit = least_squares(Table(), crystals()[:2])
+    np.testing.assert_allclose(fit.params["depths"], np.where(np.arange(119) == 29, 0.35, 0.5))
+    network = Table()
+    network.layer = torch.nn.Linear(10, 10)
+    with pytest.raises(mlpot.MLPotError, match="nothing to fit"):
+        least_squares(network, crystals()[:2])
+
+
+def test_a_file_is_read_with_the_options_of_read(tmp_path):
+    ase.io.write(tmp_path / "frames.data", crystals()[:2], format="extxyz")
+    fit = least_squares(wrapped(), tmp_path / "frames.data", format="extxyz", units="Rydberg,Angstrom")
+    assert fit.params == pytest.approx(TRUE | {"depth": 0.35 * units.Rydberg}, rel=1e-5)
+    with pytest.raises(mlpot.MLPotError, match="no option fromat: did you mean format"):
+        least_squares(wrapped(), tmp_path / "frames.data", fromat="extxyz")

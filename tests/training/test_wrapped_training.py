@@ -9,7 +9,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.neighborlist import neighbor_list
 
 import mlpot
-from mlpot.calculators import morse
+from mlpot.calculators import buckingham, morse
 from mlpot.cli import main
 from mlpot.training import PotentialModule, StructureDataModule
 from tests.helpers import evaluate, quiet_trainer, shared
@@ -77,3 +77,47 @@ def test_emt_is_the_baseline_of_a_network_for_copper(tmp_path, monkeypatch):
         errors["emt"].append(EMT().get_forces(atoms) - atoms.get_forces())
     sizes = {name: np.concatenate(values).std() for name, values in errors.items()}
     assert sizes["model"] < 0.5 * sizes["emt"] < 0.5 * sizes["network"]
+
+
+def test_lightning_ends_at_the_best_values_within_the_bounds():
+    def fitted(trainable, **options):
+        start = {"depth": 0.4, "stiffness": 1.3, "distance": 2.9}
+        potential = mlpot.wrap_pair(morse.pair_energy, 5.0, params=start, trainable=trainable)
+        options |= {"validation_fraction": 0, "max_steps": 400, "enable_progress_bar": False}
+        return mlpot.fit(morse_frames(), terms=potential, preset="none", **options)
+
+    bounded = fitted(list(TRUE), bounds={"stiffness": (None, 1.3)})
+    assert 1.2995 < bounded.params["stiffness"] <= 1.3 == bounded.bounds["stiffness"][1]
+    assert bounded.params == pytest.approx(fitted(["depth", "distance"]).params, rel=5e-3)
+    with pytest.raises(mlpot.MLPotError, match="depth starts at 0.4"):
+        fitted(["depth"], bounds={"depth": (1, 2)})
+
+
+def test_a_config_fits_a_table_with_bounds_and_offsets(tmp_path, monkeypatch, capsys):
+    frames = morse_frames()
+    for atoms in frames:
+        r = neighbor_list("d", atoms, 4.0)
+        energy = buckingham.pair_energy(r, 900.0, 0.3, 20.0).sum() / 2 - 50 * len(atoms)
+        atoms.calc = SinglePointCalculator(atoms, energy=energy)
+    monkeypatch.chdir(tmp_path)
+    ase.io.write("train.xyz", frames)
+    (tmp_path / "fit.yaml").write_text("""
+model:
+  free_offsets: true
+  terms:
+    - function: mlpot.calculators.buckingham:Buckingham.pair_energy
+      kind: pair
+      cutoff: 4.0
+      params:
+        table[Cu, Cu]: [1000, 0.3, 20]
+      trainable: ["table[Cu, Cu][0]"]
+      bounds:
+        table.*: [9.5e2, null]
+""")
+    command = "fit --config fit.yaml --preset none --data.train train.xyz --trainer.max_steps 150"
+    assert main(command.split()) == 0
+    model = mlpot.load("model.mlpot", trust_code=True)
+    assert model.params["table"]["Cu", "Cu"] == pytest.approx([950, 0.3, 20], rel=1e-3)
+    assert model.params["table"]["Cu", "Cu"][0] >= 950 == model.terms[0].bounds["table[Cu, Cu][0]"][0]
+    errors = [evaluate(model, atoms)["energy"] - atoms.get_potential_energy() for atoms in frames]
+    assert np.abs(errors).max() < 0.5 and "Fitted the offsets Cu: -50.0" in capsys.readouterr().out

@@ -373,12 +373,12 @@ class Magnetic(Calculator):
 
     def __init__(self, strength=1.0):
         super().__init__()
-        self.strength = strength
+        self.factor = strength
 
     def calculate(self, atoms, properties, system_changes):
         super().calculate(atoms)
         self.results = {
-            "energy": self.strength * atoms.get_initial_magnetic_moments() @ atoms.positions[:, 2] ** 2
+            "energy": self.factor * atoms.get_initial_magnetic_moments() @ atoms.positions[:, 2] ** 2
         }
 
 
