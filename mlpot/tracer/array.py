@@ -20,6 +20,7 @@ from mlpot.tracer.context import Context
 from mlpot.tracer.tape import DTYPES, Entries, kind_of
 
 Select = Callable[[Tensor], Tensor]
+_SEQUENCES = list, tuple
 
 
 def all_of(array: Any) -> Any:
@@ -28,7 +29,7 @@ def all_of(array: Any) -> Any:
 
 
 def holds_traced(value: Any) -> bool:
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return any(map(holds_traced, value))
     return isinstance(value, TracedArray)
 
@@ -96,12 +97,12 @@ class TracedArray(NDArrayOperatorsMixin):
         return self._selected[1]
 
     def entries(self) -> Entries:
-        """Its present contents, on the tape."""
-        if own := self._own_entries():
-            return own
-        if not self.is_plain or type(self.size) is not int:
+        """Its present contents, on the tape. Raises `NotImplementedError` if it had better stay a tensor."""
+        if type(self._source) is Entries:
+            return self._source
+        if not (self.is_plain and self.tracer.is_small(self.size)):
             raise NotImplementedError
-        return self.tracer.tape.of_tensor(self.tensor)
+        return self._own_entries() or self.tracer.tape.of_tensor(self.tensor)
 
     def _deferred(self) -> Entries | None:
         """Its own entries, if it or its base is on the tape already."""
@@ -128,26 +129,15 @@ class TracedArray(NDArrayOperatorsMixin):
         self._source, self._whole = Entries(ids, whole.kind), source.whole()
         return self._source
 
-    def is_small(self) -> bool:
-        """Whether operations on it may be deferred."""
-        if not self.is_plain:
-            return False
-        if isinstance(source := self._source, Entries):
-            return type(source.ids) is int or source.ids.size <= self.tracer.largest_deferred
-        return type(size := self.size) is int and size <= self.tracer.largest_deferred
-
     def _ids_for(self, key: Any) -> Entries | None:
         """Its own entries, if NumPy can apply this key to their ids."""
-        if not (self.tracer.defers and self.is_plain) or holds_traced(key):
+        if not self.tracer.defers or type(key) is not int and holds_traced(key):
             return None
-        if not self._deferred():
-            if type(self.size) is not int or not self.ndim:
-                return None
+        if (own := self._deferred()) is None and self.is_plain and type(self.size) is int and self.ndim:
             # A large part is taken more cheaply from the tensor.
-            if np.broadcast_to(0, self.shape)[key].size > self.tracer.largest_deferred:
-                return None
-        entries = self._own_entries()
-        return None if entries is None or type(entries.ids) is int else entries
+            is_small = self.tracer.is_small(np.broadcast_to(0, self.shape)[key].size)
+            own = self._own_entries() if is_small else None
+        return None if own is None or type(own.ids) is int else own
 
     def as_laid_out(self) -> Tensor:
         """A tensor with the strides that NumPy's array would have."""

@@ -122,10 +122,9 @@ class Context:
             raise TraceError(f"arrays of type {wanted} are not supported")
         return self.dtypes[wanted.kind.replace("u", "i")]
 
-    @property
-    def largest_deferred(self) -> int:
-        """The size from which one operation in torch costs less than a node for each entry."""
-        return 64 if self.tape.has_values else 1024
+    def is_small(self, size: Any) -> bool:
+        """Whether a node for each entry costs less than one operation in torch, which a recorder slows."""
+        return type(size) is int and size > 0 and (size <= 64 or size <= 1024 and not self.tape.has_values)
 
     def select(self, values: Tensor, mask: Tensor) -> Any:
         """`values[mask]`, for a mask whose values are not known."""

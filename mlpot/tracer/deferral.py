@@ -1,9 +1,10 @@
 """NumPy's operations as nodes of the tape. Each raises `NotImplementedError` for what must run at once."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from copy import deepcopy
 from functools import cache, partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ class Deferral:
     def __init__(self, tracer: Context, elementwise: Callable[[str, tuple[Any, ...]], Tensor]) -> None:
         self._tracer, self._tape, self._elementwise = tracer, tracer.tape, elementwise
         # By their operands, so that `r < 2`, written twice, is known to be one mask.
-        self._masks: dict[Hashable, Ids] = {}
+        self._masks: dict[Hashable, Entries] = {}
         # The shape and kind that each form of a call gave when it first ran. None if it gave no one array.
         self._results: dict[Hashable, tuple[tuple[int, ...], str] | None] = {}
         self._forms: dict[Any, Callable[..., Entries]] = {
@@ -49,13 +50,13 @@ class Deferral:
 
     def entries(self, value: Any, kind: str | None = None) -> Entries:
         """Anything that NumPy would take as an array, converted to `kind`. It may share its ids."""
-        if (own := _KINDS.get(type(value))) is not None:
+        if isinstance(value, TracedArray):
+            entries = value.entries()
+        elif (own := _KINDS.get(type(value))) is not None:
             kind = kind or own
             if kind not in _PYTHON_TYPES or (own == "f" != kind and not math.isfinite(value)):
                 raise NotImplementedError
             return Entries(self._tape.number(_PYTHON_TYPES[kind](value), kind), kind)
-        if isinstance(value, TracedArray):
-            entries = value.entries()
         elif isinstance(value, list | tuple) and holds_traced(value):
             entries = self._joined(np.array, value)
         else:
@@ -64,7 +65,7 @@ class Deferral:
             return entries
         if "c" in (kind, entries.kind):
             raise NotImplementedError
-        return self._each(self._tape.code((kind, entries.kind), self._cast, entries.kind, kind), [entries])
+        return self._each(self._tape.code((kind, entries.kind), self._cast, entries.kind, kind), entries.ids)
 
     def _constants(self, value: Any) -> Entries:
         if not (type(value) in (np.ndarray, Constant, list, tuple) or isinstance(value, np.number)):
@@ -74,9 +75,9 @@ class Deferral:
         array = np.asarray(value)
         if (kind := array.dtype.kind.replace("u", "i")) not in _WIDTHS:
             raise NotImplementedError
-        if array.size > self._tracer.largest_deferred:
+        if not self._tracer.is_small(array.size):
             return self._tape.of_tensor(self._tracer.tensor(array))
-        ids = [self._tape.number(number, kind) for number in array.ravel().tolist()]
+        ids = list(map(self._tape.number, array.ravel().tolist(), repeat(kind)))
         return Entries(np.array(ids, int).reshape(array.shape) if array.ndim else ids[0], kind)
 
     def _cast(self, given: str, kind: str) -> Operation:
@@ -85,7 +86,9 @@ class Deferral:
 
     def _common(self, values: Any) -> list[Entries]:
         parts = [self.entries(value) for value in values]
-        kind = max((part.kind for part in parts), key=_WIDTHS.index)
+        if len(kinds := {part.kind for part in parts}) == 1:
+            return parts
+        kind = max(kinds, key=_WIDTHS.index)
         return [x if x.kind == kind else self.entries(v, kind) for x, v in zip(parts, values, strict=True)]
 
     def _joined(self, move: Any, arrays: Any, *args: Any, **kwargs: Any) -> Entries:
@@ -95,60 +98,54 @@ class Deferral:
         except ValueError:
             raise NotImplementedError from None
 
-    def _shape(self, operands: list[Entries]) -> tuple[int, ...]:
+    def _shape(self, operands: Sequence[Ids]) -> tuple[int, ...]:
         """Of a result that is small enough to defer."""
         shape: tuple[int, ...] = ()
-        for operand in operands:
-            if type(ids := operand.ids) is not int and ids.shape != shape:
-                shape = np.broadcast(*[each.ids for each in operands]).shape if shape else ids.shape
-        if shape and not 0 < math.prod(shape) <= self._tracer.largest_deferred:
+        for ids in operands:
+            if type(ids) is not int and ids.shape != shape:
+                shape = np.broadcast(*operands).shape if shape else ids.shape
+        if shape and not self._tracer.is_small(math.prod(shape)):
             raise NotImplementedError
         return shape
 
-    def _each(self, code: int, operands: list[Entries]) -> Entries:
-        ids = self._tape.note_each(code, [operand.ids for operand in operands], self._shape(operands))
-        return Entries(ids, self._tape.operations[code].kind)
-
-    def _real(self, value: Any) -> Any:
-        """Integers and flags are real wherever values exist, as those that `Context.wrap` gives are."""
-        value = np.asarray(value)
-        return value.view(Constant) if value.ndim else value[()]
+    def _each(self, code: int, *operands: Ids) -> Entries:
+        return self._tape.note_each(code, operands, self._shape(operands))
 
     def _array(self, entries: Entries) -> Any:
+        """Integers and flags are real wherever values exist, as those that `Context.wrap` gives are."""
         if entries.kind in "bi" and self._tape.has_values:
-            return self._real(self._tape.values(entries))
+            values = self._tape.values(entries)
+            return values.view(Constant) if values.ndim else values[()]
         return TracedArray(self._tracer, entries)
 
     def ufunc(self, ufunc: np.ufunc, inputs: tuple[Any, ...]) -> Any:
-        self._require_small(inputs)
+        if len(inputs) != 2:
+            return self._array(self._ufunc(ufunc, *map(self.entries, inputs)))
+        a, b = inputs
         if ufunc is np.matmul:
-            return self._array(self._dot(*inputs) if all(map(np.ndim, inputs)) else _refuse())
-        operands, fixed = [self.entries(value) for value in inputs], ()
-        if len(inputs) > 1 and ufunc not in _SAME_FOR_ALL_NUMBERS:
-            # Exponents and orders choose the formula.
-            fixed = tuple(value if type(value) in _KINDS else None for value in inputs)
-        elif len(inputs) == 2 and operands[0].kind != operands[1].kind:
-            kind = max(operands[0].kind, operands[1].kind, key=_WIDTHS.index)
-            operands = [
-                self.entries(x, kind) if type(x) in _KINDS else y
-                for x, y in zip(inputs, operands, strict=True)
-            ]
-        return self._array(self._ufunc(ufunc, operands, fixed))
+            return self._array(self._dot(a, b))
+        if ufunc not in _SAME_FOR_ALL_NUMBERS:
+            # An exponent or an order chooses the formula.
+            fixed = a if type(a) in _KINDS else None, b if type(b) in _KINDS else None
+            return self._array(self._ufunc(ufunc, self.entries(a), self.entries(b), fixed=fixed))
+        left, right = self.entries(a), self.entries(b)
+        if left.kind != right.kind and "f" in (left.kind, right.kind):
+            left, right = self.entries(a, "f"), self.entries(b, "f")
+        return self._array(self._ufunc(ufunc, left, right))
 
-    def _require_small(self, values: Any) -> None:
-        for value in values:
-            if isinstance(value, TracedArray) and not value.is_small():
-                raise NotImplementedError
-
-    def _ufunc(self, ufunc: np.ufunc, operands: list[Entries], fixed: Hashable = ()) -> Entries:
-        kinds = "".join([operand.kind for operand in operands])
+    def _ufunc(self, ufunc: np.ufunc, *operands: Entries, fixed: Hashable = None) -> Entries:
+        kinds, ids = "", []
+        for operand in operands:
+            kinds += operand.kind
+            ids.append(operand.ids)
         code = self._tape.code((ufunc, kinds, fixed), self._ufunc_operation, ufunc, kinds)
-        if self._tape.operations[code].kind != "b" or not (shape := self._shape(operands)):
-            return self._each(code, operands)
-        key = code, shape, *(tuple(listed(operand.ids, shape)) for operand in operands)
+        shape = self._shape(ids)
+        if not shape or self._tape.operations[code].kind != "b":
+            return self._tape.note_each(code, ids, shape)
+        key = code, shape, *(tuple(listed(each, shape)) for each in ids)
         if key not in self._masks:
-            self._masks[key] = self._each(code, operands).ids
-        return Entries(self._masks[key].copy(), "b")
+            self._masks[key] = self._tape.note_each(code, ids, shape)
+        return self._masks[key].copy()
 
     def _ufunc_operation(self, ufunc: np.ufunc, kinds: str) -> Operation:
         if (kind := _result_kind(ufunc, kinds)) is None:
@@ -158,35 +155,45 @@ class Deferral:
             given = (TracedArray(self._tracer, x) if isinstance(x, Tensor) else x for x in operands)
             return self._elementwise(ufunc.__name__, tuple(given))
 
-        sign = {np.add: 1, np.subtract: -1}.get(ufunc, 0) if kinds == "ff" else 0
+        sign = {np.add: 1, np.subtract: -1}.get(ufunc, 0) if kinds in ("ff", "ii") else 0
         return Operation(run, ufunc, kinds, kind, sign=sign)
 
-    def _adding(self, sign: int = 1) -> int:
+    def _adding(self, kind: str, sign: int = 1) -> int:
         ufunc = np.add if sign > 0 else np.subtract
-        return self._tape.code((ufunc, "ff", ()), self._ufunc_operation, ufunc, "ff")
+        return self._tape.code((ufunc, kind * 2, None), self._ufunc_operation, ufunc, kind * 2)
 
     def function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """One that has a form of its own here."""
         if function in self._forms:
-            self._require_small(args)
             try:
                 return self._array(self._forms[function](*args, **kwargs))
             except TypeError:
                 raise NotImplementedError from None
+        if function not in _MOVES and function not in _MOVES_OF_ONE:
+            raise NotImplementedError
         if not args or holds_traced([args[1:], list(kwargs.values())]) or {"dtype", "mode"} & set(kwargs):
             raise NotImplementedError
         if function in _MOVES and isinstance(args[0], list | tuple):
-            self._require_small(args[0])
             return self._array(self._joined(function, *args, **kwargs))
         if function in _MOVES_OF_ONE:
-            self._require_small(args[:1])
             source = self.entries(args[0])
             return self._array(_entries(function(source.ids, *args[1:], **kwargs), source.kind))
         raise NotImplementedError
 
+    def at(self, ufunc: np.ufunc, target: TracedArray, key: Any, values: Any) -> None:
+        """`ufunc.at`, as a step for each place."""
+        terms = (
+            self._floats(values) if ufunc in (np.add, np.subtract) and target.dtype == float else _refuse()
+        )
+        indices = [np.broadcast_to(axis, target.shape)[key] for axis in np.indices(target.shape, sparse=True)]
+        shape = self._shape([indices[0] if indices else _refuse()])
+        for *place, term in zip(
+            *(np.ravel(each).tolist() for each in indices), listed(terms.ids, shape), strict=True
+        ):
+            target[*place] = ufunc(target[*place], TracedArray(self._tracer, Entries(term, "f")))
+
     def converted(self, value: Any, kind: str | None) -> Any:
         """`np.array`"""
-        self._require_small(value if isinstance(value, list | tuple) else [value])
         return self._array(self.entries(value, kind).copy())
 
     def _floats(self, value: Any) -> Entries:
@@ -196,10 +203,10 @@ class Deferral:
         return self._summed(self._floats(a), axis, keepdims)
 
     def _summed(self, terms: Entries, axis: Any, keepdims: bool = False) -> Entries:
-        ids, add = terms.ids, self._adding()
+        ids, add = terms.ids, self._adding("f")
         if (
             type(ids) is int
-            or not ids.size
+            or not self._tracer.is_small(ids.size)
             or not (axis is None or type(axis) is int and -ids.ndim <= axis < ids.ndim)
         ):
             raise NotImplementedError
@@ -213,27 +220,27 @@ class Deferral:
 
     def _norm(self, x: Any, ord: None = None, axis: Any = None, keepdims: bool = False) -> Entries:
         vectors = self._floats(x) if ord is None else _refuse()
-        return self._ufunc(np.sqrt, [self._summed(self._ufunc(np.multiply, [vectors] * 2), axis, keepdims)])
+        return self._ufunc(np.sqrt, self._summed(self._ufunc(np.multiply, vectors, vectors), axis, keepdims))
 
     def _dot(self, a: Any, b: Any) -> Entries:
         left, right = self._common((a, b))
         if left.kind != "f" or not left.shape or left.shape[-1:] != right.shape[:1] or len(right.shape) > 2:
             raise NotImplementedError
         if len(right.shape) == 1:
-            return self._summed(self._ufunc(np.multiply, [left, right]), -1)
-        return self._summed(self._ufunc(np.multiply, [Entries(left.ids[..., None], "f"), right]), -2)
+            return self._summed(self._ufunc(np.multiply, left, right), -1)
+        return self._summed(self._ufunc(np.multiply, Entries(left.ids[..., None], "f"), right), -2)
 
     def _outer(self, a: Any, b: Any) -> Entries:
         left, right = self._common((a, b))
         sides = [Entries(np.reshape(left.ids, (-1, 1)), left.kind), Entries(np.ravel(right.ids), left.kind)]
-        return self._ufunc(np.multiply, sides)
+        return self._ufunc(np.multiply, *sides)
 
     def _where(self, condition: Any, x: Any, y: Any) -> Entries:
         operands = [self.entries(condition, "b"), *self._common((x, y))]
-        shape, kind = self._shape(operands), operands[1].kind
+        shape, kind = self._shape([each.ids for each in operands]), operands[1].kind
         if not holds_traced(condition):
             return _entries(np.where(condition, operands[1].ids, operands[2].ids), kind)
-        choose = partial(self._choose, self._tape.code((np.where, kind), self._choice, kind))
+        choose = partial(self._choose, self._tape.code((np.where, kind), self._choice, kind), kind)
         if not shape:
             return Entries(choose(*[operand.ids for operand in operands]), kind)
         chosen = list(map(choose, *[listed(operand.ids, shape) for operand in operands]))
@@ -246,14 +253,14 @@ class Deferral:
 
         return Operation(run, lambda flag, x, y: x if flag else y, f"b{kind}{kind}", kind)
 
-    def _choose(self, code: int, flag: int, x: int, y: int) -> int:
+    def _choose(self, code: int, kind: str, flag: int, x: int, y: int) -> int:
         """If both sides add to one total, the choice is among their terms, and the total stays one sum."""
         tape, sides = self._tape, [x, y]
         terms: list[tuple[int, int, int]] = []
         while sides[0] != sides[1]:
             later = int(sides[1] > sides[0])
             if not (sign := tape.sign_of(sides[later])):
-                return tape.note_each(code, (flag, x, y), ())
+                return tape.note(code, flag, x, y)
             _, total, term = tape.nodes[sides[later]]
             if sign > 0 and term == sides[1 - later]:
                 total, term = term, total
@@ -261,9 +268,9 @@ class Deferral:
             terms.append((later, sign, term))
         total = sides[0]
         for side, sign, term in reversed(terms):
-            zero = tape.number(0.0, "f")
-            chosen = tape.note_each(code, (flag, zero, term) if side else (flag, term, zero), ())
-            total = tape.note_each(self._adding(sign), (total, chosen), ())
+            zero = self.entries(0, kind).ids
+            chosen = tape.note(code, flag, *((zero, term) if side else (term, zero)))
+            total = tape.note(self._adding(kind, sign), total, chosen)
         return total
 
     def call(
@@ -285,7 +292,6 @@ class Deferral:
             # It may be several operands.
             raise NotImplementedError
         entrywise = (entrywise or real in _ENTRYWISE) and traced == [0]
-        self._require_small([given[name] for name in traced])
         operands = [self.entries(given[name]) for name in traced]
         if not traced or not all(map(self._fits, operands)):
             raise NotImplementedError
@@ -298,17 +304,17 @@ class Deferral:
             fits = is_array and result.dtype.kind in "bif" and (shapes or result.shape == operands[0].shape)
             self._results[key] = (result.shape, result.dtype.kind) if fits else None
             return result
-        if (found := self._results[key]) is None or math.prod(found[0]) > self._tracer.largest_deferred:
+        if (found := self._results[key]) is None or not self._tracer.is_small(math.prod(found[0])):
             raise NotImplementedError
         code = self._tape.code(key, self._batched, run, real, given, traced, kinds, shapes, *found)
         if entrywise:
-            return self._array(self._each(code, operands))
+            return self._array(self._each(code, operands[0].ids))
         return self._array(
             Entries(self._tape.note_whole(code, [x.ids for x in operands], found[0]), found[1])
         )
 
     def _fits(self, operand: Entries) -> bool:
-        return operand.kind != "c" and 0 < math.prod(operand.shape) <= self._tracer.largest_deferred
+        return operand.kind != "c" and self._tracer.is_small(math.prod(operand.shape))
 
     def _batched(
         self,

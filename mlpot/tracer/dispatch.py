@@ -92,13 +92,19 @@ class Tracer(Context):
         is_comparison = ufunc in (np.equal, np.not_equal) and method == "__call__" and not kwargs
         if is_comparison and compares_with_earlier_positions(self, *inputs[:2]):
             return np.full(inputs[0].shape, ufunc is np.not_equal).view(Constant)
-        if self.defers and method == "__call__" and len(inputs) == ufunc.nin and kwargs.keys() <= {"out"}:
+        if (
+            self.defers
+            and method == "__call__"
+            and len(inputs) == ufunc.nin
+            and len(kwargs) == ("out" in kwargs)
+        ):
             try:
                 result = self.deferral.ufunc(ufunc, inputs)
             except NotImplementedError:
                 pass
             else:
-                out = kwargs.get("out")
+                if (out := kwargs.get("out")) is None:
+                    return result
                 return self._store(result, out[0] if type(out) is tuple else out)
         if any(isinstance(operand, Masked) for operand in inputs):
             return NotImplemented
@@ -130,7 +136,7 @@ class Tracer(Context):
             return result
         if isinstance(out, Selection) and isinstance(result, Selection):
             out.rows.assign(result.rows.tensor)
-        elif holds_traced(result) and self.defers and result.is_small():
+        elif holds_traced(result) and self.defers and result.is_plain and self.is_small(result.size):
             writable(out, self)[...] = result
         elif holds_traced(result):
             writable(out, self).assign(result.tensor)
@@ -176,6 +182,9 @@ class Tracer(Context):
 
     def _at(self, ufunc: np.ufunc, target: Any, key: Any, values: Any) -> None:
         name, target = ufunc.__name__, writable(target, self)
+        if self.defers and self.mask is None and target.is_plain and not holds_traced(key):
+            with suppress(NotImplementedError):
+                return self.deferral.at(ufunc, target, key, values)
         current, places = target.tensor, target.places(target.selector(key)[0])
         values = self.tensor(values)
         if torch.promote_types(values.dtype, current.dtype) != current.dtype:
@@ -215,7 +224,7 @@ class Tracer(Context):
             return self._convert(*args, **defaults | kwargs)
         if function in _FILLS or function in (np.full, np.full_like):
             return self._create(function, *args, **kwargs)
-        options = self._without_harmless(kwargs)
+        options = self._without_harmless(kwargs) if kwargs else {}
         out = options.pop("out", None)
         return self._store(self._compute(function, args, options), out)
 

@@ -90,6 +90,8 @@ class LibraryCalls:
         return self._tracer.attempt(refuse_escape) if isinstance(result, int | np.integer) else result
 
     def _argument(self, value: Any) -> Any:
+        if type(value) is TracedArray:
+            return value
         if isinstance(value, Callee) and isinstance(value.stands_for, np.ufunc):
             return value.stands_for
         return self._tracer.array_inside(original(value))

@@ -159,7 +159,7 @@ def needs_stand_in(kind: type) -> bool:
 def method_form(method: Any) -> Operation | None:
     """The traced form of a bound method, which takes the tracer and then the arguments."""
     owner, name = getattr(method, "__self__", None), getattr(method, "__name__", None)
-    for (kind, known), operation in METHODS.items():
+    for (kind, known), operation in () if owner is None else METHODS.items():
         if name == known and isinstance(owner, kind):
             return lambda tracer, *args, **kwargs: operation(tracer, owner, *args, **kwargs)
     return distribution_form(owner, name)

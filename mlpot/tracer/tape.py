@@ -54,7 +54,7 @@ class Operation(NamedTuple):
         kind: Of the result.
         shapes: Of the operands. None if all are single numbers, and `run` then takes Python's numbers too.
         size: Of the result.
-        sign: 1 for the sum of two floats, and -1 for their difference.
+        sign: 1 for the sum of two floats or integers, and -1 for their difference.
     """
 
     run: Callable[..., Tensor]
@@ -126,8 +126,8 @@ class Tape:
         # Zeros of either sign are equal.
         numbers, key = self._numbers[kind], value or repr(value)
         if key not in numbers:
-            numbers[key], self._values[len(self.nodes)] = len(self.nodes), value
-            self.nodes.append((_NUMBER,))
+            node = numbers[key] = self.note(_NUMBER)
+            self._values[node] = value
         return numbers[key]
 
     def code(self, key: Hashable, make: Callable[..., Operation], *args: Any) -> int:
@@ -139,15 +139,20 @@ class Tape:
             code = self._codes[key] = len(self.operations) - 1
         return code
 
-    def note_each(self, code: int, operands: Sequence[Ids], shape: tuple[int, ...]) -> Ids:
+    def note(self, *node: int) -> int:
+        self.nodes.append(node)
+        return len(self.nodes) - 1
+
+    def note_each(self, code: int, operands: Sequence[Ids], shape: tuple[int, ...]) -> Entries:
         """A node for each entry of the operands, which broadcast to `shape`."""
-        start = len(self.nodes)
+        nodes, kind = self.nodes, self.operations[code].kind
+        start = len(nodes)
         if not shape:
-            self.nodes.append((code, *operands))
-            return start
-        self.nodes.extend(zip(repeat(code), *[listed(ids, shape) for ids in operands]))
-        ids = np.arange(start, len(self.nodes))
-        return ids if len(shape) == 1 else ids.reshape(shape)
+            nodes.append((code, *operands))
+            return Entries(start, kind)
+        nodes.extend(zip(repeat(code), *map(listed, operands, repeat(shape))))
+        ids = np.arange(start, len(nodes))
+        return Entries(ids if len(shape) == 1 else ids.reshape(shape), kind)
 
     def note_whole(self, code: int, operands: Sequence[Ids], shape: tuple[int, ...]) -> Ids:
         """One node that takes whole operands, and gives an array of this shape."""
@@ -215,15 +220,19 @@ class Tape:
             batches[depths[node], nodes[node][0], len(terms) > 2].append(node)
         for (_, code, is_sum), batch in sorted(batches.items()):
             operation = self.operations[code]
-            result = self._sums([sums[node] for node in batch]) if is_sum else self._batch(operation, batch)
+            result = (
+                self._sums([sums[node] for node in batch], operation.kind)
+                if is_sum
+                else self._batch(operation, batch)
+            )
             if operation.size > 1:
                 batch = [node + k for node in batch for k in range(operation.size)]
             first = self._first_place(result)
             self._places.update(zip(batch, range(first, first - len(batch), -1), strict=True))
 
-    def _sums(self, sums: list[list[tuple[int, int]]]) -> Tensor:
+    def _sums(self, sums: list[list[tuple[int, int]]], kind: str) -> Tensor:
         pairs = np.fromiter(chain.from_iterable(chain.from_iterable(sums)), int).reshape(-1, 2)
-        terms = self._gather(pairs[:, 0], "f", (len(pairs),))
+        terms = self._gather(pairs[:, 0], kind, (len(pairs),))
         if pairs[:, 1].min() < 0:
             terms = terms * torch.tensor(pairs[:, 1], dtype=terms.dtype, device=self._device)
         owners = np.repeat(np.arange(len(sums)), list(map(len, sums)))

@@ -36,7 +36,7 @@ def triplets(x):
 
 
 def scratch_memory_and_a_cutoff(x):
-    d, energies = np.zeros(3), np.zeros(len(x))
+    d, energies, count = np.zeros(3), np.zeros(len(x)), 0
     for i, j in pairs(x):
         for k in range(3):
             d[k] = x[i, k] - x[j, k]
@@ -44,11 +44,12 @@ def scratch_memory_and_a_cutoff(x):
         r = math.sqrt(d @ d)
         if r > 1:
             continue
+        count += 1
         if r < 0.6:
             energies[i] += r**2
         else:
             energies[j] -= math.exp(-r)
-    return energies
+    return energies * count
 
 
 def filled_matrix(x):
@@ -117,6 +118,7 @@ INDEPENDENT = [
     list_of_objects,
     rows_of_unequal_length,
     tables,
+    scattered,
     forces_that_are_not_needed,
 ]
 
@@ -192,7 +194,6 @@ def steered_by_values(x):
 
 OTHERS = [
     rows_under_a_mask,
-    scattered,
     recurrence,
     views_from_before_and_within,
     constants_that_change_later,
