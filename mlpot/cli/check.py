@@ -11,8 +11,8 @@ def run(arguments: list[str]) -> int:
         description="How a function or model runs, and whether its forces are right. Exits with 1 if not.",
     )
     add_source_arguments(parser)
-    parser.add_argument("structure", help="a small structure, in any format that ASE reads; the last frame")
-    parser.add_argument("--no-compile", action="store_true", help="save the time of building the graph")
+    parser.add_argument("structure", help="a structure, in any format that ASE reads; the last frame")
+    parser.add_argument("--no-compile", action="store_true", help="save the time of compiling")
     options = parser.parse_args(arguments)
 
     from mlpot.data.structures import read_structure

@@ -48,7 +48,7 @@ def add_source_arguments(parser: argparse.ArgumentParser, *, committee: bool = F
     add_option(parser, predict, Inputs, "trust_code")
     add = partial(add_option, parser.add_argument_group("wrapping a function"), predict, Inputs)
     add("kind")
-    add("cutoff", "Å")
+    add("cutoff", "Å", type=_cutoff)
     add("shift")
     add("units", ("ENERGY", "LENGTH"), nargs=2, type=_value)
     add("returns", "WHAT")
@@ -90,6 +90,13 @@ def _assignment(text: str) -> tuple[str, Any]:
     if not equals:
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
     return name, _value(value)
+
+
+def _cutoff(text: str) -> float | str:
+    try:
+        return text if text == "auto" else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a number of Å or auto, not {text!r}") from None
 
 
 def _value(text: str) -> Any:

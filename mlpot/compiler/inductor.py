@@ -128,6 +128,13 @@ def compare(compiled: Sequence[Tensor], eager: Sequence[Tensor], tolerance: Tole
             raise CompileError(f"output {index} of the compiled graph differs from eager by {difference:.3g}")
 
 
+class UnbuiltGraph(InductorGraph):
+    """The traced graph as it is. It shows in seconds whether Inductor could take it, and is no faster."""
+
+    def _build(self) -> Callable[..., Any]:
+        return self._trace.graph
+
+
 class ConcurrentGraph(InductorGraph):
     """For a CPU. Each call runs on one thread and frees Python's lock, so several can run side by side.
 

@@ -39,6 +39,8 @@ class CompilePolicy:
 
     Attributes:
         obstacle: Why it has given up, if it has.
+        waits_for_inductor: If False, a graph that needs Inductor is only traced, and runs as it is.
+        has_skipped_inductor: Whether that has happened.
     """
 
     def __init__(self, mode: CompileMode, subject: str, reported: set[str] | None = None) -> None:
@@ -46,6 +48,7 @@ class CompilePolicy:
         self._mode, self._subject = mode, subject
         self._reported = set() if reported is None else reported
         self.obstacle: str | None = None
+        self.waits_for_inductor, self.has_skipped_inductor = True, False
 
     @property
     def may_compile(self) -> bool:

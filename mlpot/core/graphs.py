@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mlpot.compiler.inductor import InductorGraph, Tolerance, require_compiler
+from mlpot.compiler.inductor import InductorGraph, Tolerance, UnbuiltGraph, require_compiler
 from mlpot.compiler.policy import CompilePolicy, Cost
 from mlpot.compiler.tracing import MAXIMUM_OPERATIONS
 from mlpot.compiler.weights import call_with, weights_of
@@ -62,7 +62,9 @@ class TermGraphs:
         try:
             build = next((each for each in graph.builds if each.accepts(inputs)), None)
             if build is None and len(graph.builds) < _BUILDS_PER_GRAPH and policy.should_build(graph.cost):
-                build, graph.cost = self._compile(function, batch, per_atom), Cost(self._seconds)
+                kind = InductorGraph if policy.waits_for_inductor else UnbuiltGraph
+                build, graph.cost = self._compile(kind, function, batch, per_atom), Cost(self._seconds)
+                policy.has_skipped_inductor = kind is UnbuiltGraph
                 graph.builds.append(build)
                 self.count += 1
             return None if build is None else build(inputs)
@@ -71,7 +73,9 @@ class TermGraphs:
             self._is_possible = False
             return None
 
-    def _compile(self, function: Function, batch: Batch, per_atom: Sequence[Tensor]) -> InductorGraph:
+    def _compile(
+        self, kind: type[InductorGraph], function: Function, batch: Batch, per_atom: Sequence[Tensor]
+    ) -> InductorGraph:
         require_compiler(batch.positions.device)
         term, names, end = self._term, list(self._weights), len(self._weights) + len(batch.tensors())
         fixed_size = self._verifiers.graph_key(batch) is not None
@@ -88,4 +92,4 @@ class TermGraphs:
         )
         shaken = replace(batch, positions=batch.positions + 0.02 * noise)
         example = [*(weight.detach() for weight in self._weights.values()), *shaken.tensors(), *others]
-        return InductorGraph(evaluate, example, [()] * len(names) + axes, *self._limits)
+        return kind(evaluate, example, [()] * len(names) + axes, *self._limits)

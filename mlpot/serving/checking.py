@@ -10,17 +10,22 @@ from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
+import torch
 from ase import Atoms
 
+from mlpot.core.batch import bare_batch, search_batch
 from mlpot.core.derivatives import UNIT_STRAINS
 from mlpot.core.geometry import Structure
+from mlpot.core.local import is_local
 from mlpot.core.placement import placed_copy
-from mlpot.core.potential import Potential
+from mlpot.core.potential import Potential, cutoffs_of, device_of
 from mlpot.core.results import Results
-from mlpot.core.verifier import BACKENDS, potentials_in
+from mlpot.core.verifier import BACKENDS, Route, Verifiers, potentials_in
 from mlpot.errors import CompileError, MLPotError, WrapError
 from mlpot.func.comparison import Checker, Comparison, random_direction
 from mlpot.func.differences import noise_and_step, refined
+from mlpot.serving.advice import advice_for
+from mlpot.serving.affordable import affordable_part
 from mlpot.serving.evaluator import Evaluator
 from mlpot.serving.probes import TURN, compare_along, cyclic_order, deformed, displaced, strained, unit_moves
 from mlpot.wrapping.base import WrappedFunction
@@ -30,6 +35,8 @@ from mlpot.wrapping.wrap import wrap
 # On forces and stress, relative to the largest. Opaque code often has fewer digits than float64.
 _TOLERANCES = {"compiled": 1e-6, "eager": 1e-6, "own-forces": 1e-3, "finite-difference": 1e-3}
 _ATOMS_TO_MOVE = 6
+# For each part of the work that can be cut short, so that the whole takes seconds on any structure.
+_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,7 @@ class Report:
         notes: Broken symmetries, and what else is worth knowing.
         terms: One report for each term.
         linear: Whether it runs over a neighbor list, so that its cost is O(N).
+        advice: What would make it faster, the largest gain first.
     """
 
     name: str
@@ -61,6 +69,7 @@ class Report:
     notes: tuple[str, ...] = ()
     terms: tuple["Report", ...] = ()
     linear: bool = False
+    advice: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         if len(self.terms) > 1:
@@ -76,6 +85,7 @@ class Report:
         rows = [("route", self.route + ", O(N)" * self.linear), ("reason", self.reason)]
         rows += [(label, f"{value:.3g} {unit}") for label, value, unit in figures if value is not None]
         rows += [("note", note) for note in self.notes] + [("symmetry", "kept")] * self._symmetric
+        rows += [("to be faster", text) for text in self.advice]
         lines = [f"  {label:<16}{text}" for label, text in rows]
         return "\n".join([f"{self.name}: {'ok' if self.ok else 'NOT OK'}", *lines])
 
@@ -89,10 +99,12 @@ class Report:
 def check(potential: Potential | Any, atoms: Atoms, *, compile: bool = True) -> Report:
     """Run each term on `atoms`, and compare it in float64 with finite differences of its own energy.
 
+    It takes seconds. Slow code gets fewer comparisons, on a part of the structure if it can take one.
+
     Args:
         potential: A potential, or anything that `mlpot.wrap` takes with no options.
-        atoms: A small structure. It is not changed.
-        compile: False saves the time of building each graph, and so reports no better route than "eager".
+        atoms: It is not changed.
+        compile: False saves the time of compiling, and so reports no better route than "eager".
     """
     potential = potential if isinstance(potential, Potential) else wrap(potential)
     terms = tuple(_check_term(term, atoms, compile) for term in potential.terms)
@@ -111,6 +123,7 @@ def check(potential: Potential | Any, atoms: Atoms, *, compile: bool = True) -> 
         f"{worst.name}: {worst.reason}",
         notes=tuple(f"{term.name}: {note}" for term in terms for note in term.notes),
         terms=terms,
+        advice=tuple(f"{term.name}: {text}" for term in terms for text in term.advice),
         linear=all(term.linear for term in terms),
         **{name: total(name) for name in ("force_error", "stress_error", "cutoff_jump", "seconds_per_call")},
     )
@@ -128,28 +141,46 @@ def _check_term(term: Potential, atoms: Atoms, compile: bool) -> Report:
     return replace(report, notes=(*report.notes, *kept))
 
 
+def _unit(vector: np.ndarray) -> np.ndarray:
+    return vector / (np.linalg.norm(vector) or 1)
+
+
 class _Examination:
     def __init__(self, term: Potential, atoms: Atoms, compile: bool) -> None:
-        self._given = Structure.from_atoms(atoms)
-        # In a perfect lattice most forces are zero, and many kinks are exactly underfoot.
-        self._shaken = displaced(self._given, np.random.default_rng(2).normal(0, 0.01, (len(atoms), 3)))
+        self._given, self._compile = Structure.from_atoms(atoms), compile
         self._obstacle: str | None = None
-        try:
-            self._start(term, compile)
-        except CompileError as error:
-            self._start(term, False)
-            self._obstacle = str(error)
+        self._term = placed_copy(term, dtype="float64")
         eager = Evaluator([placed_copy(self._term)], False)
         self._energy: Callable[[Structure], float] = (
             self._term.real_energy
             if isinstance(self._term, WrappedFunction)
             else lambda structure: eager(structure.to_atoms(), wants_stress=False).energy
         )
+        self._sample = self._affordable_sample()
+        # The true geometry goes first, for code that takes the first one it sees as its reference.
+        self._energy(self._sample)
+        # In a perfect lattice most forces are zero, and many kinks are exactly underfoot.
+        noise = np.random.default_rng(2).normal(0, 0.01, self._sample.positions.shape)
+        self._shaken = displaced(self._sample, noise)
 
-    def _start(self, term: Potential, compile: bool) -> None:
-        self._term = placed_copy(term, dtype="float64")
+    def _affordable_sample(self) -> Structure:
+        term = self._term
+        if is_local(term):
+            # What it is proved on must be the true structure.
+            with torch.no_grad():
+                Verifiers(term).check(bare_batch(self._given))
+        is_calculator = isinstance(term, WrappedStructure) and term.function.calculator is not None
+        # Other code may be written for these very atoms, and could be harmed by fewer.
+        takes_any = len(potentials_in(term)) == 1 and (is_calculator or math.isfinite(term.reach))
+        # A calculator is traced a few times, and each takes a hundred times as long as a call.
+        seconds = 0.012 if is_calculator else 0.1
+        return affordable_part(self._given, self._energy, seconds) if takes_any else self._given
+
+    def _start(self, compile: bool) -> None:
         self._evaluator = Evaluator([self._term], compile)
-        self._evaluator(self._given.to_atoms(), wants_stress=False)
+        self._policy = self._evaluator.runners[0].policy
+        self._policy.waits_for_inductor = False
+        self._evaluator(self._sample.to_atoms(), wants_stress=False)
 
     def _possible(self, strain: np.ndarray) -> np.ndarray:
         """The part of a (3, 3) strain that all wrapped code can be told of."""
@@ -158,55 +189,124 @@ class _Examination:
         return strain
 
     def report(self) -> Report:
-        seconds = self._seconds_per_call()
-        results = self._evaluator(self._shaken.to_atoms(), wants_stress=self._shaken.volume > 0)
-        ((route, reason, linear),) = self._evaluator.routes()
-        reason = self._obstacle if self._obstacle and route == "eager" else reason
-        energy, faults = self._energy(self._shaken), []
-        if abs(results.energy - energy) > 1e-9 * abs(energy) + 1e-8:
-            faults.append(f"its energy is off by {results.energy - energy:.3g} eV")
-        move = random_direction(self._shaken.positions.shape) / 3
+        numerical = self._numerical_route()
+        energy, move = self._energy(self._shaken), random_direction(self._shaken.positions.shape) / 3
+        start = time.perf_counter()
         noise = noise_and_step(lambda distance: self._energy(displaced(self._shaken, distance * move)))[0]
-        # The small step is for a kink nearby, as a table has at every knot.
-        steps = (1e-4, 1e-6) if noise < 1e-10 else (3e-3, 1e-5)
-        difference, errors = partial(refined, noise=noise), {}
-        checker = Checker(steps, _TOLERANCES[route], 1e-7 + 3e4 * noise, difference=difference)
-        for name, found in self._comparisons(results, checker).items():
+        # That takes seven calls.
+        call_seconds = (time.perf_counter() - start) / 7
+        if numerical is not None and (seconds := 6 * len(self._sample.numbers) * call_seconds) > _SECONDS:
+            route, faults = numerical, list[str]()
+            figures: dict[str, float] = {}
+            notes = ["its forces are finite differences, too slow to wait for, so their time is an estimate"]
+            notes += self._note_of_part("the route and the time")
+        else:
+            route, results, seconds, notes = self._run()
+            figures, faults = self._errors(route, results, noise, int(_SECONDS / (4 * call_seconds)))
+            if abs(results.energy - energy) > 1e-9 * abs(energy) + 1e-8:
+                faults.insert(0, f"its energy is off by {results.energy - energy:.3g} eV")
+        jump, notes = self._jump(), self._broken_symmetries(energy, noise) + notes
+        if jump is not None and jump > 1e-6:
+            notes.append(f"the energy jumps at the cutoff of {self._term.cutoff:g} Å, so MD will drift")
+        return Report(
+            self._term.name,
+            not faults,
+            route.backend,
+            "; ".join([*faults, route.reason]),
+            figures.get("forces"),
+            figures["stress"] / self._shaken.volume if "stress" in figures else None,
+            jump,
+            seconds,
+            tuple(notes),
+            linear=route.linear,
+            advice=advice_for(self._term, route, self._compile),
+        )
+
+    def _run(self) -> tuple[Route, Results[np.ndarray], float, list[str]]:
+        """Its route, its results for the shaken sample, the seconds for a call, and notes."""
+        try:
+            self._start(self._compile)
+        except CompileError as error:
+            self._start(False)
+            self._obstacle = str(error)
+        seconds = self._seconds_per_call(self._sample)
+        results = self._evaluator(self._shaken.to_atoms(), wants_stress=self._shaken.volume > 0)
+        route, scale = self._route(), len(self._given.numbers) / len(self._sample.numbers)
+        if scale == 1 or not route.linear or route.backend != "compiled" and 4 * scale * seconds > _SECONDS:
+            return route, results, seconds, self._note_of_part("the route, the errors and the time")
+        self._evaluator(self._given.to_atoms(), wants_stress=False)
+        seconds = self._seconds_per_call(self._given)
+        return self._route(), results, seconds, self._note_of_part("the errors")
+
+    def _note_of_part(self, what: str) -> list[str]:
+        part, whole = len(self._sample.numbers), len(self._given.numbers)
+        return [f"to save time, {what} are those of {part} of the {whole:,} atoms"] * (part < whole)
+
+    def _errors(
+        self, route: Route, results: Results[np.ndarray], noise: float, affordable: int
+    ) -> tuple[dict[str, float], list[str]]:
+        """The largest of the forces and of any stress times the volume, and what is wrong."""
+        # The small step is for a kink nearby, as a table has at every knot. Many of them look like noise.
+        steps = (1e-4, 1e-6) if noise < 1e-10 else (3e-3, 1e-5, 5e-7)
+        difference, errors, faults = partial(refined, noise=noise), {}, []
+        checker = Checker(steps, _TOLERANCES[route.backend], 1e-7 + 3e4 * noise, difference=difference)
+        for name, found in self._comparisons(results, checker, affordable).items():
             errors[name] = float(np.max([each.error for each in found]))
             if not all(each.agrees for each in found):
                 faults.append(f"its {name} and finite differences of its energy disagree")
-        jump, notes = self._jump(), self._broken_symmetries(energy, noise)
-        if jump is not None and jump > 1e-6:
-            notes.append(f"the energy jumps at the cutoff of {self._term.cutoff:g} Å, so MD will drift")
-        figures = errors["forces"], errors["stress"] / self._shaken.volume if "stress" in errors else None
-        reason = "; ".join([*faults, reason])
-        return Report(
-            self._term.name, not faults, route, reason, *figures, jump, seconds, tuple(notes), linear=linear
-        )
+        return errors, faults
 
-    def _seconds_per_call(self) -> float:
+    def _numerical_route(self) -> Route | None:
+        """For a function of the whole structure that takes six calls for each atom."""
+        term = self._term
+        if not isinstance(term, WrappedStructure) or term.verifier.has_own_forces:
+            return None
+        with torch.no_grad():
+            Verifiers(term).check(search_batch(self._sample, cutoffs_of(term)).to(device_of(term)))
+        return term.verifier.opaque_route
+
+    def _route(self) -> Route:
+        (route,) = self._evaluator.routes()
+        if route.backend == "eager":
+            return route._replace(reason=self._obstacle or route.reason)
+        if route.backend == "compiled" and self._policy.has_skipped_inductor:
+            return route._replace(reason=f"{route.reason}. Inductor's build was skipped, so a run is faster")
+        return route
+
+    def _seconds_per_call(self, structure: Structure) -> float:
+        """Of the last calls, since the first few may be a trial of two routes."""
         times: list[float] = []
-        atoms = self._given.to_atoms()
-        while len(times) < 20 and sum(times) < 0.3:
-            start = time.perf_counter()
+        while len(times) < 2 or len(times) < 20 and sum(times) < (0.3 if len(times) > 6 else _SECONDS):
+            # Moved, since the code may keep its last result.
+            move = 1e-9 * random_direction(structure.positions.shape, len(times))
+            atoms, start = displaced(structure, move).to_atoms(), time.perf_counter()
             self._evaluator(atoms, wants_stress=False)
             times.append(time.perf_counter() - start)
-        return float(np.median(times))
+        return float(np.median(times[len(times) // 2 :]))
 
-    def _comparisons(self, results: Results[np.ndarray], checker: Checker) -> dict[str, list[Comparison]]:
-        """Of the forces, and of any stress times the volume."""
+    def _comparisons(
+        self, results: Results[np.ndarray], checker: Checker, affordable: int
+    ) -> dict[str, list[Comparison]]:
+        """Of the forces, and of any stress times the volume: about `affordable` of each, and at least two."""
         start, count = self._shaken, len(self._shaken.numbers)
-        # One direction moves every atom, so that none goes untested.
+        # Two directions move every atom, so that none goes untested. The forces' own shows a wrong scale.
         moves = [
-            *unit_moves(count, _ATOMS_TO_MOVE),
+            *unit_moves(count, min(_ATOMS_TO_MOVE, affordable // 3)),
             random_direction((count, 3)) / math.sqrt(3 * count),
+            _unit(results.forces),
         ]
         claimed = -np.tensordot(np.array(moves), results.forces)
         compare = partial(compare_along, checker, self._energy)
-        found = {"forces": compare(partial(displaced, start), moves, claimed)}
+        found = {"forces": compare(partial(displaced, start), moves, claimed, np.abs(results.forces).max())}
         if self._term.has_stress and results.stress(start.volume) is not None:
-            strains = map(self._possible, UNIT_STRAINS)
-            found["stress"] = compare(partial(strained, start), strains, results.strain_gradients[0])
+            gradients = results.strain_gradients[0]
+            weights = (
+                np.eye(6) if affordable >= 6 else np.array([_unit(random_direction((6,))), _unit(gradients)])
+            )
+            strains = map(self._possible, np.tensordot(weights, UNIT_STRAINS, 1))
+            found["stress"] = compare(
+                partial(strained, start), strains, weights @ gradients, np.abs(gradients).max()
+            )
         return found
 
     def _broken_symmetries(self, energy: float, noise: float) -> list[str]:

@@ -49,13 +49,14 @@ def compare_along(
     change: Callable[[np.ndarray], Structure],
     directions: Iterable[np.ndarray],
     claimed: np.ndarray,
+    size: float | None = None,
 ) -> list[Comparison]:
-    """The energy's derivative along each direction of `change`, relative to the largest that is claimed."""
+    """The energy's derivative along each direction of `change`, relative to `size` or the largest claimed."""
 
     def along(direction: np.ndarray, distance: float) -> float:
         return energy(change(distance * direction))
 
-    size = np.abs(claimed).max()
+    size = np.abs(claimed).max() if size is None else size
     return [
         checker.compare(partial(along, direction), derivative, size)
         for direction, derivative in zip(directions, claimed, strict=True)

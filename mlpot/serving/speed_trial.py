@@ -9,7 +9,7 @@ _SLACK = 3e-4
 # A busy machine spoils single timings, so it takes this many that point one way.
 _ROUNDS_TO_WIN = 3
 # Unless a round is so long, in seconds, and its ratio so large, that no pause can explain it.
-_LONG, _OVERWHELMING = 1.0, 10.0
+_LONG, _OVERWHELMING = 0.2, 10.0
 
 
 class SpeedTrial:

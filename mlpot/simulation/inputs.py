@@ -25,7 +25,7 @@ class Inputs:
     structures: Any = ()
     trust_code: bool = False
     kind: Literal["structure", "pair", "site"] | None = None
-    cutoff: float | None = None
+    cutoff: float | Literal["auto"] | None = None
     shift: bool = False
     units: Sequence[str | float] | None = None
     returns: str | None = None

@@ -35,6 +35,9 @@ def checked(options: Mapping[str, Any], *owners: Callable[..., Any]) -> dict[str
         if value is None and known[name].default is not inspect.Parameter.empty:
             continue
         kind, choices = type_and_choices(known[name].annotation)
+        # A word that may stand in place of a number.
+        if isinstance(value, str) and Literal[value] in get_args(known[name].annotation) and not choices:
+            kind = str
         if choices and str(value).lower() not in choices:
             raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
         if kind in (int, float) and (not isinstance(value, Real) or (kind is int and value % 1 != 0)):

@@ -67,7 +67,7 @@ def predict(
         device: cpu or cuda. By default where the potential is, and cpu for a file.
         compile: At once, or never. By default, as soon as it pays.
         kind: What a function is of: a structure, which is the default, a pair or a site.
-        cutoff: In Å, for a pair or site function, or a sum over pairs.
+        cutoff: In Å, for a pair or site function, or a sum over pairs or sites. "auto" finds that of a sum.
         shift: Shift a pair energy to zero at the cutoff.
         units: Of a function's energy and length, such as kcal/mol and Angstrom.
         returns: What a function returns beside its energy: energy,forces or energy,gradient.

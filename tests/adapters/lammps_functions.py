@@ -28,7 +28,8 @@ def converged(vectors):
 
 def opaque(r):
     r = np.frombuffer(np.asarray(r, float).tobytes()).reshape(np.shape(r))
-    return np.exp(-r), -np.exp(-r)
+    # Rounded, so that no table can stand in for it.
+    return np.exp(-r).round(11), -np.exp(-r)
 
 
 def broken_when_close(r):
