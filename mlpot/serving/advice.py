@@ -8,8 +8,10 @@ from mlpot.wrapping.structure import WrappedStructure
 def advice_for(term: Potential, route: Route, was_compiled: bool) -> tuple[str, ...]:
     """The largest gain first. `was_compiled` is whether compiling was asked for."""
     parts, advice = potentials_in(term), []
-    if not route.linear and any(isinstance(x, WrappedStructure) and not x.function.calculator for x in parts):
+    if not route.linear and any(isinstance(x, WrappedStructure) and not x.may_be_lifted for x in parts):
         advice.append('if its atoms interact only within a range, wrap it with cutoff="auto" to make it O(N)')
+    if not route.linear and term.verifier.why_not_lifted:
+        advice.append(f"it would be O(N) if it could be lifted, but {term.verifier.why_not_lifted}")
     is_untried = any(part.verifier.is_untried for part in parts)
     if route.backend == "compiled":
         return tuple(advice)

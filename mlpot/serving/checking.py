@@ -28,6 +28,7 @@ from mlpot.serving.advice import advice_for
 from mlpot.serving.affordable import affordable_part
 from mlpot.serving.evaluator import Evaluator
 from mlpot.serving.probes import TURN, compare_along, cyclic_order, deformed, displaced, strained, unit_moves
+from mlpot.serving.runner import is_short_ranged
 from mlpot.wrapping.base import WrappedFunction
 from mlpot.wrapping.structure import WrappedStructure
 from mlpot.wrapping.wrap import wrap
@@ -171,7 +172,7 @@ class _Examination:
                 Verifiers(term).check(bare_batch(self._given))
         is_calculator = isinstance(term, WrappedStructure) and term.function.calculator is not None
         # Other code may be written for these very atoms, and could be harmed by fewer.
-        takes_any = len(potentials_in(term)) == 1 and (is_calculator or math.isfinite(term.reach))
+        takes_any = len(potentials_in(term)) == 1 and (is_calculator or is_short_ranged(term))
         # A calculator is traced a few times, and each takes a hundred times as long as a call.
         seconds = 0.012 if is_calculator else 0.1
         return affordable_part(self._given, self._energy, seconds) if takes_any else self._given

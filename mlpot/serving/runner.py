@@ -36,6 +36,14 @@ _ATOMS_TO_COMPILE_AT_ONCE = 2000
 _CALLS_TO_TRACE = 100
 
 
+def is_short_ranged(term: Potential) -> bool:
+    """Whether all of it runs over a neighbor list, on any route."""
+    return all(
+        math.isfinite(part.reach) or isinstance(part, WrappedStructure) and part.is_only_lifted
+        for part in potentials_in(term)
+    )
+
+
 class TermRunner:
     """Evaluates one term, with gradients off, on one structure at a time. The caller refreshes its verifiers.
 
@@ -86,8 +94,7 @@ class TermRunner:
 
     def route(self) -> Route:
         """That of the calls so far."""
-        is_short = all(math.isfinite(part.reach) for part in potentials_in(self.term))
-        return self._route()._replace(linear=self.local is not None or is_short)
+        return self._route()._replace(linear=self.local is not None or is_short_ranged(self.term))
 
     def _route(self) -> Route:
         if self._lifted is not None and self.local is not None:
