@@ -235,7 +235,7 @@ class TracedArray(NDArrayOperatorsMixin):
         if backward or mixed:
             # torch has no negative steps, and orders the axes of such mixed keys differently.
             concrete = tuple(np.asarray(part) if isinstance(part, TracedArray) else part for part in parts)
-            places = self.tracer.tensor(np.arange(self.size).reshape(self.shape)[concrete])
+            places = self.tracer.tensor(np.arange(self.tensor.numel()).reshape(self.shape)[concrete])
             return lambda tensor: tensor.flatten()[places[None]][0], not any(arrays)
         index = [self._index(part) if array else part for part, array in zip(parts, arrays, strict=True)]
         return lambda tensor: tensor[tuple(index)], not any(arrays)
@@ -265,8 +265,8 @@ class TracedArray(NDArrayOperatorsMixin):
     def _get(self, key: Any) -> Any:
         if (own := self._ids_for(key)) and (own.kind in "fc" or not self.tracer.tape.has_values):
             return self._part(own.ids[key], own)
-        if _is_unknown_mask(key):
-            return self.tracer.select(self.tensor, key.tensor)
+        if holds_traced(key) and (selection := self.tracer.select(self, key)) is not None:
+            return selection
         select, is_view = self.selector(key)
         if not is_view:
             return self.tracer.wrap(select(self.tensor))
@@ -285,25 +285,13 @@ class TracedArray(NDArrayOperatorsMixin):
                 return
             except NotImplementedError:
                 pass
-        if _is_unknown_mask(key):
-            mask, current = key.tensor, self.tensor
-            if isinstance(value, TracedArray):
-                values = value.spread_over(mask, current.ndim)
-            else:
-                values = TracedArray(self.tracer, self.tracer.tensor(value)).spread_over(mask, current.ndim)
-            if values is None:
-                return self._set(values_of(mask), value)
-            mask = mask.reshape(*mask.shape, *[1] * (current.ndim - mask.ndim))
-            self.assign(torch.where(mask, values.to(current.dtype), current))
-        elif key is ... or (isinstance(key, slice) and _is_whole(key) and self.ndim):
+        if holds_traced(key) and self.tracer.assign_selected(self, key, value):
+            return
+        if key is ... or (isinstance(key, slice) and _is_whole(key) and self.ndim):
             self.assign(self.tracer.tensor(value))
         else:
             select, is_view = self.selector(key)
             self.put(select, self.tracer.tensor(value), distinct=is_view)
-
-    def spread_over(self, mask: Tensor, dimensions: int) -> Tensor | None:
-        """These values in a form that broadcasts to the array whose entries `mask` picks, if there is one."""
-        return None if self.ndim > dimensions - mask.ndim else self.tensor
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         return self.tracer.attempt(self.tracer.call_ufunc, ufunc, method, inputs, kwargs)
@@ -505,10 +493,6 @@ def _fitted(values: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
 
 def _is_whole(key: slice) -> bool:
     return key.start is None and key.stop is None and key.step is None
-
-
-def _is_unknown_mask(key: Any) -> bool:
-    return isinstance(key, TracedArray) and key.dtype == bool and key.ndim > 0 and not has_values(key.tensor)
 
 
 def _plain_key(key: Any) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ import numpy as np
 from mlpot.tracer.array import TracedArray, holds_traced, refuse_escape
 from mlpot.tracer.constants import Constant
 from mlpot.tracer.context import Context
+from mlpot.tracer.control.picked import Picked
 from mlpot.tracer.library_objects import LibraryObject
 
 NUMBER_TYPES = (float, complex, np.float64, np.float32, np.longdouble, np.complex128, np.int32, np.int64)
@@ -62,6 +63,8 @@ def original(value: Any) -> Any:
 def is_instance(value: Any, kinds: Any) -> bool:
     if isinstance(kinds, tuple):
         return any(is_instance(value, kind) for kind in kinds)
+    if isinstance(value, Picked):
+        value = []
     if isinstance(value, TracedArray):
         value = np.empty(0) if value.ndim else value.dtype.type()
     return isinstance(original(value), original(kinds))
@@ -72,6 +75,8 @@ def type_of(rebind: Callable[[Any], Any], *args: Any, **kwargs: Any) -> Any:
     if len(args) != 1:
         return type(*args, **kwargs)
     value, kind = args[0], type(args[0])
+    if kind is Picked:
+        return list
     if kind is Constant or isinstance(value, TracedArray):
         kind = np.ndarray if kind is Constant or value.ndim else value.dtype.type
     return rebind(kind) if kind in NUMBER_TYPES else kind

@@ -80,6 +80,7 @@ class Context:
         self.choose_branch: Callable[[Tensor], bool] | None = None
         # Set while one side of an `if` runs whose outcome is not known.
         self.mask: Mask | None = None
+        self._made_masks: dict[tuple[int, ...], tuple[Any, Any]] = {}
         # Once a value has become text, a number read from text may be that value without its gradient.
         self.wrote_text = False
         # While the arguments of `print` or of a log are computed. That text needs no guard.
@@ -126,9 +127,19 @@ class Context:
         """Whether a node for each entry costs less than one operation in torch, which a recorder slows."""
         return type(size) is int and size > 0 and (size <= 64 or size <= 1024 and not self.tape.has_values)
 
-    def select(self, values: Tensor, mask: Tensor) -> Any:
-        """`values[mask]`, for a mask whose values are not known."""
+    def select(self, array: Any, key: Any) -> Any:
+        """`array[key]` if the key picks a number of entries that is not known, and otherwise None."""
         raise NotImplementedError
+
+    def assign_selected(self, array: Any, key: Any, value: Any) -> bool:
+        """`array[key] = value`, if it is such a key and that can be done without its values."""
+        raise NotImplementedError
+
+    def mask_of(self, parts: tuple[Any, ...], make: Callable[[], Any]) -> Any:
+        """The same result whenever it is made of the same objects, so that selections by it are alike."""
+        if (key := tuple(map(id, parts))) not in self._made_masks:
+            self._made_masks[key] = make(), parts
+        return self._made_masks[key][0]
 
     def attempt(self, step: Callable[..., Any], *args: Any) -> Any:
         try:

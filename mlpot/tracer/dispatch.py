@@ -20,7 +20,8 @@ from mlpot.tracer.control.flow import Flow
 from mlpot.tracer.deferral import Deferral
 from mlpot.tracer.kept_state import compares_with_earlier_positions
 from mlpot.tracer.masked import Masked
-from mlpot.tracer.selection import Selection, call_with_selection, on_all_rows
+from mlpot.tracer.selection import Selection, assign_selected, select
+from mlpot.tracer.tables import selections
 from mlpot.tracer.tables.elementwise import ARITHMETIC, EXACT, PRODUCTS
 from mlpot.tracer.tape import Entries
 
@@ -33,6 +34,7 @@ _REDUCTIONS: dict[str, dict[Any, Any]] = {
     | {np.logical_and: np.all, np.logical_or: np.any},
     "accumulate": {np.add: np.cumsum, np.multiply: np.cumprod},
 }
+_LOGICAL = ("invert", "logical_not", "logical_and", "logical_or")
 _SCATTERS = {"multiply": "prod", "maximum": "amax", "minimum": "amin"}
 
 
@@ -83,8 +85,7 @@ class Tracer(Context):
         # Integers and flags have no gradient, so real ones serve, and any code can take them.
         return values_of(result).view(Constant) if result.ndim else values_of(result)[()]
 
-    def select(self, values: Tensor, mask: Tensor) -> Selection:
-        return Selection.of(self, values, mask)
+    select, assign_selected = staticmethod(select), staticmethod(assign_selected)
 
     def call_ufunc(
         self, ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]
@@ -113,6 +114,8 @@ class Tracer(Context):
         if method == "__call__" and len(inputs) > ufunc.nin:
             inputs, out = inputs[:-1], inputs[-1]
         if method == "at":
+            if ufunc in (np.add, np.subtract):
+                inputs = inputs[0], *selections.for_adding_at(*inputs[1:])
             return self._at(ufunc, *inputs)
         if method in ("reduce", "accumulate", "reduceat"):
             return self._store(getattr(self, f"_{method}")(ufunc, *inputs, **options), out)
@@ -122,19 +125,22 @@ class Tracer(Context):
         where = options.pop("where", None)
         if options or not tables.has_ufunc(ufunc.__name__):
             return self._store(fallbacks.call_on_values(self, ufunc, inputs, options), out)
-        if any(isinstance(operand, Selection) for operand in inputs) and ufunc.__name__ not in PRODUCTS:
-            result = on_all_rows(lambda *rows: self.call_ufunc(ufunc, "__call__", rows, {}), inputs)
-        else:
-            result = self.wrap(self._elementwise(ufunc.__name__, inputs))
+        result = self._of_ufunc(ufunc, inputs)
         if where is not None:
             result = self.call(np.where, (where, result, 0 if out is None else out), {})
         return self._store(result, out)
+
+    def _of_ufunc(self, ufunc: np.ufunc, inputs: tuple[Any, ...]) -> Any:
+        if selections.holds_selection(inputs):
+            with suppress(NotImplementedError):
+                return selections.call_ufunc(self, ufunc, inputs)
+        return self.wrap(self._elementwise(ufunc.__name__, inputs))
 
     def _store(self, result: Any, out: Any) -> Any:
         # `total += x` on a single number rebinds the name, and must not reach other names for that number.
         if out is None or not (out.ndim if isinstance(out, TracedArray) else np.ndim(out)):
             return result
-        if isinstance(out, Selection) and isinstance(result, Selection):
+        if isinstance(out, Selection) and isinstance(result, Selection) and out.mask is result.mask:
             out.rows.assign(result.rows.tensor)
         elif holds_traced(result) and self.defers and result.is_plain and self.is_small(result.size):
             writable(out, self)[...] = result
@@ -158,6 +164,8 @@ class Tracer(Context):
         tensors = [self.tensor(value) for value in inputs]
         if name in PRODUCTS:
             return PRODUCTS[name](*common(*map(self._gated, inputs)))
+        if name in _LOGICAL and all(tensor.dtype == torch.bool for tensor in tensors):
+            return self.mask_of((EXACT[name], *tensors), lambda: EXACT[name](*tensors))
         if name in EXACT:
             return EXACT[name](*tensors)
         return tables.INEXACT_UFUNCS[name](*map(self._inexact, tensors))
@@ -219,6 +227,9 @@ class Tracer(Context):
         return self.call(np.stack, ([self._reduce(ufunc, self.wrap(part), axis) for part in parts], axis), {})
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (form := selections.form_of(function, args)) and _accepts(form, (self, *args), kwargs):
+            with suppress(NotImplementedError):
+                return form(self, *args, **kwargs)
         if function is np.array or function in _CONVERSIONS:
             defaults: dict[str, Any] = {} if function is np.array else {"copy": None}
             return self._convert(*args, **defaults | kwargs)
@@ -230,10 +241,6 @@ class Tracer(Context):
 
     def _compute(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """By the first way that takes these arguments."""
-        if any(isinstance(argument, Selection) for argument in args):
-            result = call_with_selection(self, function, args, kwargs)
-            if result is not NotImplemented:
-                return result
         if function is np.any and (known := self._known_any(*args, **kwargs)) is not None:
             return known
         if self.defers:
@@ -322,6 +329,9 @@ class Tracer(Context):
         self, object: Any, dtype: Any = None, order: Any = None, *, copy: Any = True, ndmin: int = 0, **_: Any
     ) -> Any:
         value = self.array_inside(object)
+        if isinstance(value, Selection) and value.ndim >= ndmin:
+            rows = self._convert(value.rows, dtype, copy=copy)
+            return value if rows is value.rows else Selection.of(self, rows, value.mask)
         if self.defers and not ndmin and holds_traced(value):
             kind = (
                 None

@@ -102,7 +102,6 @@ class Rebinder:
         self._tracer, self._home, self._isolated = tracer, package_of(home), isolated
         tracer.follow = self._follow
         self.reads, self._calls = Reads(), LibraryCalls(tracer, self)
-        self.hooks = Hooks(tracer.flow, self)
         self._lazy = LazyCopies(self, self.reads)
         self._jitted = JittedCode(tracer, self, self.reads, self._calls.compiled)
         # By id, with the original, which must stay alive for its id to stay its own.
@@ -117,6 +116,7 @@ class Rebinder:
             **{kind.__name__: self(kind) for kind in (float, complex)},
             **{function.__name__: partial(self._calls.extreme, function) for function in (min, max)},
         }
+        self.hooks = Hooks(tracer.flow, self.builtins, self)
         if isolated:
             self.builtins["open"] = lambda *args, **kwargs: tracer.attempt(
                 partial(isolation.open_to_read, *args, **kwargs)

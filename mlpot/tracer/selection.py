@@ -1,22 +1,47 @@
-"""`array[mask]` in a graph, where the number of entries that it picks is not known.
+"""`array[mask]` and `np.nonzero(mask)` in a graph, where the number of entries that they pick is not known.
 
 All entries are kept beside the mask. Arithmetic acts on all of them, and a sum or a masked assignment
 then leaves out the others. Any other use needs the values, and so makes the mask a guard.
 """
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.compiler.values import values_of
-from mlpot.tracer.array import TracedArray
+from mlpot.compiler.values import has_values, values_of
+from mlpot.tracer.array import TracedArray, traced_in
 from mlpot.tracer.context import Context
 
 
+class Count(TracedArray):
+    """A number of picked items, which is at most `limit`. If they are a selection's, it has their `mask`."""
+
+    limit: int
+    mask: Tensor | None
+
+    @classmethod
+    def of(cls, number: Any, limit: int, mask: Tensor | None = None) -> Any:
+        if not isinstance(number, TracedArray):
+            return int(number)
+        count: Any = number.copy()
+        count.__class__, count.limit, count.mask = cls, limit, mask
+        return count
+
+    def __add__(self, other: Any) -> Any:
+        total = super().__add__(other)
+        return Count.of(total, self.limit + other) if type(other) is int else total
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other if type(other) is int else super().__sub__(other)
+
+
 class Selection(TracedArray):
+    """`rows[mask.ravel()]`. Two selections have the same length if they have the very same mask."""
+
     is_plain = False
 
     def __init__(self, rows: TracedArray, mask: Tensor) -> None:
@@ -24,12 +49,25 @@ class Selection(TracedArray):
         self.rows, self.mask = rows, mask
 
     @classmethod
-    def of(cls, tracer: Context, values: Tensor, mask: Tensor) -> "Selection":
-        return cls(TracedArray(tracer, values.flatten(0, mask.ndim - 1)), mask)
+    def of(cls, tracer: Context, rows: Any, mask: Tensor) -> "Selection":
+        """From any new array that has a row for each entry of the mask."""
+        return cls(rows if type(rows) is TracedArray else TracedArray(tracer, tracer.tensor(rows)), mask)
 
     @property
     def tensor(self) -> Tensor:
-        return self.rows.tensor[torch.from_numpy(self.tracer.attempt(values_of, self.mask).ravel())]
+        return self.rows.tensor[torch.from_numpy(self._known_mask())]
+
+    def _known_mask(self) -> np.ndarray:
+        return self.tracer.attempt(values_of, self.mask).ravel()
+
+    def as_laid_out(self) -> Tensor:
+        return self.tensor
+
+    def assign(self, values: Tensor) -> None:
+        self.rows[self._known_mask()] = TracedArray(self.tracer, values)
+
+    def copy(self, order: str = "C") -> "Selection":
+        return Selection(self.rows.copy(), self.mask)
 
     @property
     def ndim(self) -> int:
@@ -39,50 +77,218 @@ class Selection(TracedArray):
     def dtype(self) -> np.dtype[Any]:
         return self.rows.dtype
 
+    @property
+    def size(self) -> Any:
+        return self.count if self.ndim == 1 else self.count * int(np.prod(self.rows.shape[1:]))
+
+    @cached_property
+    def picked(self) -> TracedArray:
+        """(rows,) flags."""
+        return TracedArray(self.tracer, self.mask.flatten())
+
+    @property
+    def flags(self) -> list[TracedArray]:
+        """The same as single flags, which are the same objects for all selections with this mask."""
+        return self.tracer.mask_of((self.mask,), lambda: list(self.picked))
+
+    @cached_property
+    def count(self) -> Any:
+        return Count.of(self.picked.sum(), self.rows.shape[0], self.mask)
+
+    def elsewhere(self, fill: Any = False) -> Any:
+        """All the rows, with `fill` in those that were not picked."""
+        return np.where(self.picked.reshape(-1, *[1] * (self.ndim - 1)), self.rows, fill)
+
+    def harmless_rows(self) -> Any:
+        """All the rows. In those that were not picked, nothing can be infinite or out of range."""
+        return self.tracer.wrap(self.rows.tensor) if has_values(self.rows.tensor) else self.elsewhere()
+
+    def _narrowed(self, flags: Any) -> "Selection":
+        tensor = self.tracer.tensor(flags)
+        return Selection(
+            self.rows.copy(), self.tracer.mask_of((self.mask, tensor), lambda: self.picked.tensor & tensor)
+        )
+
     def _get(self, key: Any) -> Any:
-        if isinstance(key, tuple) and isinstance(key[0], slice) and key[0] == slice(None):
+        first, *rest = (key if isinstance(key, tuple) else (key,)) or (...,)
+        if not all(map(_is_basic, rest)):
+            return super()._get(key)
+        if _keeps_rows(first, rest, self.ndim):
             return Selection(self.rows[key], self.mask)
-        return super()._get(key)
-
-    def spread_over(self, mask: Tensor, dimensions: int) -> Tensor | None:
-        if mask is not self.mask or self.ndim != dimensions - mask.ndim + 1:
-            return None
-        return self.rows.tensor.unflatten(0, mask.shape)
-
-    def zero_elsewhere(self) -> TracedArray:
-        """All the rows, with zeros in those that were not picked."""
-        rows = self.rows.tensor
-        picked = self.mask.reshape(-1, *[1] * (rows.ndim - 1))
-        return TracedArray(self.tracer, torch.where(picked, rows, torch.zeros_like(rows)))
-
-
-def on_all_rows(step: Callable[..., TracedArray], operands: tuple[Any, ...]) -> TracedArray:
-    """`step(*operands)`, for a step that treats each row by itself."""
-    first = next(operand for operand in operands if isinstance(operand, Selection))
-    for operand in operands:
-        if isinstance(operand, Selection):
-            fits = operand.mask is first.mask and operand.ndim == first.ndim
+        if self._is_own_mask(first):
+            result = self._narrowed(first.rows)
+        elif _is_short(self) and (bounds := _bounds(first)) is not None:
+            ranks = np.cumsum(self.picked)
+            result = self._narrowed((ranks > bounds[0]) & (ranks <= min(bounds[1], self.rows.shape[0])))
         else:
-            fits = np.ndim(operand) < first.ndim
-        if not fits:
-            return step(
-                *(TracedArray(x.tracer, x.tensor) if isinstance(x, Selection) else x for x in operands)
-            )
-    return Selection(step(*(x.rows if isinstance(x, Selection) else x for x in operands)), first.mask)
+            return super()._get(key)
+        return result[(slice(None), *rest)] if rest else result
+
+    def _set(self, key: Any, value: Any) -> None:
+        first, *rest = (key if isinstance(key, tuple) else (key,)) or (...,)
+        whole = (slice(None), *rest) if self._is_own_mask(first) else key
+        if all(map(_is_basic, rest)) and (whole is not key or _keeps_rows(first, rest, self.ndim)):
+            old = self.rows[whole]
+            mask = self.mask if whole is key else self._narrowed(first.rows).mask
+            if (new := _spread(self.tracer, value, mask, old)) is not None:
+                self.rows[whole] = new
+                return
+        super()._set(key, value)
+
+    def _is_own_mask(self, part: Any) -> bool:
+        return isinstance(part, Selection) and part.mask is self.mask and (part.dtype, part.ndim) == (bool, 1)
 
 
-def call_with_selection(tracer: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The functions that work on a selection, or NotImplemented."""
-    first, axis = args[0], kwargs.get("axis", args[1] if function is np.sum and len(args) > 1 else None)
-    along_rows = isinstance(axis, int) and isinstance(first, Selection) and axis % first.ndim != 0
-    if function in (np.where, np.clip) and len(args) == 3:
-        return on_all_rows(lambda *rows: tracer.call(function, rows, kwargs), args)
-    if not isinstance(first, Selection):
-        return NotImplemented
-    if function in (np.interp, np.round) or (along_rows and function in (np.sum, np.linalg.norm)):
-        return on_all_rows(lambda rows: tracer.call(function, (rows, *args[1:]), kwargs), (first,))
-    if function is np.sum:
-        return tracer.call(function, (first.zero_elsewhere(), *args[1:]), kwargs)
-    if function is np.dot and first.ndim == 1 and isinstance(args[1], Selection):
-        return np.sum(first * args[1], axis=0)
-    return NotImplemented
+class Columns(TracedArray):
+    """The transpose of a selection with two axes."""
+
+    is_plain = False
+
+    def __init__(self, selection: Selection) -> None:
+        super().__init__(selection.tracer, selection, torch.t)
+        self.selection = selection
+
+    @property
+    def ndim(self) -> int:
+        return 2
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.selection.dtype
+
+    def __len__(self) -> int:
+        return self.selection.rows.shape[1]
+
+    def _get(self, key: Any) -> Any:
+        return self.selection[:, key] if _is_number(key) else super()._get(key)
+
+
+def _is_short(selection: Selection) -> bool:
+    """Whether comparing each row with each other is cheap, as it is for an atom's neighbors."""
+    return type(rows := selection.rows.shape[0]) is int and rows <= 256
+
+
+def _bounds(part: Any) -> tuple[int, float] | None:
+    """Of a slice that counts from the start."""
+    if not isinstance(part, slice) or part.step is not None:
+        return None
+    if not all(
+        end is None or isinstance(end, int | np.integer) and end >= 0 for end in (part.start, part.stop)
+    ):
+        return None
+    return part.start or 0, np.inf if part.stop is None else part.stop
+
+
+def _is_number(part: Any) -> bool:
+    is_traced = isinstance(part, TracedArray) and not part.ndim and part.dtype == int
+    return is_traced or type(part) is int or isinstance(part, np.integer)
+
+
+def _is_basic(part: Any) -> bool:
+    return part is None or part is ... or isinstance(part, slice) or _is_number(part)
+
+
+def _keeps_rows(first: Any, rest: list[Any], dimensions: int) -> bool:
+    if first is ...:
+        return sum(part is not None for part in rest) < dimensions
+    return isinstance(first, slice) and first.start is None and first.stop is None and first.step is None
+
+
+def _is_unknown_mask(part: Any) -> bool:
+    is_mask = isinstance(part, TracedArray) and not isinstance(part, Selection) and part.dtype == bool
+    return is_mask and part.ndim > 0 and not has_values(part.tensor)
+
+
+def _for_all_rows(array: TracedArray, key: Any) -> tuple[tuple[Any, ...], Tensor, bool] | None:
+    """The key for every row that `key` may pick, with their mask, and whether it gives a view."""
+    parts = key if isinstance(key, tuple) else (key,)
+    picks = [part for part in parts if not _is_basic(part)]
+    if not picks or isinstance(array, Selection):
+        return None
+    start = next(place for place, part in enumerate(parts) if not _is_number(part))
+    if parts[start] is not picks[0]:
+        return None
+    if len(picks) == 1 and _is_unknown_mask(mask := picks[0]):
+        fits = array.shape[start : start + mask.ndim] == mask.shape
+        return (
+            ((*parts[:start], *[slice(None)] * mask.ndim, *parts[start + 1 :]), mask.tensor, True)
+            if fits
+            else None
+        )
+    if not all(isinstance(x, Selection) and x.mask is picks[0].mask and x.dtype == int for x in picks):
+        return None
+    if len({pick.ndim for pick in picks}) > 1:
+        return None
+    return tuple(x.harmless_rows() if isinstance(x, Selection) else x for x in parts), picks[0].mask, False
+
+
+def select(array: TracedArray, key: Any) -> Selection | None:
+    """`array[key]`, if the key has a mask without values or indices that are selections."""
+    tracer = array.tracer
+    if (found := _for_all_rows(array, key)) is not None:
+        # A known index in a row that is not picked may be out of range.
+        with tracer.trial():
+            every, mask, is_view = found
+            rows = tracer.tensor(array[every])
+            return Selection(TracedArray(tracer, rows.flatten(0, mask.ndim - 1) if is_view else rows), mask)
+    return None
+
+
+def assign_selected(array: TracedArray, key: Any, value: Any) -> bool:
+    """`array[key] = value`, for such a key. False if that needs the values."""
+    tracer = array.tracer
+    if (found := _for_all_rows(array, key)) is None:
+        return False
+    every, mask, is_view = found
+    if not is_view and not _is_distinct(array, every):
+        return False
+    old = tracer.tensor(array[every])
+    new = _spread(tracer, value, mask, TracedArray(tracer, old.flatten(0, mask.ndim - 1) if is_view else old))
+    if new is not None:
+        array[every] = new.reshape(old.shape)
+    return new is not None
+
+
+def _is_distinct(array: TracedArray, key: tuple[Any, ...]) -> bool:
+    if next(traced_in(key), None) is None:
+        with array.tracer.trial():
+            places = np.arange(array.size).reshape(array.shape)[key]
+            return np.unique(places).size == places.size
+    return False
+
+
+def _spread(tracer: Context, value: Any, mask: Tensor, old: TracedArray) -> Any:
+    """The rows after `value` has been written to those that the mask picks, or None."""
+    if isinstance(value, Selection):
+        if value.mask is not mask or value.ndim != old.ndim:
+            return None
+        value = value.rows
+    elif (value := TracedArray(tracer, tracer.tensor(value))).ndim >= old.ndim:
+        return None
+    picked = TracedArray(tracer, mask.reshape(-1, *[1] * (old.ndim - 1)))
+    return np.where(picked, value.astype(old.dtype), old)
+
+
+def shared_mask(operands: Any) -> Selection | None:
+    """The first selection among them, if all have its mask."""
+    first, *others = (operand for operand in traced_in(operands) if isinstance(operand, Selection))
+    return first if all(other.mask is first.mask for other in others) else None
+
+
+def on_all_rows(step: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+    """`step(*operands)`, for a step that treats each row by itself."""
+
+    def fits(operand: Any, dimensions: int) -> bool:
+        if isinstance(operand, Selection):
+            return operand.ndim == dimensions
+        return np.ndim(operand) < dimensions or np.ndim(operand) == dimensions and np.shape(operand)[0] == 1
+
+    first = shared_mask(operands)
+    if first is None or not all(fits(operand, first.ndim) for operand in operands):
+        return step(*(TracedArray(x.tracer, x.tensor) if isinstance(x, Selection) else x for x in operands))
+    rows = step(*(x.rows if isinstance(x, Selection) else x for x in operands))
+    return (
+        Selection.of(first.tracer, rows, first.mask)
+        if not isinstance(rows, tuple)
+        else tuple(Selection.of(first.tracer, each, first.mask) for each in rows)
+    )

@@ -205,7 +205,31 @@ def asks_ase(x):
     return np.sum(atoms.positions**2)
 
 
+def deeply_nested(x):
+    total, two = 0.0, 2
+    for a in range(two):
+        for b in range(two):
+            for c in range(a + 1):
+                for d in range(b + 1):
+                    for e in range(two - c):
+                        for f in range(two - d):
+                            if x[a] > 0.5:
+                                continue
+                            if x[b] > -0.5:
+                                if x[c] > -0.7:
+                                    if x[d + e] > 0:
+                                        total += x[f]
+                                    else:
+                                        total -= 1
+                                else:
+                                    break
+                            else:
+                                total *= 0.9
+    return total
+
+
 MERGED = [
+    deeply_nested,
     *(early_returns, jumps, expressions, searches, undefined_on_the_other_side, writes_to_arrays),
     *(
         writes_to_constants,
@@ -351,6 +375,19 @@ def test_a_row_that_raises_gives_nan():
 
     expected = np.where((INPUTS > 0.9).any(axis=1), np.nan, INPUTS.sum(axis=1))
     np.testing.assert_allclose(by_paths(energy, torch.tensor(INPUTS)), expected)
+
+
+def test_loops_within_a_cutoff_become_guards_when_they_are_many():
+    def energy(x):
+        total = 0.0
+        for r in np.tile(x, count):
+            if r > 5:
+                for k in range(50):
+                    total += k
+        return total + x[0]
+
+    for count, has_guards in ((1, False), (20, True)):  # noqa: B007
+        assert bool(record_graph(lambda x: traced(energy, x), [torch.tensor(INPUTS[0])]).guards) == has_guards
 
 
 def random_block(draw, depth, in_loop):

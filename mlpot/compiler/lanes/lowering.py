@@ -232,8 +232,8 @@ def _index(memory: Memory, func: Any, result: Tensor, table: Tensor, key: Any) -
     axes = [axis for axis, part in enumerate(key) if part is not None]
     if not any(memory.varies(key[axis]) for axis in axes):
         return _move((0,), memory, func, result, table, key)
-    if memory.varies(table) or any(kind_of(key[axis]) != "i" for axis in axes):
-        raise NotOneGraphError("it picks among values by indices or a mask that depend on the values")
+    if any(kind_of(key[axis]) != "i" for axis in axes):
+        raise NotOneGraphError("it picks among values by a mask that depends on the values")
     # torch puts the indexed axes where they were if they are together, and otherwise first.
     picked = torch.broadcast_shapes(*(key[axis].shape for axis in axes))
     before = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0

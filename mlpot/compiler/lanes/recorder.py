@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mlpot.compiler.lanes.choices import CHOICES
 from mlpot.compiler.lanes.lowering import DECOMPOSITIONS, LOWERINGS, SHAPE_ONLY
 from mlpot.compiler.lanes.memory import Memory
 from mlpot.compiler.lanes.preparation import Preparation, tensors_in
@@ -91,6 +92,11 @@ class Recorder(TorchDispatchMode):
         if func.namespace == "prims":
             # Namesakes of those that are lowered, with other arguments.
             raise NotOneGraphError(f"the operation {func} has no vectorized form")
+        if name in CHOICES:
+            with self:
+                result = CHOICES[name](self.varies, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
         if name in LOWERINGS:
             result = func(*args, **kwargs)
             if result.is_complex():

@@ -1,7 +1,6 @@
 """Operations that choose by values, in terms of others. Each first gets the recorder's `read`."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -28,28 +27,6 @@ def _sort(
     return values, order
 
 
-def _extreme(
-    largest: bool, read: Reader, x: Tensor, dim: Any = None, keepdim: bool = False
-) -> Tensor | tuple[Tensor, Tensor]:
-    extreme = torch.amax if largest else torch.amin
-    if isinstance(dim, Tensor):
-        return torch.maximum(x, dim) if largest else torch.minimum(x, dim)
-    if dim is None:
-        return extreme(x)
-    return extreme(x, dim, keepdim), _place_of_extreme(largest, read, x, dim, keepdim)
-
-
-def _place_of_extreme(
-    largest: bool, read: Reader, x: Tensor, dim: int | None = None, keepdim: bool = False
-) -> Tensor:
-    if dim is None:
-        return _place_of_extreme(largest, read, x.flatten(), 0).reshape([1] * x.ndim * keepdim)
-    x = x.movedim(dim, -1)
-    is_extreme = x == (torch.amax if largest else torch.amin)(x, -1, True)
-    first = torch.where(is_extreme, torch.arange(x.shape[-1]), x.shape[-1] - 1).amin(-1)
-    return first.unsqueeze(dim) if keepdim else first
-
-
 def _cumsum(read: Reader, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     sums = list(x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64)).unbind(dim))
     for k in range(1, len(sums)):
@@ -73,10 +50,6 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "nonzero": lambda read, x: read(x != 0).nonzero(),
     "is_nonzero": lambda read, x: bool(read(x != 0)),
     "sort": _sort,
-    "max": partial(_extreme, True),
-    "min": partial(_extreme, False),
-    "argmax": partial(_place_of_extreme, True),
-    "argmin": partial(_place_of_extreme, False),
     "cumsum": _cumsum,
     "linalg_inv_ex": _inverse,
 }

@@ -5,6 +5,7 @@ The others wait at the end of a region, which is an `if`, a loop, one round of i
 all that have arrived are joined into one.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -15,12 +16,14 @@ import numpy as np
 from mlpot.tracer.array import TracedArray
 from mlpot.tracer.context import Context
 from mlpot.tracer.control.mask import Mask, union
-from mlpot.tracer.control.merging import either
+from mlpot.tracer.control.merging import UNBOUND, either, read
 
 # A loop that threads leave by values runs this many rounds under masks, and then asks whether any is left.
 MASKED_ROUNDS = 100
 # The same where only the values can end the loop, so that most of such rounds would be idle.
 OPEN_ENDED_ROUNDS = 2
+# After this many rounds of loops within masks, a guard decides whether the next such loop runs.
+_ROUNDS_TO_SPARE = 2000
 
 
 class _NotTaken(BaseException):
@@ -32,6 +35,13 @@ class _Thread(NamedTuple):
     values: Sequence[Any]
 
 
+class OfUnknownLength:
+    """A container, which is true if it has any item."""
+
+    def length(self) -> Any:
+        raise NotImplementedError
+
+
 class Flow:
     """The threads of one traced call. `tracer.mask` is that of the running one.
 
@@ -39,6 +49,7 @@ class Flow:
         merges: False leaves each condition to the tracer's `decide`.
         waiting: The regions at which threads wait.
         failure: The tracer's, when the last of them began to wait. Any later one is the running thread's own.
+        rounds: How many there have been of loops that began under a mask.
         catching: How many of the functions that are running have a `try`.
     """
 
@@ -46,11 +57,13 @@ class Flow:
         self.tracer, self.merges, self.catching = tracer, True, 0
         self.waiting: set[Region] = set()
         self.failure: Exception | None = None
+        self.rounds = 0
         self._refusals: list[Any] | None = None
 
     def sides(self, test: Any) -> Any:
         """A traced flag and its negation, or else what `bool` gives."""
-        if not (self.merges and isinstance(test, TracedArray) and test.size == 1):
+        test = test.length() if isinstance(test, OfUnknownLength) else test
+        if not (self.merges and isinstance(test, TracedArray) and math.prod(test.shape) == 1):
             return bool(test)
         flag = test if test.dtype == bool else test != 0
         flag = flag.reshape(()) if flag.ndim else flag
@@ -81,6 +94,41 @@ class Flow:
             raise _NotTaken
         self.settle()
 
+    def require(self, condition: Any, error: Exception) -> None:
+        """`if not condition: raise error`"""
+
+        def fail() -> None:
+            self.refuse()
+            raise error
+
+        self.choose(condition, lambda: None, fail)
+
+    def choose(self, test: Any, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
+        """`first() if test else second()`"""
+        if not isinstance(test, TracedArray | OfUnknownLength):
+            return first() if test else second()
+        result = [UNBOUND]
+        frame = Frame.of_list(self, result)
+        with frame.region() as end:
+            with frame.region() as otherwise:
+                if otherwise.enters(test):
+                    result[0] = first()
+                    end.arrive()
+            if frame.alive:
+                result[0] = second()
+        return None if result[0] is UNBOUND else read(result[0])
+
+    def only_if(self, test: Any, step: Callable[[], Any]) -> Any:
+        """What `step()` gives, which means nothing where the test fails. None holds."""
+        result = self.choose(True if test is None else test, step, lambda: UNBOUND)
+        return None if result is UNBOUND else result
+
+    def spare_idle_loop(self) -> None:
+        """Before a loop. Within cutoffs, loops in loops do far less work than they would under masks."""
+        # A function of one row has no guards.
+        if self.tracer.mask is not None and self._refusals is None and self.rounds > _ROUNDS_TO_SPARE:
+            self.settle()
+
     @contextmanager
     def apart(self, merges: bool = True) -> Iterator[list[Any]]:
         """For a function of one row of many. Gives the flags under which that raises an error."""
@@ -101,6 +149,10 @@ class Frame:
         self, flow: Flow, get: Callable[[], Sequence[Any]], put: Callable[[Sequence[Any]], Any]
     ) -> None:
         self.flow, self.get, self.put, self.alive = flow, get, put, True
+
+    @classmethod
+    def of_list(cls, flow: Flow, variables: list[Any]) -> "Frame":
+        return cls(flow, variables.copy, partial(variables.__setitem__, slice(None)))
 
     def region(self, rounds: int = MASKED_ROUNDS, catches: bool = False) -> "Region":
         return Region(self, rounds, catches)

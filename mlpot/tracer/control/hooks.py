@@ -1,7 +1,8 @@
 """All that rewritten code calls. Where values are known, each does what the syntax that it replaces does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -10,30 +11,33 @@ from mlpot.tracer.array import TracedArray
 from mlpot.tracer.builtins import has_attribute, shows_text, type_of
 from mlpot.tracer.control.effects import Effects
 from mlpot.tracer.control.flow import Flow, Frame
-from mlpot.tracer.control.merging import UNBOUND, Flag, as_flag, read
+from mlpot.tracer.control.forms import Forms, is_picked
+from mlpot.tracer.control.merging import UNBOUND, Flag, read
+from mlpot.tracer.control.picked import Picked
 
 Thunk = Callable[[], Any]
 
 
 class Hooks:
-    unbound, read = UNBOUND, staticmethod(read)
+    """`builtins` are those that the user's code sees."""
 
-    def __init__(self, flow: Flow, rebind: Callable[[Any], Any]) -> None:
+    unbound, read, is_picked = UNBOUND, staticmethod(read), staticmethod(is_picked)
+
+    def __init__(self, flow: Flow, builtins: Mapping[str, Any], rebind: Callable[[Any], Any]) -> None:
         self._flow, effects = flow, Effects(flow)
         self.frame, self.refuse, self.settle = partial(Frame, flow), flow.refuse, flow.settle
+        self.choose, self.only_if, self.new_list = flow.choose, flow.only_if, partial(Picked, flow)
         self.target, self.stored, self.updated = effects.target, effects.stored, effects.updated
-        self.made, self.iterable, self.about_to_change = (
-            effects.made,
-            effects.iterable,
-            effects.about_to_change,
-        )
-        self._callee = effects.callee
-        # The builtins that would ask for a value.
-        self._forms = {id(bool): self.truth, id(int): self._integer, id(any): self._any, id(all): self._all}
-        self._forms |= {id(type): partial(type_of, rebind), id(hasattr): has_attribute}
+        self.made, self.about_to_change = effects.made, effects.about_to_change
+        self._effects, self._forms = effects, Forms(flow, builtins, effects.callee)
+        self.truth, self.negation = self._forms.truth, self._forms.negation
+        self._about_types = {id(type): partial(type_of, rebind), id(hasattr): has_attribute}
 
     def callee(self, function: Any) -> Any:
-        form = self._forms.get(id(function)) or self._callee(function)
+        form = self._forms.by_id.get(id(function))
+        if form is not None and self._flow.merges:
+            return partial(self._by_form, form, function)
+        form = self._about_types.get(id(function)) or self._effects.callee(function)
         return self._showing(form) if shows_text(function) else form
 
     def _showing(self, function: Any) -> Any:
@@ -49,39 +53,22 @@ class Hooks:
 
         return show
 
+    def _by_form(self, form: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = form(*args, **kwargs)
+        if result is NotImplemented:
+            return self._effects.callee(function)(*args, **kwargs)
+        return self.made(result) if function in (list, sorted) else result
+
     def for_all_sides(self, function: Any, *args: Any) -> Any:
         """Call a function whose result is kept, and so must not have been computed under a mask."""
         self._flow.settle()
         return function(*args)
-
-    def choose(self, test: Any, first: Thunk, second: Thunk) -> Any:
-        """`first() if test else second()`"""
-        if not isinstance(test, TracedArray):
-            return first() if test else second()
-        result = [UNBOUND]
-        frame = Frame(self._flow, result.copy, partial(result.__setitem__, slice(None)))
-        with frame.region() as end:
-            with frame.region() as otherwise:
-                if otherwise.enters(test):
-                    result[0] = first()
-                    end.arrive()
-            if frame.alive:
-                result[0] = second()
-        return read(result[0])
 
     def both(self, first: Any, second: Thunk) -> Any:
         return self.choose(first, second, lambda: False if isinstance(first, Flag) else first)
 
     def one(self, first: Any, second: Thunk) -> Any:
         return self.choose(first, lambda: True if isinstance(first, Flag) else first, second)
-
-    def truth(self, value: Any = False) -> Any:
-        sides = self._flow.sides(value)
-        return sides if isinstance(sides, bool) else as_flag(sides[0])
-
-    def negation(self, value: Any) -> Any:
-        sides = self._flow.sides(value)
-        return not sides if isinstance(sides, bool) else as_flag(sides[1])
 
     def identity(self, value: Any) -> Any:
         """For `value is True`."""
@@ -90,37 +77,51 @@ class Hooks:
     def is_unknown(self, test: Any) -> bool:
         return isinstance(test, TracedArray) and not isinstance(self._flow.sides(test), bool)
 
-    def rounds(self, test: Any, excess: Any, step: Any, strict: bool) -> Any:
+    def repeats(self, test: Any, excess: Any, step: Any, strict: bool) -> Any:
         """How often `while excess > 0: excess -= step` runs, or the same with `>=`. `test` is its first."""
-        return np.where(
-            test, np.maximum(np.ceil(excess / step) if strict else np.floor(excess / step) + 1, 1), 0
+        count = np.ceil(excess / step) if strict else np.floor(excess / step) + 1
+        return np.where(test, np.maximum(count, 1), 0)
+
+    def loop(self, items: Any) -> Any:
+        """What a `for` is about to go over."""
+        self._flow.spare_idle_loop()
+        items = self._effects.iterable(items)
+        return items if self._flow.tracer.mask is None else self._counted(items)
+
+    def _counted(self, items: Iterable[Any]) -> Iterator[Any]:
+        for item in items:
+            self._flow.rounds += 1
+            yield item
+
+    def rounds(self, items: Any) -> Iterable[tuple[Any, Any]]:
+        """`loop`, with each item's flag, or True."""
+        if not (is_picked(items) and self._flow.merges):
+            return zip(repeat(True), self.loop(items))
+        return (
+            (True if flag is None else flag, value) for flag, value in self.loop(self._forms.items(items))
         )
 
-    def _integer(self, *args: Any, **kwargs: Any) -> Any:
-        value = args[0] if len(args) == 1 and not kwargs else None
-        if self._flow.merges and isinstance(value, TracedArray) and not value.ndim:
-            value = value.astype(int)
-            return value if isinstance(value, TracedArray) else int(value)
-        return int(*args, **kwargs)
+    def for_each(self, items: Any, step: Callable[[Any], Any]) -> None:
+        """One `for` of a comprehension."""
+        for flag, item in self.rounds(items):
+            self.only_if(flag, partial(step, item))
 
-    def _any(self, items: Any) -> Any:
-        return self._finds(items, self.truth)
+    def finished(self, items: Any) -> Any:
+        """A `new_list`, once nothing more is added to it."""
+        simplest = items.simplest() if isinstance(items, Picked) else items
+        return simplest if simplest is items else self.made(simplest)
 
-    def _all(self, items: Any) -> Any:
-        return self.negation(self._finds(items, self.negation))
+    def gathered(self, fill: Callable[[Picked], Any]) -> Any:
+        """A comprehension."""
+        fill(items := self.new_list())
+        return self.finished(items)
 
-    def _finds(self, items: Any, test: Callable[[Any], Any]) -> Any:
-        """The items after one that may end the search are computed under a mask."""
-        if isinstance(items, TracedArray) and items.ndim == 1:
-            return self.truth(np.any(items) if test == self.truth else np.logical_not(np.all(items)))
-        found = [False]
-        frame = Frame(self._flow, found.copy, partial(found.__setitem__, slice(None)))
-        with frame.region() as end:
-            for item in items:
-                with frame.region() as otherwise:
-                    if otherwise.enters(test(item)):
-                        found[0] = True
-                        end.arrive()
-                if not frame.alive:
-                    break
-        return read(found[0])
+    def sort(self, items: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`items.sort(...)`"""
+        if type(items) not in (list, Picked) or not self._flow.merges:
+            return self.callee(items.sort)(*args, **kwargs)
+        ordered = self._forms.sorted(items, *args, **kwargs)
+        if isinstance(items, Picked):
+            return items.become(ordered)
+        self.about_to_change(items)[:] = ordered
+        return None

@@ -38,5 +38,11 @@ def union(first: Mask, second: Mask) -> tuple[Mask | None, Any]:
     return Mask(ends[0], one | other), one
 
 
+def is_within(mask: Mask | None, outer: Mask) -> bool:
+    while mask is not None and mask.depth > outer.depth:
+        mask = mask.parent
+    return mask is outer
+
+
 def _depth(mask: Mask | None) -> int:
     return 0 if mask is None else mask.depth

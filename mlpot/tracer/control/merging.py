@@ -9,6 +9,7 @@ import numpy as np
 
 from mlpot.tracer.array import TracedArray
 from mlpot.tracer.constants import Constant
+from mlpot.tracer.selection import Count
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
@@ -99,7 +100,7 @@ def merged(flag: Any, first: Any, second: Any) -> Any:
 def is_numeric(value: Any) -> bool:
     """A number, or an array of them that the tracer holds in the ordinary way."""
     if isinstance(value, TracedArray):
-        return type(value) in (TracedArray, Flag) or isinstance(value, Constant)
+        return type(value) in (TracedArray, Flag, Count) or isinstance(value, Constant)
     if isinstance(value, int):
         return type(value) in (int, bool) and abs(value) < 2**53
     return value.dtype.kind in "biufc" if isinstance(value, Constant) else isinstance(value, _NUMBERS)

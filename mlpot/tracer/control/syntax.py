@@ -10,7 +10,8 @@ total += 1 / r                      this_round.arrive()
 import ast
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from itertools import count
+from functools import partial
+from itertools import count, takewhile
 from typing import Any
 
 from mlpot.tracer.control.flow import OPEN_ENDED_ROUNDS
@@ -32,11 +33,28 @@ _JUMPS = (ast.Return, ast.Break, ast.Continue)
 _SUSPENSIONS = (ast.Yield, ast.YieldFrom, ast.Await)
 # They look at the frame that calls them.
 _INTROSPECTION = ("super", "locals", "globals", "vars", "eval", "exec", "dir")
+# They use up a generator at once, so a list serves as well.
+_TAKING_ALL = ("sum", "fsum", "prod", "min", "max", "sorted", "list")
 Block = list[ast.stmt]
 
 
 def with_masks(function: Function) -> None:
     _Rewriter(function, frozenset()).run()
+
+
+def _depth(node: ast.AST) -> int:
+    """At least as many blocks as its statements may lie within, once they are rewritten."""
+    own = {ast.For: 2, ast.While: 2, ast.With: 1, ast.Try: 3}.get(type(node), 0)
+    if isinstance(node, ast.For | ast.While):
+        own += bool(_jumps(*node.body) - {ast.Continue})
+    inner = [
+        _depth(child) for child in ast.iter_child_nodes(node) if not isinstance(child, (*_SCOPES, ast.expr))
+    ]
+    if isinstance(node, ast.If):
+        if len(node.orelse) == 1 and isinstance(node.orelse[0], ast.If):
+            inner[-1] -= 2
+        own = 2 if node.orelse else 1
+    return own + max(inner, default=0)
 
 
 def _own(*nodes: ast.AST, apart: tuple[type, ...] = _SCOPES) -> Iterator[ast.AST]:
@@ -152,9 +170,15 @@ class _Rewriter(ast.NodeTransformer):
             name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names
         }
         self._variables = sorted(_bound(*body) - self._shared)
+        inner = (part for node in nodes if isinstance(node, _SCOPES) for part in ast.walk(node))
+        self._in_closures = {node.id for node in inner if isinstance(node, ast.Name)}
         self._has_frame = isinstance(function, ast.FunctionDef) and self._can_branch(nodes)
         self._lazy = lazy | frozenset(self._variables if self._has_frame else ())
+        # For a region in each round of each loop. Python allows only twenty blocks within each other.
+        self._has_room = _depth(function) < 19
         self._catches = any(isinstance(node, ast.Try) for node in nodes)
+        # The empty lists that `_with_lists` has found.
+        self._filled: set[ast.AST] = set()
         # The region at whose end each kind of jump arrives.
         self._targets: dict[type, str] = {}
 
@@ -169,7 +193,7 @@ class _Rewriter(ast.NodeTransformer):
                 return False
             if isinstance(node, ast.ExceptHandler) and node.name in self._variables:
                 return False
-        return any(isinstance(node, ast.If | ast.While | ast.Assert | ast.Try) for node in nodes)
+        return any(isinstance(node, ast.If | ast.While | ast.For | ast.Assert | ast.Try) for node in nodes)
 
     def run(self) -> None:
         function = self._function
@@ -208,7 +232,7 @@ class _Rewriter(ast.NodeTransformer):
     def _block(self, statements: Sequence[ast.stmt]) -> Block:
         """What follows a statement that may jump runs only if a thread is left."""
         parts: list[Block] = [[]]
-        for statement in statements:
+        for statement in self._with_lists(statements) if self._has_frame else statements:
             jumps = self._has_frame and _jumps(statement)
             is_plain = isinstance(statement, ast.Assign | ast.AugAssign | ast.Global | ast.Nonlocal)
             header = statement.target if isinstance(statement, ast.For) else statement
@@ -225,6 +249,23 @@ class _Rewriter(ast.NodeTransformer):
             ]
             parts += [[]] if jumps else []
         return parts[0] + [each for part in parts[1:] for each in _if_alive(part)]
+
+    def _with_lists(self, statements: Sequence[ast.stmt]) -> Block:
+        """A list that is only appended to while it is filled can have items that may be absent."""
+        block = list(statements)
+        for start, opening in reversed(list(enumerate(statements))):
+            for name, empty in _empty_lists(opening):
+                filling = list(takewhile(partial(_only_appends, name), block[start + 1 :]))
+                while filling and not _uses(name, filling[-1]):
+                    filling.pop()
+                if (
+                    _has((ast.If, ast.For, ast.While), *filling)
+                    and name not in self._shared | self._in_closures
+                ):
+                    self._filled.add(empty)
+                    closing = _assign([name], _hook("finished", _load(name)))
+                    block.insert(start + 1 + len(filling), ast.copy_location(closing, opening))
+        return block
 
     def generic_visit(self, node: ast.AST) -> Any:
         if not isinstance(node, ast.stmt | ast.ExceptHandler | ast.match_case):
@@ -314,15 +355,19 @@ class _Rewriter(ast.NodeTransformer):
     visit_Continue = visit_Break
 
     def visit_For(self, node: ast.For) -> Any:
-        is_named, leaves = (
-            isinstance(node.iter, ast.Name | ast.Attribute),
-            _jumps(*node.body) - {ast.Continue},
-        )
-        end, items = self._new_name(), self.visit(node.iter)
-        items = _hook("iterable", items) if is_named else items
-        node.target, leaves = self.visit(node.target), leaves if self._has_frame else set()
-        node.iter = _call(end, "over", items) if is_named and ast.Break in leaves else items
-        self._loop(node, end, bool(leaves))
+        is_named, end = isinstance(node.iter, ast.Name | ast.Attribute), self._new_name()
+        leaves = _jumps(*node.body) - {ast.Continue} if self._has_frame else set()
+        items = self.visit(node.iter)
+        items = _call(end, "over", items) if is_named and ast.Break in leaves else items
+        if self._has_frame and self._has_room and _may_be_picked(node.iter):
+            flag, item = self._new_name(), self._new_name()
+            taking = ast.copy_location(ast.Assign([node.target], _load(item)), node)
+            node.target = ast.Tuple([ast.Name(name, ast.Store()) for name in (flag, item)], ast.Store())
+            node.iter, node.body = _hook("rounds", items), [taking, *node.body]
+            self._loop(node, end, bool(leaves), _load(flag))
+        else:
+            node.target, node.iter = self.visit(node.target), _hook("loop", items)
+            self._loop(node, end, bool(leaves))
         return _region(end, [node]) if leaves else node
 
     def visit_While(self, node: ast.While) -> Any:
@@ -339,15 +384,33 @@ class _Rewriter(ast.NodeTransformer):
             return loop
         return ast.If(_hook("is_unknown", self.visit(first_test)), self._block([in_one_step]), [loop])
 
-    def _loop(self, node: ast.For | ast.While, end: str, may_stop: bool) -> None:
+    def _loop(self, node: ast.For | ast.While, end: str, may_stop: bool, flag: Any = None) -> None:
+        """Each round runs only where `flag` holds."""
         outer, this_round = self._targets, self._new_name()
         continues = self._has_frame and ast.Continue in _jumps(*node.body)
         self._targets = outer | {ast.Break: end, ast.Continue: this_round}
         body = self._block(node.body)
         self._targets = outer
-        node.body = [_region(this_round, body)] if continues else body
+        body = body if flag is None else [ast.If(_call(this_round, "enters", flag), body, [])]
+        node.body = [_region(this_round, body)] if continues or flag is not None else body
         node.body += [ast.If(_call(end, "stops"), [ast.Break()], [])] if may_stop else []
         node.orelse = self._block(node.orelse)
+
+    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> ast.AST:
+        """As functions within each other. Each binds its target by a comprehension of one item."""
+        parts = [node.elt, *node.generators]
+        is_plain = not any(each.ifs or _may_be_picked(each.iter) for each in node.generators)
+        # A function made in it would no longer share one variable with those of the other rounds.
+        if is_plain or not _can_wait(*parts) or _has(ast.Lambda, node.elt):
+            return self.visit_List(node)
+        result, item = self._new_name(), self._new_name()
+        step: ast.expr = _call(result, "append", self.visit(node.elt))
+        for each in reversed(node.generators):
+            for test in reversed(each.ifs):
+                step = _hook("only_if", _hook("truth", self._test(test)), _thunk(step))
+            binding = ast.comprehension(self.visit(each.target), ast.Tuple([_load(item)], ast.Load()), [], 0)
+            step = _hook("for_each", self.visit(each.iter), _thunk(ast.ListComp(step, [binding]), item))
+        return _hook("gathered", _thunk(step, result))
 
     # Expressions with conditions
 
@@ -397,15 +460,34 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         is_left = _introspects(node) or getattr(getattr(node.func, "value", None), "id", None) == HOOKS
+        if getattr(node.func, "attr", None) == "sort" and not node.args:
+            node.func, node.args = _hook("sort").func, [node.func.value]  # type: ignore[attr-defined]
+            return self.generic_visit(node)
+        is_math = getattr(getattr(node.func, "value", None), "id", None) == "math"
+        name = getattr(node.func, "attr" if is_math else "id", None)
+        if name in _TAKING_ALL and node.args and isinstance(first := node.args[0], ast.GeneratorExp):
+            node.args[0] = ast.copy_location(ast.ListComp(first.elt, first.generators), first)
+        if name in ("any", "all") and node.args and isinstance(first := node.args[0], ast.GeneratorExp):
+            node.args[0] = self._searched(first)
         self.generic_visit(node)
         node.func = node.func if is_left else ast.copy_location(_hook("callee", node.func), node.func)
         return node
 
+    def _searched(self, node: ast.GeneratorExp) -> ast.expr:
+        """It stays a generator, of which a search may use only a part, unless its items may be absent."""
+        outermost = node.generators[0]
+        if not isinstance(outermost.iter, ast.Name) or not _can_wait(node):
+            return node
+        whole = deepcopy(ast.ListComp(node.elt, node.generators))
+        return ast.copy_location(ast.IfExp(_hook("is_picked", deepcopy(outermost.iter)), whole, node), node)
+
     def visit_List(self, node: ast.expr) -> ast.AST:
+        if node in self._filled:
+            return _hook("new_list")
         is_new = isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
         return _hook("made", self.generic_visit(node)) if is_new else self.generic_visit(node)
 
-    visit_Dict = visit_Set = visit_ListComp = visit_DictComp = visit_SetComp = visit_GeneratorExp = visit_List
+    visit_Dict = visit_Set = visit_DictComp = visit_SetComp = visit_GeneratorExp = visit_List
 
     def visit_Subscript(self, node: ast.Subscript | ast.Attribute) -> ast.AST:
         self.generic_visit(node)
@@ -462,7 +544,38 @@ class _Reads(ast.NodeTransformer):
     visit_Lambda = visit_FunctionDef
 
 
-def _can_wait(*nodes: ast.expr) -> bool:
+def _empty_lists(statement: ast.stmt) -> list[tuple[str, ast.AST]]:
+    """Those that it gives a name, and no other."""
+    pairs: list[tuple[ast.AST, ast.AST | None]] = []
+    match statement:
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if not _has(ast.Starred, statement):
+            pairs += zip(targets, values, strict=False)
+        case ast.Assign([target], value) | ast.AnnAssign(target, _, value):
+            pairs.append((target, value))
+    return [(a.id, b) for a, b in pairs if isinstance(a, ast.Name) and isinstance(b, ast.List) and not b.elts]
+
+
+def _uses(name: str, statement: ast.stmt) -> int:
+    return sum(isinstance(node, ast.Name) and node.id == name for node in ast.walk(statement))
+
+
+def _only_appends(name: str, statement: ast.stmt) -> bool:
+    calls = [
+        node.value
+        for node in _own(statement)
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
+    ]
+    return sum(ast.unparse(call.func) == f"{name}.append" for call in calls) == _uses(name, statement)
+
+
+def _may_be_picked(items: ast.expr) -> bool:
+    """Whether it can have items that may be absent."""
+    if isinstance(items, ast.Call) and getattr(items.func, "id", None) == "range":
+        return not all(isinstance(node, ast.Constant | ast.UnaryOp) for node in items.args)
+    return not isinstance(items, ast.Tuple | ast.List | ast.Constant)
+
+
+def _can_wait(*nodes: ast.AST) -> bool:
     """Whether they mean the same within a `lambda`."""
     return not _has((ast.NamedExpr, *_SUSPENSIONS), *nodes) and not any(map(_introspects, _own(*nodes)))
 
@@ -494,7 +607,7 @@ def _in_one_step(loop: ast.While) -> ast.stmt | None:
         return None
     excess = ast.BinOp(x, ast.Sub(), limit) if kinds[1] is ast.Sub else ast.BinOp(limit, ast.Sub(), x)
     whole = ast.BinOp(
-        _hook("rounds", test, excess, step, kinds[0] in (ast.Gt, ast.Lt)), ast.Mult(), deepcopy(step)
+        _hook("repeats", test, excess, step, kinds[0] in (ast.Gt, ast.Lt)), ast.Mult(), deepcopy(step)
     )
     is_in_place = isinstance(loop.body[0], ast.AugAssign)
     new = (

@@ -98,7 +98,7 @@ FUNCTIONS: dict[Any, Operation] = {
     np.stack: lambda arrays, axis=0: torch.stack(arrays, axis),
     np.vstack: lambda arrays: torch.vstack(arrays),
     np.hstack: lambda arrays: torch.hstack(arrays),
-    np.column_stack: lambda arrays: torch.column_stack(arrays),
+    np.column_stack: lambda arrays: torch.cat([a.reshape(-1, 1) if a.ndim < 2 else a for a in arrays], 1),
     np.triu: lambda a, k=0: torch.triu(a.expand(len(a), -1) if a.ndim == 1 else a, k),
     np.tril: lambda a, k=0: torch.tril(a.expand(len(a), -1) if a.ndim == 1 else a, k),
     np.take_along_axis: lambda a, x, axis=-1: torch.take_along_dim(
