@@ -15,6 +15,7 @@ from mlpot.tracer.constants import Constant
 from mlpot.tracer.context import Context
 from mlpot.tracer.control.picked import Picked
 from mlpot.tracer.library_objects import LibraryObject
+from mlpot.tracer.records import Records
 
 NUMBER_TYPES = (float, complex, np.float64, np.float32, np.longdouble, np.complex128, np.int32, np.int64)
 _LOG_LEVELS = ("debug", "info", "warning", "error", "log")
@@ -67,6 +68,8 @@ def is_instance(value: Any, kinds: Any) -> bool:
         value = []
     if isinstance(value, TracedArray):
         value = np.empty(0) if value.ndim else value.dtype.type()
+    if isinstance(value, Records):
+        value = np.empty(value.shape, value.dtype)[()]
     return isinstance(original(value), original(kinds))
 
 

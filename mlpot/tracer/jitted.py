@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mlpot.compiler.values import has_values
+from mlpot.compiler.values import has_values, is_recording
 from mlpot.tracer.array import traced_in
 from mlpot.tracer.context import Context, package_of
 from mlpot.tracer.watch import Reads
@@ -69,16 +69,19 @@ class JittedCode:
         return partial(self._compiled, value) if hasattr(value, "nin") else value
 
     def _function(self, jitted: Any) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
+        source = self._rebind(jitted.py_func)
+
+        def search(*args: Any, **kwargs: Any) -> Any:
+            """Far quicker than its source, and indices have no gradient."""
             given = [array.tensor for array in traced_in([args, list(kwargs.values())])]
-            if given and all(map(has_values, given)) and _gives_only_indices(jitted):
-                # Far quicker than its source, and indices have no gradient.
+            if given and all(map(has_values, given)):
                 with self._tracer.trial():
                     return self._compiled(jitted, *args, **kwargs)
-            return self._rebind(jitted.py_func)(*args, **kwargs)
+            return source(*args, **kwargs)
 
-        vars(call)["py_func"] = call
-        return call
+        function = search if _gives_only_indices(jitted) and not is_recording() else source
+        vars(function)["py_func"] = source
+        return function
 
     def _class(self, description: Any) -> type:
         each = self._rebind
@@ -130,7 +133,9 @@ def _gives_only_indices(jitted: Any) -> bool:
         return isinstance(kind, types.Integer | types.Boolean)
 
     results = [signature.return_type for signature in jitted.nopython_signatures]
-    return bool(results) and all(map(are_indices, results))
+    return bool(results) and all(
+        are_indices(kind) and isinstance(kind, types.IterableType | types.BaseTuple) for kind in results
+    )
 
 
 def _undecorated(function: Any = None, *signatures: Any, **options: Any) -> Any:

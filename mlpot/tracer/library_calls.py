@@ -81,7 +81,7 @@ class LibraryCalls:
 
     def compiled(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = mapped(self._tracer.array_inside, (args, kwargs))
-        args, kwargs = mapped(lambda x: _unwritable(x) if isinstance(x, Records) else x, (args, kwargs))
+        args, kwargs = mapped(lambda x: x.frozen() if isinstance(x, Records) else x, (args, kwargs))
         if not holds_traced([args, list(kwargs.values())]):
             plain = mapped(lambda x: np.asarray(x) if type(x) is Constant else original(x), (args, kwargs))
             return self._result(function(*plain[0], **plain[1]), args)
@@ -130,13 +130,6 @@ class LibraryCalls:
 
 def is_followed_class(kind: type) -> bool:
     return kind in _OWN_FORMS or kind is np.recarray or needs_stand_in(kind)
-
-
-def _unwritable(records: Records) -> np.ndarray:
-    """What compiled code wrote to it would be lost."""
-    array = np.asarray(records)
-    array.setflags(write=False)
-    return array
 
 
 def _is_traced(value: Any) -> bool:

@@ -249,6 +249,10 @@ class Rebinder:
         self.reads.add_contents(value, copy)
         if isinstance(value, dict):
             items = list(value.items())
+            if type(value) is defaultdict:
+                self._unfinished.append(
+                    lambda: setattr(copy, "default_factory", self._stand_in(value.default_factory))
+                )
             add = copy.update if type(copy) is type(value) else partial(dict.update, copy)
             self._unfinished.append(lambda: add(map(self._stand_in, item) for item in items))
         else:

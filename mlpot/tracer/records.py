@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from mlpot.errors import TraceError
 from mlpot.tracer.array import TracedArray, holds_traced, refuse_escape
 from mlpot.tracer.constants import Constant, as_constant
 from mlpot.tracer.context import Context
@@ -49,12 +48,12 @@ class Records:
         if not self.shape and isinstance(key, int):
             return self[list(self._fields)[key]]
         parts = key if isinstance(key, tuple) else (key,)
-        if any(part is ... for part in parts):
-            raise TraceError("a structured array cannot be indexed with `...`")
         is_mask = any(isinstance(part, TracedArray) and part.dtype == bool for part in parts)
         key = real(key) if is_mask else key
         shape = np.shape(as_constant(np.zeros(self.shape, bool))[key])
-        return self._with(shape, lambda field: field[key]) if shape else _Record(self, key)
+        return (
+            self._with(shape, lambda field: field[self._within(field, key)]) if shape else _Record(self, key)
+        )
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if isinstance(key, str):
@@ -64,7 +63,13 @@ class Records:
             self[key][...] = value
             return
         for field, column in zip(self._fields.values(), self._columns(value), strict=True):
-            field[key] = column
+            field[self._within(field, key)] = column
+
+    def _within(self, field: Any, key: Any) -> Any:
+        """`key`, with any dots kept from the field's own axes."""
+        parts = key if isinstance(key, tuple) else (key,)
+        has_dots = any(part is ... for part in parts)
+        return (*parts, *[slice(None)] * (field.ndim - len(self.shape))) if has_dots else key
 
     def _columns(self, value: Any) -> list[Any]:
         """What is assigned to whole records, by field."""
@@ -81,7 +86,15 @@ class Records:
             return getattr(np.empty(self.shape, self.dtype), name)
         if name in vars(self).get("_fields", ()):
             return self[name]
-        raise AttributeError(f"a traced structured array has no attribute {name!r}")
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"a structured array has no attribute {name!r}")
+        return getattr(self.frozen(), name)
+
+    def frozen(self) -> np.ndarray:
+        """The real array, unless it has traced values. It is a copy, so a write to it would be lost."""
+        array = np.asarray(self)
+        array.setflags(write=False)
+        return array
 
     def __setattr__(self, name: str, value: Any) -> None:
         self[name] = value

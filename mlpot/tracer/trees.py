@@ -86,18 +86,18 @@ class Tree(Geometry):
         nearest = distances[np.arange(len(order))[:, None], order]
         real([nearest[:, :-1] < nearest[:, 1:], distances <= nearest[:, -1:], nearest < bound])
 
-    def query_pairs(self, r: Any, p: float = 2, **options: Any) -> Any:
+    def query_pairs(self, r: Any, p: float = 2, eps: float = 0, **options: Any) -> Any:
         self._guard_range(self._points, r, p)
-        return _indices(self._unread.query_pairs(unread(r), p, **options))
+        return _indices(self._unread.query_pairs(unread(r), p, eps, **options))
 
     def query_ball_point(self, x: Any, r: Any, p: float = 2, **options: Any) -> Any:
         self._guard_range(x, self._tracer.wrap(self._tracer.tensor(r)) if np.ndim(r) else r, p)
         return _indices(self._unread.query_ball_point(*unread((x, r)), p, **options))
 
-    def query_ball_tree(self, other: Any, r: Any, p: float = 2) -> Any:
+    def query_ball_tree(self, other: Any, r: Any, p: float = 2, eps: float = 0) -> Any:
         other = self._tree(other)
         self._guard_range(other._points, r, p)
-        return self._unread.query_ball_tree(other._unread, unread(r), p)
+        return self._unread.query_ball_tree(other._unread, unread(r), p, eps)
 
     def sparse_distance_matrix(
         self, other: Any, max_distance: Any, p: float = 2, output_type: str = "dok_matrix"

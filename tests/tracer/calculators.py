@@ -106,7 +106,9 @@ def matscipy_ewald():
     from matscipy.calculators.ewald import Ewald
 
     calculator = Ewald()
-    calculator.set(accuracy=1e-4, cutoff=REACH, verbose=False, kspace={"alpha": 0.8, "nbk_c": [3, 3, 3]})
+    calculator.set(
+        accuracy=1e-4, cutoff=REACH, verbose=False, kspace={"alpha": 0.8, "nbk_c": [3, 3, 3], "cutoff": 4.4}
+    )
     return calculator
 
 

@@ -1,5 +1,8 @@
 """Structured arrays, arrays of objects, and indices that are computed from the values."""
 
+import math
+from collections import defaultdict
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +13,7 @@ from tests.tracer.tracing import agrees, traced
 
 BEAD = np.dtype([("name", "U2"), ("kind", int), ("xyz", float, 3), ("size", float)])
 BONDS = np.rec.fromrecords([(0, 1, 0.3), (1, 3, 0.5)], names="i,j,length")
+ON_DEMAND = defaultdict(lambda: math.exp)
 SPLINES = np.array([[CubicSpline([0, 0.4, 0.7, 1], [k, 2, 0, 1])] for k in range(2)])
 
 
@@ -64,6 +68,20 @@ def nested(x):
     return made.reshape(-1)["bead"]["xyz"].T * made["weight"].ravel()
 
 
+def table_of_parameters(x):
+    kinds = BONDS.flatten().astype(BONDS.dtype)
+    return (
+        x[:2, 0] * kinds["length"] * isinstance(BONDS, np.ndarray),
+        beads(x)[..., 1:]["xyz"],
+        x * BONDS[1].item()[2],
+    )
+
+
+def filled_on_demand(x):
+    ON_DEMAND.clear()
+    return ON_DEMAND["first"](x[0, 0])
+
+
 def splines_by_type(x):
     return SPLINES[1, 0](x), SPLINES[:, 0][0](x)
 
@@ -89,7 +107,7 @@ def writes_at_several_indices(x):
     "function",
     [
         *(fields_and_slices, rows_pass_writes_on, attributes, made_from_values, moved, nested),
-        *(splines_by_type, several_indices, writes_at_several_indices),
+        *(table_of_parameters, filled_on_demand, splines_by_type, several_indices, writes_at_several_indices),
     ],
 )
 def test_it_traces_to_one_graph(function):

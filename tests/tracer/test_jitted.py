@@ -30,7 +30,7 @@ def add_wells(x, out):
 def calls_others(x):
     out, parts = np.zeros(len(x), numba.float64), numba.typed.List.empty_list(numba.float64)
     add_wells(x, out)
-    parts.append(softened(x[0, 0]))
+    parts.append(well(x[0, 0]) if x[0, 0] > 0.5 else softened(x[0, 0]))
     return out * parts[0]
 
 
