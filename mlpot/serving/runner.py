@@ -61,8 +61,8 @@ class TermRunner:
         if policy.may_compile and is_local(term) and self._device.type == "cpu":
             self._local_term = term
         self._scalar: ScalarLoop | None = None
-        is_whole = isinstance(term, WrappedStructure) and not term.is_only_lifted
-        if policy.may_compile and is_whole and self._device.type == "cpu":
+        is_fast = policy.may_compile and self._device.type == "cpu"
+        if is_fast and isinstance(term, WrappedStructure) and not term.is_only_lifted:
             self._scalar = ScalarLoop(term, policy)
         self._kernel_cost, self._has_tried_cache = Cost(KERNEL_SECONDS), False
         may_lift = policy.may_compile and term.verifier.may_be_lifted and self._device.type == "cpu"
@@ -103,9 +103,9 @@ class TermRunner:
         if (route := self._verifiers.opaque_route()) is not None:
             return route
         if self._own_gain is not None:
-            reason = f"they are {self._own_gain:.0f} times as fast as those of its trace"
+            gain = f"they are {self._own_gain:.0f} times as fast as those of its trace"
             obstacle = self.policy.obstacle
-            return Route("own-forces", f"{reason}, which is not compiled: {obstacle}" if obstacle else reason)
+            return Route("own-forces", f"{gain}, which is not compiled: {obstacle}" if obstacle else gain)
         if (self._builder.count or self.local and self.local.kernels.codes) and self.policy.obstacle is None:
             return self.term.verifier.explain(Route("compiled", "it traces to one graph"))
         reason = self.policy.obstacle or (None if self._local_term else self._why_eager)

@@ -217,8 +217,8 @@ class Rebinder:
                 partial(form, self._tracer, value, *args, **kwargs)
             )
         if package in OUTSIDE or value in (os.system, os.popen) or self._must_not_run(value, package):
-            return partial(
-                self._tracer.attempt, partial(_refuse_outside, getattr(value, "__name__", package))
+            return lambda *args, **kwargs: self._tracer.attempt(
+                partial(_refuse_outside, getattr(value, "__name__", package))
             )
         if value in (min, max):
             return partial(self._calls.extreme, value)
@@ -452,7 +452,7 @@ def _on_arrays(instance: Any, method: property, *args: Any) -> Any:
     return method.__get__(instance)(*map(Context.array_inside, args))
 
 
-def _refuse_outside(name: str, *args: Any) -> None:
+def _refuse_outside(name: str) -> None:
     raise TraceError(f"{name} runs code outside Python")
 
 

@@ -71,8 +71,9 @@ def test_a_calculator_is_traced_once_that_pays_and_keeps_the_faster_route(
     fix_timings(monkeypatch, seconds)
     make_building_cheap(monkeypatch)
     monkeypatch.setattr(runner, "_CALLS_TO_TRACE", 4.5)
-    found = routes(mlpot.MLPotCalculator(mlpot.wrap(Quartic())), 11)
-    assert found == ["own-forces"] * 5 + ["compiled"] * 4 + [last] * 2
+    found = routes(mlpot.MLPotCalculator(mlpot.wrap(Quartic())), 12)
+    # Five calls pay for it, and the sixth tries to lift it.
+    assert found == ["own-forces"] * 6 + ["compiled"] * 4 + [last] * 2
 
 
 @pytest.mark.parametrize(("factor", "last"), [(1, "own-forces"), (1.001, "eager")])
@@ -107,7 +108,7 @@ def test_an_external_calculator_runs_once_a_frame_also_when_tracing_is_tried(tmp
     log.write_text("")
     assert routes(calculator, 6) == ["own-forces"] * 6
     assert log.read_text() == "." * 6
-    assert not calculator.evaluator.members[0].verifier.is_untried
+    assert "runs code outside Python" in calculator.evaluator.routes()[0].reason
 
 
 def test_a_calculator_s_hessian_is_exact():
