@@ -414,14 +414,18 @@ class TracedArray(NDArrayOperatorsMixin):
 
     # Branches, indices and text have no gradient to lose. They read values, so such code runs eagerly.
     def __bool__(self) -> bool:
+        if self._deferred() and self.dtype == float:
+            return bool(self != 0)
         if self._is_readable() and (self.tracer.choose_branch is None or self.tracer.tape.has_values):
             return bool(self._values())
         return self.tracer.attempt(self.tracer.decide, self.tensor)
 
     def __int__(self) -> int:
         # A graph is then tied to the whole part alone.
-        whole = self if has_values(self.tensor) else TracedArray(self.tracer, self.tensor.long())
-        return int(whole._values().item())
+        if self._deferred() and self.dtype == float:
+            return int(self.astype(int))
+        is_whole = self._is_readable() or has_values(self.tensor)
+        return int((self if is_whole else TracedArray(self.tracer, self.tensor.long()))._values().item())
 
     def __index__(self) -> int:
         if self.ndim or self.dtype != int:

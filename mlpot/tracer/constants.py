@@ -137,13 +137,12 @@ def writable(target: Any, tracer: Context) -> TracedArray:
     require_no_twin(target)
     memory = np.asarray(_owner(target)).ravel(order="K")
     aliases = [target] if target.aliases is None else list(target.aliases.values())
-    contents: Any = tracer.entries if tracer.defers else tracer.tensor
     if len(aliases) == 1:
-        sources: list[tuple[Any, ...]] = [(contents(target),)]
+        sources: list[tuple[Any, ...]] = [(tracer.contents(target),)]
     elif len({(alias.ctypes.data, alias.shape, alias.strides) for alias in aliases}) == 1:
-        sources = [(TracedArray(tracer, contents(target)), all_of, all_of)] * len(aliases)
+        sources = [(TracedArray(tracer, tracer.contents(target)), all_of, all_of)] * len(aliases)
     else:
-        whole = TracedArray(tracer, contents(memory))
+        whole = TracedArray(tracer, tracer.contents(memory))
         sources = [(whole, *_views(tracer, alias, memory)) for alias in aliases]
     if memory.dtype.kind in "fc":
         # Compiled code could still read the memory, and must not find plausible numbers there.

@@ -5,7 +5,7 @@ import sysconfig
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -116,6 +116,13 @@ class Context:
     def entries(self, value: Any, kind: str | None = None) -> Entries:
         """`tensor`, but on the tape. Raises `NotImplementedError` for what cannot be there."""
         raise NotImplementedError
+
+    def contents(self, value: Any) -> Tensor | Entries:
+        """For a new array: `entries` in a loop, and otherwise `tensor`."""
+        if self.defers:
+            with suppress(NotImplementedError):
+                return self.entries(value).copy()
+        return self.tensor(value)
 
     def torch_dtype(self, dtype: Any) -> torch.dtype:
         wanted = np.dtype(dtype)

@@ -21,9 +21,9 @@ from mlpot.tracer.tape import DTYPES, Entries, Ids, Operation, listed
 
 _KINDS = {float: "f", np.float64: "f", int: "i", np.int64: "i", np.int32: "i", bool: "b", np.bool_: "b"}
 _WIDTHS = "bifc"
-# They move the entries of their first argument, and do no more.
-_MOVES = {np.concatenate, np.stack, np.vstack, np.hstack, np.column_stack}
-_MOVES_OF_ONE = {np.copy, np.roll, np.tile, np.repeat, np.take, np.delete}
+_JOINS = {np.concatenate, np.stack, np.vstack, np.hstack, np.column_stack}
+# For these a list is several operands.
+_OF_SEQUENCES = {*_JOINS, np.select, np.linalg.multi_dot}
 # With single numbers or tables as their other arguments, they treat each entry of the first by itself.
 _ENTRYWISE = {np.round, np.around, np.fix, np.interp, np.sinc, np.nan_to_num}
 
@@ -169,15 +169,8 @@ class Deferral:
                 return self._array(self._forms[function](*args, **kwargs))
             except TypeError:
                 raise NotImplementedError from None
-        if function not in _MOVES and function not in _MOVES_OF_ONE:
-            raise NotImplementedError
-        if not args or holds_traced([args[1:], list(kwargs.values())]) or {"dtype", "mode"} & set(kwargs):
-            raise NotImplementedError
-        if function in _MOVES and isinstance(args[0], list | tuple):
+        if function in _JOINS and args and isinstance(args[0], list | tuple) and "dtype" not in kwargs:
             return self._array(self._joined(function, *args, **kwargs))
-        if function in _MOVES_OF_ONE:
-            source = self.entries(args[0])
-            return self._array(_entries(function(source.ids, *args[1:], **kwargs), source.kind))
         raise NotImplementedError
 
     def at(self, ufunc: np.ufunc, target: TracedArray, key: Any, values: Any) -> None:
@@ -288,12 +281,9 @@ class Deferral:
         """
         given = dict(enumerate(args)) | kwargs
         traced = [name for name, value in given.items() if holds_traced(value)]
-        if any(isinstance(given[name], list | tuple) and np.ndim(given[name][0]) for name in traced):
-            # It may be several operands.
-            raise NotImplementedError
         entrywise = (entrywise or real in _ENTRYWISE) and traced == [0]
         operands = [self.entries(given[name]) for name in traced]
-        if not traced or not all(map(self._fits, operands)):
+        if not traced or real in _OF_SEQUENCES or not all(map(self._fits, operands)):
             raise NotImplementedError
         shapes = None if entrywise else tuple(operand.shape for operand in operands)
         kinds = "".join(operand.kind for operand in operands)

@@ -93,12 +93,7 @@ class Tracer(Context):
         is_comparison = ufunc in (np.equal, np.not_equal) and method == "__call__" and not kwargs
         if is_comparison and compares_with_earlier_positions(self, *inputs[:2]):
             return np.full(inputs[0].shape, ufunc is np.not_equal).view(Constant)
-        if (
-            self.defers
-            and method == "__call__"
-            and len(inputs) == ufunc.nin
-            and len(kwargs) == ("out" in kwargs)
-        ):
+        if self.defers and method == "__call__" and len(inputs) == ufunc.nin and kwargs.keys() <= {"out"}:
             try:
                 result = self.deferral.ufunc(ufunc, inputs)
             except NotImplementedError:
@@ -134,7 +129,11 @@ class Tracer(Context):
         if selections.holds_selection(inputs):
             with suppress(NotImplementedError):
                 return selections.call_ufunc(self, ufunc, inputs)
-        return self.wrap(self._elementwise(ufunc.__name__, inputs))
+
+        def run(*operands: Any) -> Any:
+            return self.wrap(self._elementwise(ufunc.__name__, operands))
+
+        return self.batched(run, ufunc, inputs, {}) if ufunc.signature else run(*inputs)
 
     def _store(self, result: Any, out: Any) -> Any:
         # `total += x` on a single number rebinds the name, and must not reach other names for that number.

@@ -38,12 +38,12 @@ def rearrange(
     tracer: Context, function: Any, data: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """For a function that only moves the entries of the arguments at `data`: move their indices instead."""
-    pool = [tracer.tensor([False])]
+    pool: list[Any] = [np.zeros(1, bool)]
 
     def numbered(value: Any) -> np.ndarray:
-        tensor, start = tracer.tensor(value), sum(map(len, pool))
-        pool.append(tensor.flatten())
-        return np.arange(start, start + int(tensor.numel())).reshape([int(size) for size in tensor.shape])
+        array, start = TracedArray(tracer, tracer.contents(value)), sum(map(len, pool))
+        pool.append(array.reshape(-1))
+        return np.arange(start, start + int(array.size)).reshape([int(size) for size in array.shape])
 
     def run(power: int) -> tuple[Any, Any]:
         given = [
@@ -54,15 +54,15 @@ def rearrange(
 
     shadows = {k: mapped(numbered, argument) for k, argument in enumerate(args) if k in data}
     (moved, first), (squares, _) = run(1), run(2)
-    base, entries = args[data[0]], torch.cat(common(*pool))
+    base, entries = args[data[0]], tracer.call(np.concatenate, (pool,), {})
 
     def gather(numbers: Any, squared: Any) -> Any:
         if not np.array_equal(np.square(numbers), squared):
             raise TraceError(f"this form of {function.__name__} does more than move entries")
-        places = tracer.tensor(np.asarray(numbers, int))[None]
         if isinstance(base, TracedArray) and np.may_share_memory(numbers, first):
+            places = tracer.tensor(np.asarray(numbers, int))[None]
             return base.view_through(lambda tensor: tensor.flatten()[places - 1][0])
-        return tracer.wrap(entries[places][0])
+        return entries[np.asarray(numbers, int) if np.ndim(numbers) else int(numbers)]
 
     if isinstance(moved, list | tuple):
         return type(moved)(map(gather, moved, squares))

@@ -94,6 +94,15 @@ def tables(x):
     return sum(SPLINE(r) + np.interp(r, GRID, GRID**2) for r in lengths)
 
 
+def small_matrices(x):
+    total = 0.0
+    for i, j in pairs(x):
+        frame = np.diag(1 + x[i] ** 2) + np.outer(np.roll(x[j], 1), x[i]) / 9
+        total += np.linalg.det([x[i], x[j], frame[0]]) + np.vecdot(np.linalg.inv(frame)[0], x[j])
+        total += math.hypot(*x[j])
+    return total
+
+
 def scattered(x):
     density = np.zeros(len(x))
     for i, j in pairs(x):
@@ -118,6 +127,7 @@ INDEPENDENT = [
     list_of_objects,
     rows_of_unequal_length,
     tables,
+    small_matrices,
     scattered,
     forces_that_are_not_needed,
 ]

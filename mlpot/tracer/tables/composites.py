@@ -26,7 +26,7 @@ from mlpot.tracer.tables.elementwise import INEXACT, Operation
 
 
 def _array(tracer: Context, value: Any) -> Any:
-    return value if isinstance(value, TracedArray) else TracedArray(tracer, tracer.tensor(value))
+    return value if isinstance(value, TracedArray) else TracedArray(tracer, tracer.contents(value))
 
 
 def _fill_diagonal(tracer: Context, a: Any, val: Any) -> None:
