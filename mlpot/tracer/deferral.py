@@ -1,6 +1,7 @@
 """NumPy's operations as nodes of the tape. Each raises `NotImplementedError` for what must run at once."""
 
 import math
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from copy import deepcopy
 from functools import cache, partial
@@ -330,7 +331,8 @@ class Deferral:
 
         def many(*tensors: Tensor) -> Tensor:
             if len(tensors[0]) > 1:
-                with tracer.trial():
+                # torch warns where it has no batched form of an operation, and loops by itself.
+                with tracer.trial(), warnings.catch_warnings(action="ignore"):
                     return torch.vmap(one)(*tensors)
             return torch.stack([one(*row) for row in zip(*tensors, strict=True)])
 

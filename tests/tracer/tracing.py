@@ -6,6 +6,7 @@ import torch
 from mlpot.compiler.tracing import Trace
 from mlpot.errors import NotOneGraphError
 from mlpot.tracer.call import tracing
+from mlpot.tracer.context import REPEATS_OF_A_LOOP
 from tests.helpers import numerical_gradient
 
 
@@ -37,8 +38,22 @@ def graph_of(function, weights):
     return Trace(both, [torch.ones(4, 3, dtype=torch.float64)], [()]).graph
 
 
+def in_a_loop(function, x, weights):
+    """Value and gradient from the last of several calls that are deferred, and batched where they can be."""
+
+    def rounds(y):
+        for _ in range(REPEATS_OF_A_LOOP):
+            y[0]
+        results = [function(y * scale) for scale in (0.98, 0.99, 1.0)]
+        return [part for each in results for part in (each if isinstance(each, tuple | list) else [each])]
+
+    leaf = torch.tensor(x, requires_grad=True)
+    found = traced(rounds, leaf)[-len(weights) :]
+    return found.detach(), *torch.autograd.grad(found @ torch.tensor(weights) + 0 * leaf.sum(), leaf)
+
+
 def agrees(function, seed, graph="if it has one"):
-    """Eagerly, and as a graph if it has one or `graph` is "required"."""
+    """Eagerly, for one seed in a loop, and as a graph if it has one or `graph` is "required"."""
     random = np.random.default_rng(seed)
     x = random.uniform(0.1, 0.9, (4, 3))
     with np.errstate(all="ignore"):
@@ -48,6 +63,8 @@ def agrees(function, seed, graph="if it has one"):
     leaf = torch.tensor(x, requires_grad=True)
     found = traced(function, leaf)
     results = [(found.detach(), *torch.autograd.grad(found @ torch.tensor(weights) + 0 * leaf.sum(), leaf))]
+    if seed == 0:
+        results.append(in_a_loop(function, x, weights))
     try:
         results.append(graph_of(function, torch.tensor(weights))(torch.tensor(x)))
     except NotOneGraphError as error:
