@@ -31,7 +31,7 @@ SILICON = {
     "q": 0.0,
     "tol": 0.0,
 }
-PAIR_NAMES = ("sigma", "a", "gamma", "A", "B", "p", "q", "tol")
+PAIR_NAMES = ("sigma", "a", "gamma", "A", "B", "p", "q")
 TRIPLET_NAMES = ("epsilon", "lambda", "costheta0")
 
 
@@ -41,7 +41,7 @@ class StillingerWeber(SitePotential):
     `labels` picks a file's entries and maps chemical symbols to their labels, as in {"Si": "Si(a)"}.
 
     Attributes:
-        pairs: sigma, a, gamma, A, B, p, q and tol, each (elements, elements) with the center first.
+        pairs: sigma, a, gamma, A, B, p and q, each (elements, elements) with the center first.
         triplets: epsilon, lambda and costheta0, each (elements, elements, elements).
     """
 
@@ -51,11 +51,12 @@ class StillingerWeber(SitePotential):
         if path is not None:
             elements, triplets = read_triplets(path, list(SILICON), _find_fault, labels)
         self.pairs = {name: np.einsum("ijj->ij", triplets[name]).copy() for name in PAIR_NAMES}
+        self.tolerances = np.einsum("ijj->ij", triplets["tol"]).copy()
         self.triplets = {name: triplets[name] for name in TRIPLET_NAMES}
         super().__init__(self._reach(), elements, str(path or "the default Stillinger-Weber set"))
 
     def _reach(self) -> float:
-        return _pair_cutoffs(self.pairs).max()
+        return _pair_cutoffs(self.pairs, self.tolerances).max()
 
     def site_energy(
         self, vectors: np.ndarray, number: int | np.ndarray, neighbor_numbers: np.ndarray
@@ -65,7 +66,7 @@ class StillingerWeber(SitePotential):
         pair = {name: table[center, neighbors] for name, table in self.pairs.items()}
         pair["epsilon"] = self.triplets["epsilon"][center, neighbors, neighbors]
         r = np.linalg.norm(vectors, axis=-1)
-        inside = r < _pair_cutoffs(self.pairs)[center, neighbors]
+        inside = r < _pair_cutoffs(self.pairs, self.tolerances)[center, neighbors]
         # Past the cutoff the exponent would change sign and overflow, so it gets a harmless gap there.
         exponent = pair["sigma"] / np.where(inside, r - pair["a"] * pair["sigma"], -1.0)
         ratio = np.where(inside, pair["sigma"] / r, 1.0)
@@ -83,10 +84,10 @@ class StillingerWeber(SitePotential):
         return (two_body.sum(axis=-1) + three_body.sum(axis=(-2, -1))) / 2
 
 
-def _pair_cutoffs(pairs: dict[str, np.ndarray]) -> np.ndarray:
+def _pair_cutoffs(pairs: dict[str, np.ndarray], tol: np.ndarray) -> np.ndarray:
     """a sigma, or for a positive `tol` the distance where both exponentials have fallen to it."""
-    shortened = pairs["tol"] > 0
-    tolerance = np.where(shortened, np.minimum(pairs["tol"], 0.01), 0.01)  # LAMMPS allows no more
+    shortened = tol > 0
+    tolerance = np.where(shortened, np.minimum(tol, 0.01), 0.01)  # LAMMPS allows no more
     shortening = np.where(shortened, np.minimum(pairs["gamma"], 1.0) / np.log(tolerance), 0.0)
     return pairs["sigma"] * (pairs["a"] + shortening)
 
