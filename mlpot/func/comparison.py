@@ -95,7 +95,7 @@ def gradients_agree(
     function: Callable[[np.ndarray], Any],
     start: np.ndarray,
     gradients: np.ndarray,
-    scale: float = 1.0,
+    scale: float | np.ndarray = 1.0,
     roughly: bool = False,
 ) -> bool:
     """Compare along one random direction.

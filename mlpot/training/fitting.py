@@ -3,8 +3,9 @@
 import copy
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from numbers import Real
 from typing import Any
 
@@ -27,6 +28,7 @@ from mlpot.training.residuals import Residuals, assign
 _RANK_TOLERANCE = 1e-7
 # The covariance of so many numbers takes 800 MB.
 _MOST_NUMBERS = 10_000
+_LARGE_ENERGY_ERROR = 0.05  # eV/atom
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -127,7 +129,10 @@ def least_squares(
         if not len(data):
             raise InputError("there are no frames to fit to")
         residuals = Residuals(trial, [each.tensor for each in constants], data, weights, free_offsets)
+        _require_finite(residuals, start)
+        residuals.leaders = leaders = _leaders(constants, start, residuals.jacobian)
         values, errors, jacobian, converged = _solve(residuals, start, lower, upper, max_evaluations)
+        values = values[leaders]
         assign([each.tensor for each in bounded_constants(fitted, bounds)], values)
         offsets = {}
         if residuals.offsets_fitted:
@@ -136,6 +141,11 @@ def least_squares(
             fitted = _with_offsets(fitted, data.elements, changes)
     on_bound = _on_bound(values, lower, upper, errors, jacobian, _scales(start))
     covariance, undetermined = _covariance(errors, jacobian, ~on_bound, residuals.offsets_fitted)
+    on_bound, undetermined, covariance = (
+        on_bound[leaders],
+        undetermined[leaders],
+        covariance[leaders][:, leaders],
+    )
     fit = LeastSquaresFit(
         potential=fitted,
         params=_by_name(values, constants),
@@ -153,6 +163,13 @@ def least_squares(
         converged=converged,
     )
     _warn_about(fit)
+    error = 0 if free_offsets else fit.rmse.get("energy", 0)
+    if error > _LARGE_ENERGY_ERROR and error > 2 * residuals.energy_scatter():
+        warnings.warn(
+            f"the energies are still {error:.2g} eV/atom off, worse than a constant for each element. "
+            "If the labels have another zero of energy, pass free_offsets=True",
+            stacklevel=2,
+        )
     return fit
 
 
@@ -191,6 +208,31 @@ def _isolated_constants(potential: Potential, bounds: Mapping[str, Sequence[Any]
     return constants
 
 
+def _require_finite(residuals: Residuals, start: np.ndarray) -> None:
+    if not (finite := np.isfinite(residuals(start))).all():
+        raise InputError(f"{residuals.places[finite.argmin()]}: the starting values give NaN or infinity")
+
+
+def _leaders(
+    constants: Sequence[Constant], start: np.ndarray, jacobian_at: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """Each variable's index, or its mirror image's in a table by two elements whose order has no effect.
+
+    The data would leave the two halves free to drift apart, which no pair energy allows.
+    """
+    leaders, jacobian = np.arange(len(start)), cache(partial(jacobian_at, start))
+    ends = np.cumsum([each.lower.size for each in constants])
+    for each, indices in zip(constants, np.split(leaders.copy(), ends[:-1]), strict=True):
+        own = indices.reshape(each.lower.shape)
+        if own.ndim < 2 or not own.shape[0] == own.shape[1] > 1:
+            continue
+        if all(np.array_equal(x, x.swapaxes(0, 1)) for x in (start[own], each.lower, each.upper)):
+            ours, mirrored = jacobian()[:, own], jacobian()[:, own.swapaxes(0, 1)]
+            if (np.abs(ours - mirrored) <= 1e-9 * np.abs(ours).max(0)).all():
+                leaders[own] = np.minimum(own, own.swapaxes(0, 1))
+    return leaders
+
+
 def _scales(start: np.ndarray) -> np.ndarray:
     return np.where(start != 0, np.abs(start), 1.0)
 
@@ -199,8 +241,6 @@ def _solve(
     residuals: Residuals, start: np.ndarray, lower: np.ndarray, upper: np.ndarray, most: int | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
     """The best values, the residuals and Jacobian there, and whether the solver converged."""
-    if not (finite := np.isfinite(residuals(start))).all():
-        raise InputError(f"{residuals.places[finite.argmin()]}: the starting values give NaN or infinity")
     values, is_used = start, np.zeros(len(start), bool)
     errors, jacobian, converged = residuals(values), residuals.jacobian(values), True
     # Entries of a table that no frame reads would slow the solver, and might drift. Others may wake them.

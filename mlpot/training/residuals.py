@@ -29,6 +29,9 @@ class Residuals:
         frames: Labels that a frame lacks, or gives no weight, have no residual.
         weights: Of energy, forces and stress.
         free_offsets: Leave out of the energies what a constant for each element would explain.
+
+    Attributes:
+        leaders: For each variable, the index of the one whose value it takes: at first its own.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class Residuals:
         free_offsets: bool,
     ) -> None:
         self._potential, self._parameters = potential, parameters
+        self.leaders = np.arange(sum(parameter.numel() for parameter in parameters))
         self._chunks = [
             with_results_of(frozen_terms(potential), join_samples(chunk)).to(device_of(potential))
             for chunk in chunks(LazySamples(frames, potential))
@@ -62,7 +66,8 @@ class Residuals:
         if not len(self.roots):
             raise InputError("the frames have no energy, forces or stress with a weight above zero")
         # The offsets are linear, so their best values are solved for at once, wherever the rest stand.
-        design = self.roots[self.kinds == 0, None] * np.concatenate(compositions) * free_offsets
+        self._compositions = np.concatenate(compositions)
+        design = self.roots[self.kinds == 0, None] * self._compositions * free_offsets
         self._design, self._inverse = design, np.linalg.pinv(design, rtol=1e-10)
         self.offsets_fitted = round(float(np.trace(self._inverse @ design)))
 
@@ -74,9 +79,16 @@ class Residuals:
         """(elements,) eV: what the potential lacks for each atom of each element."""
         return -self._inverse @ self._weighted_errors(values)[self.kinds == 0]
 
+    def energy_scatter(self) -> float:
+        """The RMS error in eV/atom that a constant for each element would have by itself."""
+        labels = [_flat(chunk.labels)[rows] for chunk, rows in zip(self._chunks, self._rows, strict=True)]
+        energies = torch.cat(labels).numpy(force=True)[self.kinds == 0]
+        rest = energies - self._compositions @ np.linalg.lstsq(self._compositions, energies)[0]
+        return float(np.sqrt(np.mean(rest**2)))
+
     def jacobian(self, values: np.ndarray) -> np.ndarray:
         """(residuals, variables), at the cost of one backward pass for each variable that the frames use."""
-        assign(self._parameters, values)
+        assign(self._parameters, values[self.leaders])
         blocks, random = [], np.random.default_rng(0)
         for index in range(len(self._chunks)):
             errors = self._errors(index)
@@ -98,7 +110,7 @@ class Residuals:
                         (found,) = torch.autograd.grad(
                             entry, probe, retain_graph=True, materialize_grads=True
                         )
-                        block[:, column] = found.numpy(force=True)
+                        block[:, self.leaders[column]] += found.numpy(force=True)
             blocks.append(block)
         return self._without_offsets(self.roots[:, None] * np.concatenate(blocks))
 
@@ -107,7 +119,7 @@ class Residuals:
         return _flat(predict(self._potential, chunk.batch, chunk.known))[rows] - _flat(chunk.labels)[rows]
 
     def _weighted_errors(self, values: np.ndarray) -> np.ndarray:
-        assign(self._parameters, values)
+        assign(self._parameters, values[self.leaders])
         with torch.no_grad():
             errors = torch.cat([self._errors(index) for index in range(len(self._chunks))])
         return self.roots * errors.numpy(force=True)

@@ -4,7 +4,7 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from mlpot.compiler.values import has_values, values_of
 from mlpot.core.geometry import details_of
 from mlpot.errors import TraceError, WrapError
 from mlpot.tracer.array import TracedArray
+from mlpot.wrapping.module_constants import ModuleConstants
 from mlpot.wrapping.parameters import MISSING
 from mlpot.wrapping.places import contents
 from mlpot.wrapping.results import Outcome
@@ -33,11 +34,15 @@ def is_calculator(source: Any) -> bool:
 
 
 class CalculatorFunction:
-    """Given a class, it takes the constructor's arguments as its parameters, of which `varied` are fitted."""
+    """Given a class, it takes the constructor's arguments and its module's constants as parameters.
 
-    def __init__(self, source: Any, varied: Collection[str] = ()) -> None:
+    Of those, `given` have values of the user's or are fitted, and `varied` are fitted.
+    """
+
+    def __init__(self, source: Any, given: Set[str] = frozenset(), varied: Set[str] = frozenset()) -> None:
         self.is_class, self._varied = isinstance(source, type), varied
         self._kind = source if self.is_class else type(source)
+        self.constants = ModuleConstants(self._kind, given and given - self.defaults().keys())
         self._calculator, self._made_with = None if self.is_class else source, ""
         self.__name__, self._lock = self._kind.__name__, threading.Lock()
         self._details: tuple[Any, ...] | None = None
@@ -96,7 +101,9 @@ class CalculatorFunction:
         """
         params = {name: value for name, value in arguments.items() if name != "atoms"}
         if self._varied:
-            calculator = stand_in(self._kind)(**{name: stand_in(value) for name, value in params.items()})
+            self.constants.set_traced(params, stand_in)
+            keywords = {name: stand_in(value) for name, value in self.constants.others(params).items()}
+            calculator = stand_in(self._kind)(**keywords)
             original = self._calculator
         else:
             with self._lock:
@@ -157,16 +164,17 @@ class CalculatorFunction:
         )
         if self.is_class and text != self._made_with:
             try:
-                self._calculator, self._made_with = self._kind(**params), text
+                kind = self.constants.code_with(params)
+                self._calculator, self._made_with = kind(**self.constants.others(params)), text
             except Exception as error:
                 raise WrapError(f"cannot make a {self.__name__} from params={params}: {error}") from error
         return self._calculator
 
-    def default(self, name: str) -> Any:
-        """Of an argument of its class, or `MISSING`."""
-        if (argument := _named_arguments(self._kind).get(name)) and argument.default is not argument.empty:
-            return argument.default
-        return (getattr(self._kind, "default_parameters", None) or {}).get(name, MISSING)
+    def defaults(self) -> dict[str, Any]:
+        """Of the arguments of its class. Those that have none are `MISSING`."""
+        named = _named_arguments(self._kind).items()
+        own = {name: MISSING if each.default is each.empty else each.default for name, each in named}
+        return dict(getattr(self._kind, "default_parameters", None) or {}) | own
 
 
 def arguments_of(calculator: Any, must_compare: bool) -> dict[str, Any] | None:

@@ -20,7 +20,7 @@ from mlpot.core.store import Recipe
 from mlpot.core.units import Units
 from mlpot.errors import TraceError, WrapError
 from mlpot.tracer.watch import Watch
-from mlpot.wrapping.parameters import Bounds, Limits, Parameters, require_bounds
+from mlpot.wrapping.parameters import MISSING, Bounds, Limits, Parameters, require_bounds
 from mlpot.wrapping.places import root_of
 from mlpot.wrapping.results import Returns
 from mlpot.wrapping.user_function import FunctionSource, Patched, Rows, UserFunction
@@ -65,9 +65,15 @@ class WrappedFunction(Potential):
         self.verifier = CodeVerifier(self, self.function, bool(self._returns.sign))
         for name in map(root_of, params or ()):
             if not self.function.takes(name):
-                raise WrapError(f"{self.name} has no parameter {name!r}; {self._choices()}")
+                raise WrapError(f"{self.name} has no parameter {name!r}; {self.function.choices(name)}")
         params = self.function.implied | dict(params or {})
-        self._numbers = Parameters(params, trainable, self._start_of, self.name)
+        for name in set(map(root_of, trainable)) - set(map(root_of, params)):
+            if self.function.default(name) is MISSING:
+                raise WrapError(
+                    f"trainable {name!r} of {self.name} has no starting value, in params or of its own; "
+                    + self.function.choices(name)
+                )
+        self._numbers = Parameters(params, trainable, self.function.default, self.name)
         self._initial, self.trainable = self._numbers.values, list(self._numbers.places)
         for name, start in self._numbers.starts().items():
             self.register_parameter(_attribute_for(name), nn.Parameter(torch.from_numpy(start)))
@@ -76,16 +82,6 @@ class WrappedFunction(Potential):
                 raise WrapError(f"{name!r} of {self.name} has bounds, but is not among `trainable`")
         self.constructor_call = (), {"params": self._initial, "trainable": trainable, **settings}
         self.double()
-
-    def _choices(self) -> str:
-        attributes = [name for name in getattr(self.function.owner, "__dict__", ()) if name[0] != "_"]
-        has = f", and its object has {', '.join(attributes)}" * bool(attributes)
-        return f"it takes {self.function.signature}{has}"
-
-    def _start_of(self, name: str) -> Any:
-        if not self.function.takes(name):
-            raise WrapError(f"{name!r} has no starting value, since {self.name} lacks it: {self._choices()}")
-        return self.function.default(name)
 
     @property
     def params(self) -> dict[str, Any]:

@@ -70,8 +70,6 @@ class Parameters:
         self.bounds: dict[str, list[Any]] = {}
         for root in dict.fromkeys(map(root_of, trainable)):
             value = _checked(root, self.values[root] if root in self.values else default(root), owner)
-            if value is MISSING:
-                raise WrapError(f"trainable {root!r} of {owner} has no starting value: add it to params")
             is_array = root in trainable and _is_numeric(value) and not _holds_records(value)
             self.values[root] = np.array(value) if is_array and np.ndim(value) else copy.deepcopy(value)
         for name in trainable:

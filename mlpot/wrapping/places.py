@@ -87,7 +87,9 @@ def numbers_in(tree: Mapping[str, Any], place: Place) -> Iterator[Place]:
 
 def names_below(tree: Mapping[str, Any], place: Place) -> str:
     """The first few, for a message."""
-    keys = [key for key in _items(place.get(tree)) if not str(key).startswith("_")]
+    value = place.get(tree)
+    settable = [name for name, each in vars(type(value)).items() if isinstance(each, property) and each.fset]
+    keys = [key for key in (*settable, *_items(value)) if not str(key).startswith("_")]
     return ", ".join(place.child(key).name for key in keys[:16]) + ", ..." * (len(keys) > 16)
 
 

@@ -26,6 +26,7 @@ from mlpot.tracer.source_lines import place_of
 from mlpot.tracer.watch import Reads, Watch
 from mlpot.wrapping.ase_calculators import CalculatorFunction, arguments_of, is_calculator
 from mlpot.wrapping.construction import Construction, class_of, require_one_class
+from mlpot.wrapping.module_constants import ModuleConstants
 from mlpot.wrapping.parameters import MISSING
 from mlpot.wrapping.places import Place, root_of
 
@@ -80,7 +81,7 @@ def code_and_reference(source: FunctionSource) -> tuple[Any, CodeReference | Non
 class UserFunction:
     """Takes a callable, an ASE calculator, a "file.py:name", or a reference from a model file.
 
-    `params` and `trainable` matter only where an object is made from them.
+    `params` and `trainable` matter only where they make an object, or name constants of its module.
 
     Attributes:
         implied: The arguments of a calculator that has given way to its class, so that they can be changed.
@@ -91,14 +92,15 @@ class UserFunction:
     ) -> None:
         function, self.reference = code_and_reference(source)
         params, varied = dict(params or {}), set(map(root_of, trainable))
+        given = varied | set(map(root_of, params))
         self.implied: dict[str, Any] = {}
-        if is_calculator(function) and not isinstance(function, type) and (params or varied):
+        if is_calculator(function) and not isinstance(function, type) and given:
             self.implied = copy.deepcopy(_require_arguments_of(function))
             function, self.reference = code_and_reference(type(function))
         self._source, self._settings, self.calls = function, (params, trainable), 0
         self._construction = None
         if is_calculator(function):
-            function = CalculatorFunction(function, varied)
+            function = CalculatorFunction(function, given, varied)
         elif (kind := class_of(function, self.reference)) is not None:
             if source is function:
                 require_one_class(function, kind)
@@ -125,6 +127,8 @@ class UserFunction:
             for each in self.signature.parameters.values()
         ):
             self.signature = _with_first_argument(self.signature)
+        unknown = {name for name in given if not self._is_argument(name)}
+        self._constants = self.calculator.constants if self.calculator else ModuleConstants(function, unknown)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "UserFunction":
         return self
@@ -150,12 +154,30 @@ class UserFunction:
 
     def takes(self, name: str) -> bool:
         takes_any = any(each.kind is each.VAR_KEYWORD for each in self.signature.parameters.values())
-        return takes_any or self._is_argument(name) or self.is_attribute(name)
+        return (
+            takes_any or self._is_argument(name) or self.is_attribute(name) or name in self._constants.names
+        )
+
+    def choices(self, name: str) -> str:
+        """What `name` might have been, for a message."""
+        arguments = self.calculator.defaults() if self.calculator else self.signature.parameters
+        places = {
+            "it takes": [*arguments, *(self._construction.arguments if self._construction else ())],
+            "its object has": [each for each in getattr(self.owner, "__dict__", ()) if each[0] != "_"],
+            "its module has": sorted(self._constants.all_names()),
+        }
+        listed = [f"{words} {', '.join(names)}" for words, names in places.items() if names]
+        if self.owner is not None and name in inspect.signature(type(self.owner).__init__).parameters:
+            method = f"{type(self.owner).__name__}.{self.function.__name__}"
+            listed.append(f"for an argument of the constructor, wrap {method} and give that in params")
+        return "; ".join(listed) or "it takes no parameters"
 
     def default(self, name: str) -> Any:
         """The value of an argument or attribute that is not given, or `MISSING`."""
+        if name in self._constants.names:
+            return self._constants.value(name)
         if self.calculator is not None:
-            return self.calculator.default(name)
+            return self.calculator.defaults().get(name, MISSING)
         if self.is_attribute(name):
             return getattr(self.owner, name)
         if self._construction is not None and name in self._construction.arguments:
@@ -165,8 +187,10 @@ class UserFunction:
 
     def recipe(self) -> Recipe:
         """For a model file, with only those keywords that follow from the function."""
-        if self.reference is not None or self._construction is not None:
-            return Recipe(self.reference, {}, OBJECTS_VERSION if self._construction else 1)
+        if self._construction is not None or self._constants.names:
+            return Recipe(self.reference, {}, OBJECTS_VERSION)
+        if self.reference is not None:
+            return Recipe(self.reference, {})
         if self.calculator is not None and not self.calculator.is_class:
             if (arguments := arguments_of(self._source, must_compare=False)) is not None:
                 return Recipe(reference_to(type(self._source)), {"params": arguments})
@@ -189,6 +213,8 @@ class UserFunction:
         if any(map(self.is_attribute, values)):
             # On a copy, so that parameters never stay on the user's object.
             function = MethodType(function.__func__, _copy_of(self.owner))
+        if self._constants.names and self.calculator is None:
+            function, values = self._constants.code_with(values), self._constants.others(values)
         try:
             self.calls += 1
             # With gradients on, since opaque code may itself take its forces from torch.
@@ -220,14 +246,16 @@ class UserFunction:
         with session as (tracer, rebind), ExitStack() as stack:
             stack.callback(watch.include, rebind.reads)
             function: Any = rebind(self.function) if self.calculator is None else None
+            stand_in = partial(_traced, tracer=tracer, rebind=rebind)
 
             def call(given: Mapping[str, Any]) -> Any:
                 if self.calculator is not None:
-                    return self.calculator.traced(given, partial(_traced, tracer=tracer, rebind=rebind))
-                target = function
+                    return self.calculator.traced(given, stand_in)
+                self._constants.set_traced(given, stand_in)
+                target, given = function, self._constants.others(given)
                 if any(map(self.is_attribute, given)) and function.__self__ is self.owner:
                     target = MethodType(function.__func__, copy.copy(self.owner))
-                return pick(self._call(target, {k: _traced(v, tracer, rebind) for k, v in given.items()}))
+                return pick(self._call(target, {k: stand_in(v) for k, v in given.items()}))
 
             if isinstance(arguments, Rows):
                 result = on_rows(

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from ase import Atoms, units
 from ase.build import bulk, molecule
+from ase.calculators.emt import EMT
 from ase.calculators.lj import LennardJones
 from ase.calculators.morse import MorsePotential
 from ase.calculators.singlepoint import SinglePointCalculator
@@ -166,6 +167,7 @@ CASES = {
         {"epsilon": 0.34, "r0": 2.6, "rho0": 6.0},
         bulk("Cu"),
     ),
+    "ASE's EMT": lambda: of_ase(EMT, {"parameters.Cu[0]": -3.51, "parameters.Cu[2]": 2.476}, bulk("Cu")),
     "ASE's Tersoff": ase_silicon,
 }
 

@@ -243,3 +243,28 @@ def test_a_file_is_read_with_the_options_of_read(tmp_path):
     assert fit.params == pytest.approx(TRUE | {"depth": 0.35 * units.Rydberg}, rel=1e-5)
     with pytest.raises(mlpot.MLPotError, match="no option fromat: did you mean format"):
         least_squares(wrapped(), tmp_path / "frames.data", fromat="extxyz")
+
+
+def test_a_table_by_two_elements_stays_symmetric_and_has_errors():
+    def energy(r, numbers_i, numbers_j, depths):
+        return morse.pair_energy(r, depths[numbers_i // 79, numbers_j // 79], 1.4, 2.85)
+
+    def by_pairs(r, numbers_i, numbers_j, copper, mixed):
+        return morse.pair_energy(r, np.where(numbers_i == numbers_j, copper, mixed), 1.4, 2.85)
+
+    frames = crystals(noise=1)[::2]
+    for atoms in frames:
+        atoms.symbols[0] = atoms.calc.atoms.symbols[0] = "Au"
+    expected = least_squares(wrapped(by_pairs, {"copper": 0.5, "mixed": 0.5}), frames, **WEIGHTS)
+    free = least_squares(wrapped(energy, {"depths": np.full((2, 2), 0.5)}), frames, **WEIGHTS)
+    depths, errors = free.params["depths"], free.standard_errors["depths"]
+    assert depths[0, 1] == depths[1, 0] == pytest.approx(expected.params["mixed"], rel=0.02)
+    assert errors[0, 1] == errors[1, 0] == pytest.approx(expected.standard_errors["mixed"], rel=0.5)
+
+
+def test_another_zero_of_energy_is_pointed_out():
+    frames = crystals()[:3]
+    for atoms in frames:
+        atoms.calc.results["energy"] -= 100 * len(atoms)
+    with pytest.warns(UserWarning, match="pass free_offsets=True"):
+        least_squares(wrapped(start={"depth": 0.5}), frames)

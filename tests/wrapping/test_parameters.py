@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from ase import Atoms
+from ase.calculators import emt
 from ase.calculators.lj import LennardJones
 from ase.calculators.morse import MorsePotential
 from ase.calculators.tersoff import Tersoff, TersoffParameters
@@ -225,3 +226,34 @@ def test_fitted_parts_reach_the_kernels():
     model.pairs["sigma"], model.triplets["lambda"] = np.full((1, 1), 2.0951 * 1.04), np.full((1, 1, 1), 21.84)
     assert_same(calculator.results, evaluate(mlpot.wrap(model.energy), atoms))
     assert used_kernels(calculator)
+
+
+HEIGHT, SLOPES = 3.0, {"Si": 0.5}
+
+
+def slope():
+    return SLOPES["Si"]
+
+
+def ramp(r):
+    return HEIGHT + slope() * r
+
+
+def test_constants_of_the_module_are_parameters_of_a_copy(tmp_path):
+    potential = mlpot.wrap_pair(ramp, 3.0, params={"HEIGHT": 5.0}, trainable=["SLOPES"])
+    potential.fitted()["SLOPES.Si"].data += 1
+    potential(mlpot.Batch.from_atoms(DIMER, 3.0)).sum().backward()
+    assert potential.fitted()["SLOPES.Si"].grad == 2 and potential.verifier.opaque_reason is None
+    mlpot.save(potential, tmp_path / "model")
+    assert evaluate(mlpot.load(tmp_path / "model", trust_code=True), DIMER)["energy"] == 5 + 1.5 * 2
+    assert ramp(2.0) == 4 and version_of(mlpot.wrap_pair(ramp, 3.0, params={"HEIGHT": 1}), tmp_path) == 3
+    with pytest.raises(mlpot.MLPotError, match="no parameter 'DIMER'.*its module has HEIGHT, SLOPES"):
+        mlpot.wrap_pair(ramp, 3.0, params={"DIMER": 1})
+
+
+def test_a_calculator_reads_its_copy_of_the_modules_table(monkeypatch):
+    atoms = Atoms("Cu2", DIMER.positions)
+    found = evaluate(mlpot.wrap(emt.EMT(), params={"parameters.Cu[0]": -3.0}), atoms)["energy"]
+    assert found != pytest.approx(emt.EMT().get_potential_energy(atoms))
+    monkeypatch.setitem(emt.parameters, "Cu", (-3.0, *emt.parameters["Cu"][1:]))
+    assert found == pytest.approx(emt.EMT().get_potential_energy(atoms))
