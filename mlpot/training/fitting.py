@@ -163,7 +163,7 @@ def least_squares(
         converged=converged,
     )
     _warn_about(fit)
-    error = 0 if free_offsets else fit.rmse.get("energy", 0)
+    error = 0 if free_offsets or fit.on_bound or not converged else fit.rmse.get("energy", 0)
     if error > _LARGE_ENERGY_ERROR and error > 2 * residuals.energy_scatter():
         warnings.warn(
             f"the energies are still {error:.2g} eV/atom off, worse than a constant for each element. "

@@ -2,7 +2,9 @@
 
 import dis
 import inspect
+from abc import ABCMeta
 from collections.abc import Callable, Iterator, Mapping, Set
+from functools import cached_property
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -22,14 +24,18 @@ class ModuleConstants:
         self.names = wanted and wanted & self.all_names()
 
     def all_names(self) -> set[str]:
+        kinds = int | float | np.number | np.ndarray | list | tuple | dict
+        return {name for name in self._reached if isinstance(self._module.get(name), kinds)}
+
+    @cached_property
+    def _reached(self) -> set[str]:
         found, unread = set(), [self._code]
         while unread:
             for function in filter(self._is_own, _functions_of(unread.pop())):
                 new = set(_global_names(function.__code__)) & self._module.keys() - found
                 found |= new
                 unread += [self._module[name] for name in new]
-        kinds = int | float | np.number | np.ndarray | list | tuple | dict
-        return {name for name in found if isinstance(self._module[name], kinds)}
+        return found
 
     def value(self, name: str) -> Any:
         return self._module[name]
@@ -64,7 +70,7 @@ class ModuleConstants:
                 copies[value] = cell.cell_contents = type(value)(value.__name__, bases, members)
             return copies[value]
 
-        module.update({name: copied(value) for name, value in self._module.items()})
+        module.update({name: copied(module[name]) for name in self._reached & module.keys()})
         module.update({name: arguments[name] for name in self.names})
         return copied(self._code)
 
@@ -73,10 +79,10 @@ class ModuleConstants:
 
 
 def _functions_of(code: Any) -> Iterator[FunctionType]:
-    """Itself, or a class's methods, unless it is a record, which is left as it is."""
+    """Itself, or a class's methods, unless it is a record or has a metaclass, and is left as it is."""
     if inspect.isfunction(code):
         yield code
-    elif isinstance(code, type) and not (issubclass(code, tuple) or "__slots__" in vars(code)):
+    elif type(code) in (type, ABCMeta) and not (issubclass(code, tuple) or "__slots__" in vars(code)):
         for member in (each for base in code.__mro__ for each in vars(base).values()):
             inner = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
             yield from [inner] if inspect.isfunction(inner) else ()
