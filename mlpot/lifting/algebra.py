@@ -22,6 +22,7 @@ NO_EDGES: Edges = frozenset()
 _ANY = -math.inf, math.inf
 _CLOSEST = 1e-6
 _INCREASING = ("sqrt", "maximum", "minimum", *ROUNDINGS)
+_OF_INDICES = ("sum", "maximum", "minimum")
 _QUOTIENTS: dict[str, Callable[[float], int]] = {"remainder": math.floor, "fmod": math.trunc}
 
 
@@ -84,10 +85,7 @@ class Algebra:
             longest: (atoms, atoms) Å. Each pair is taken to be closer than this.
         """
         sums: list[Sum] = []
-        self._longest, coordinates, tables = longest, graph.inputs[0].size, {}
-        for table in graph.tables:
-            tables[id(table)] = self._table_places.setdefault((table * 1.0).tobytes(), len(self.tables))
-            self.tables += [table * 1.0] * (tables[id(table)] == len(self.tables))
+        self._longest, coordinates = longest, graph.inputs[0].size
         for name, operands, detail in map(graph.node, range(len(graph))):
             given = [sums[k] for k in operands]
             if name == "input" and detail < coordinates:
@@ -98,9 +96,9 @@ class Algebra:
             elif name == "constant":
                 sums.append(constant(detail))
             elif name == "lookup":
-                sums.append(self._lookup(given[0], detail, tables[id(detail)]))
+                sums.append(self._lookup(given[0], detail))
             elif name.startswith("search"):
-                sums.append(self._search(name, given[0], detail, tables[id(detail)]))
+                sums.append(self._search(name, given[0], detail))
             else:
                 sums.append(self.apply(name, *given, detail=detail))
         return sums
@@ -278,17 +276,57 @@ class Algebra:
             return next(filter(None, flags), {})
         return self._node("any", (self.closed(count),), None, 0, 1)
 
-    def _lookup(self, index: Sum, table: Any, place: int) -> Sum:
+    def _lookup(self, index: Sum, table: np.ndarray) -> Sum:
         if (known := value_of(index)) is not None:
             return constant(table[int(known)] if math.isfinite(known) else math.nan)
+        if (found := self._by_interval(self.closed(index))) is not None:
+            return self._entry(found[0], table[found[1].astype(int)])
         exists = self.apply("eq", index, index)
-        entry = self._node("lookup", (self.closed(self.where(exists, index, {})),), place, *_ANY)
+        entry = self._entry(self.closed(self.where(exists, index, {})), table)
         return self.where(exists, entry, constant(math.nan))
 
-    def _search(self, name: str, x: Sum, table: Any, place: int) -> Sum:
+    def _entry(self, index: Node, table: np.ndarray) -> Sum:
+        span = (table.min().item(), table.max().item()) if np.isfinite(table).all() else _ANY
+        return self._node("lookup", (index,), self._place_of(table), *span)
+
+    def _place_of(self, table: np.ndarray) -> int:
+        place = self._table_places.setdefault((table * 1.0).tobytes(), len(self.tables))
+        self.tables += [table * 1.0] * (place == len(self.tables))
+        return place
+
+    def _search(self, name: str, x: Sum, knots: np.ndarray) -> Sum:
+        """As an entry for each interval, which among evenly spaced knots is found by a division."""
         if (known := value_of(x)) is not None:
-            return constant(table.searchsorted(known, name.removeprefix("search_")))
-        return self._node(name, (self.closed(x),), place, 0, len(table))
+            return constant(knots.searchsorted(known, "left" if name == "search_left" else "right"))
+        if (count := _even_intervals(knots)) is None:
+            interval = self._node(name, (self.closed(x),), self._place_of(knots), 0, len(knots))
+            return self._entry(self.closed(interval), np.arange(len(knots) + 1))
+        width = (knots[-1] - knots[0]).item() / count
+        place = self.add(scaled(x, 1 / width), constant(1 - knots[0] / width))
+        interval = self._node("interval", (self.closed(place),), count + 1, 0, count + 1)
+        return self._entry(
+            self.closed(interval), knots.searchsorted(knots[0] + width * np.arange(-0.5, count + 1))
+        )
+
+    def _by_interval(self, node: Node) -> tuple[Node, np.ndarray] | None:
+        """If it depends on nothing but the interval that one search has found: that, and its value in each."""
+        if node.name == "lookup":
+            is_searched = node.operands[0].operands[0].name.startswith(("interval", "search"))
+            return (node.operands[0], self.tables[node.detail]) if is_searched else None
+        parts = [self._by_interval(each) for each in node.operands if each.edges and node.name in _OF_INDICES]
+        if not parts or None in parts or len({part[0] for part in parts if part}) > 1:
+            return None
+        found, values = iter(part[1] for part in parts if part), []
+        for each in node.operands:
+            if not each.edges and each.low != each.high:
+                return None
+            values.append(next(found) if each.edges else each.low)
+        interval = next(part[0] for part in parts if part)
+        if node.name == "sum":
+            return interval, sum(
+                value * factor for value, (_, factor) in zip(values, node.detail, strict=True)
+            )
+        return interval, getattr(np, node.name)(*values)
 
     def _function(self, name: str, given: tuple[Sum, ...]) -> Sum:
         known = [value_of(each) for each in given]
@@ -323,6 +361,15 @@ class Algebra:
 
 
 _FLAGS = (*COMPARISONS, "any", "not")
+
+
+def _even_intervals(knots: np.ndarray) -> int | None:
+    """How many of one width reach from the first knot to the last, if every knot lies between two."""
+    if len(knots) < 2 or not (least := np.diff(knots).min()) > 0:
+        return None
+    count = round((knots[-1] - knots[0]) / least)
+    places = (knots - knots[0]) * count / (knots[-1] - knots[0])
+    return count if count < 4 * len(knots) and np.abs(places - places.round()).max() < 1e-9 else None
 
 
 def is_absolute(edges: Edges) -> bool:

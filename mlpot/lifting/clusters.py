@@ -58,19 +58,23 @@ class Clusters:
             yield self.piece(size, radius, edge, self._random.uniform(0.85, 1.3))
             if size <= 20:
                 yield self._gas(size, radius * self._random.uniform(0.5, 1), edge)
+            if 2 < size <= 9:
+                # For code that fails where an atom has few bonds.
+                dense = self.compact([0] * size, min(2 * radius, 0.75 * self.spacing * np.cbrt(size)), 0.0)
+                yield self._made_of(self._unlike_atoms(size), dense.positions, edge)
 
-    def in_cell(self, least_height: float, is_skewed: bool, radius: float) -> Structure:
-        """A gas across the corner of a cell, which is periodic as the structure is."""
+    def in_cell(self, least_height: float, is_skewed: bool, radius: float, gap: float) -> Structure:
+        """A gas across the corner of a cell, which is periodic as the structure is. `gap` is in spacings."""
         cell = np.diag(self._random.uniform(1, 1.15, 3))
         cell = cell + is_skewed * self._random.uniform(-0.25, 0.25, (3, 3))
         cell *= least_height / heights_of(cell).min()
-        count = min(16, max(len(self.elements), int(np.linalg.det(cell) / (2 * self.spacing**3))))
+        count = min(16, max(len(self.elements), int(np.linalg.det(cell) / (4 * (gap * self.spacing) ** 3))))
         shifts, positions = (np.indices((3, 3, 3)).reshape(3, -1).T - 1) @ cell, np.zeros((1, 3))
         for candidate in self._in_ball(50 * count, min(radius, least_height)):
             images = (positions[:, None] + shifts).reshape(-1, 3)
             if (
                 len(positions) < count
-                and np.linalg.norm(images - candidate, axis=1).min() > 0.8 * self.spacing
+                and np.linalg.norm(images - candidate, axis=1).min() > gap * self.spacing
             ):
                 positions = np.vstack([positions, candidate])
         gas = self._made_of(self._unlike_atoms(len(positions)), positions, 0.0)
@@ -92,7 +96,7 @@ class Clusters:
         columns = [
             structure.numbers,
             *structure.arrays.values(),
-            *[structure.charges] * (structure.charges is not None),
+            *([] if structure.charges is None else [structure.charges]),
         ]
         firsts = [
             np.unique(each.reshape(len(each), -1)[:, 0].astype(str), return_index=True)[1] for each in columns

@@ -19,6 +19,8 @@ from mlpot.lifting.sites import Template
 Case = tuple[int, ...]
 # A template, and the loop that gives each of its neighbors. The outermost is 1.
 Use = tuple[Template, tuple[int, ...]]
+# Kernels fetch this many entries in a row at once.
+_ROW = 4
 
 
 class Step(NamedTuple):
@@ -44,6 +46,24 @@ class Formula:
         self._arrays: list[Tensor] = []
         merger = _Merger(self, self._elements, tables, ranges)
         self._result = merger.merged({(number,): (site, ()) for number, site in sites.items()})
+        self._program = list(self._steps)
+        self._join_entries()
+
+    def _join_entries(self) -> None:
+        """Entries at one index, as a spline's coefficients are, come quicker from one row."""
+        by_index = defaultdict(list)
+        for place, step in enumerate(self._program):
+            if step.name == "entry" and self._arrays[step.detail].is_floating_point():
+                by_index[step.operands, len(self._arrays[step.detail])].append(place)
+        for ((index,), length), places in by_index.items():
+            # One that is left over is fetched alone.
+            places = places[len(places) % _ROW == 1 :]
+            if len(places) > 1:
+                columns = [self._arrays[self._program[place].detail] for place in places]
+                columns += columns[:1] * (-len(columns) % _ROW)
+                self._arrays.append(torch.stack(columns, dim=1).reshape(length, -1, _ROW))
+                for column, place in enumerate(places):
+                    self._program[place] = Step("column", (index,), (len(self._arrays) - 1, column))
 
     def step(self, name: str, *operands: int, detail: Any = None) -> int:
         return self._steps.setdefault(Step(name, operands, detail), len(self._steps))
@@ -72,10 +92,16 @@ class Formula:
     ) -> Tensor:
         """`geometry` is (neighbors, 3) vectors, or with `pair_step` as `last`, (pairs,) of r²."""
         values: list[Any] = []
-        for name, operands, detail in self._steps:
+        rows: dict[int, Tensor] = {}
+        for name, operands, detail in self._program:
             given = [values[k] for k in operands]
             if name == "element":
                 values.append(_along(neighbor_numbers, detail) if detail else number)
+            elif name == "column":
+                array, column = detail
+                if array not in rows:
+                    rows[array] = self._computed("entry", given, array, geometry)
+                values.append(rows[array][..., column // _ROW, column % _ROW])
             elif name == "parameter":
                 values.append(parameters[detail])
             elif name in ("difference", "squared_distance", "distinct", "loop"):
@@ -93,6 +119,10 @@ class Formula:
             case "entry", [index]:
                 index = index.detach().long() if index.is_floating_point() else index
                 return self._arrays[detail].to(like.device)[index[None]][0]
+            case "interval", [x]:
+                # By comparisons, so that NaN has one too.
+                x = x.detach()
+                return torch.where(x > 0, torch.where(x < detail, x, detail), 0).trunc()
             case "index", [*indices]:
                 return reduce(lambda total, index: total * detail + index, indices)
             case (("search_left" | "search_right"), [x]):

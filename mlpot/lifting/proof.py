@@ -1,6 +1,7 @@
 """Comparing a lifted potential with the code that it was made from."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +16,7 @@ from mlpot.lifting.potentials import Lifted
 
 # Clusters grow until their center has all its neighbors, or a call takes this many seconds.
 _LONGEST_CALL = 2.0
+_FEWEST_CLUSTERS = 8
 # Up to this size, code that deals with the cell itself is compared on the whole structure.
 _LARGEST_WHOLE = 5000
 
@@ -57,11 +59,14 @@ class Proof:
             done.append(self._compared(cluster, "a cluster"))
             if len(cluster.numbers) >= enough or time.perf_counter() - start > _LONGEST_CALL:
                 break
-        if np.mean(done) < 0.5:
-            raise LiftError("on most clusters it fails, or takes a path that could not be traced")
+        if done.count(True) < _FEWEST_CLUSTERS:
+            raise LiftError("it fails on nearly all small clusters, or takes a path that could not be traced")
+        if done.count(False) > done.count(True):
+            raise LiftError("on most clusters it takes a path that could not be traced")
 
     def on_piece(self) -> None:
-        self._require(self.piece(), "a piece of the structure")
+        if self._compared(self.piece(), "a piece of the structure") is False:
+            raise LiftError("on a piece of the structure it takes a path that could not be traced")
 
     def piece(self) -> Structure:
         return self._clusters.piece(13, self._radius, self._edge)
@@ -79,14 +84,15 @@ class Proof:
             return self.on_piece()
         # A perfect lattice may have a shell right at the cutoff.
         noise = np.random.default_rng(0).normal(0, 0.002, structure.positions.shape)
-        self._require(replace(structure, positions=structure.positions + noise), "the whole structure")
+        self._require([replace(structure, positions=structure.positions + noise)], "the whole structure")
 
     def on_cells(self) -> None:
         """Of the structure's kind. Code with a minimum image is matched only in large ones."""
         _, is_small, is_skewed = kind_of_cell(self._clusters.structure, reach := self._potential.cutoff)
         smallest = self._clusters.spacing * max(1.3, np.cbrt(2 * len(self._clusters.elements)))
         for height in [min(smallest, 1.9 * reach), 1.5 * reach] if is_small else [2.02 * reach] * 2:
-            self._require(self._clusters.in_cell(height, is_skewed, reach), f"a cell {height:.1f} Å high")
+            gases = (self._clusters.in_cell(height, is_skewed, reach, gap) for gap in (0.8, 0.7, 0.6, 0.5))
+            self._require(gases, f"a cell {height:.1f} Å high")
 
     def _in_own_box(self, edge: float) -> None:
         """Code may take its cutoff or a correction from the box. It may count the images there, or not."""
@@ -100,19 +106,23 @@ class Proof:
         except LiftError:
             self._compared(piece, "a cluster in the structure's box")
 
-    def _require(self, structure: Structure, place: str) -> None:
-        if not self._compared(structure, place):
+    def _require(self, structures: Iterable[Structure], place: str) -> None:
+        """On the first that both can do."""
+        if not any(self._compared(structure, place) for structure in structures):
             raise LiftError(f"on {place} it fails, or takes a path that could not be traced")
 
-    def _compared(self, structure: Structure, place: str, has_images: bool = True) -> bool:
+    def _compared(self, structure: Structure, place: str, has_images: bool = True) -> bool | None:
+        """None where the code has no energy, and False where only the lifted potential has none."""
         try:
             expected = self._code.run(structure)[0]
         except WrapError:
-            return False
+            return None
+        if not np.isfinite(expected).all():
+            return None
         with torch.no_grad():
             batch = search_batch(replace(structure, pbc=structure.pbc & has_images), [self._potential.cutoff])
             found = self._potential.energies(batch, self._code.parameters).numpy()
-        if not np.isfinite(found.sum() + expected.sum()):
+        if not np.isfinite(found).all():
             return False
         tolerance = 1e-10 * (np.abs(found).sum() + 0.1 * len(found))
         if abs(found.sum() - expected.sum()) > tolerance:

@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 
-from mlpot.errors import LiftError
+from mlpot.errors import LiftError, WrapError
 from mlpot.lifting.clusters import Clusters, edge_for
 from mlpot.lifting.code import Code
 
@@ -75,16 +75,26 @@ class RangeFinder:
         return outside
 
     def _effect(self, pair: tuple[int, ...], distance: float) -> tuple[float, float]:
+        """On the energy, and on the code's own force. Some code fails for a lone bond, which is one too."""
         if pair not in self._apart:
-            self._apart[pair] = self._at(pair, 1.5 * self._limit)[0]
-        energy, force = self._at(pair, distance)
+            try:
+                self._apart[pair] = self._at(pair, 1.5 * self._limit)[0]
+            except WrapError:
+                if not len(self._others):
+                    raise
+                self._others, self._apart = self._others[:0], {}
+                return self._effect(pair, distance)
+        try:
+            energy, force = self._at(pair, distance)
+        except WrapError:
+            return np.inf, np.inf
         return abs(energy - self._apart[pair]), force
 
     def _at(self, pair: tuple[int, ...], distance: float) -> tuple[float, float]:
         """The energy, and the largest component of the code's own force on the atom that moves."""
         vectors = np.vstack([np.zeros(3), distance * _DIRECTION, self._others])
         cluster = self._clusters.bare(
-            [*pair, *self._clusters.elements], vectors, edge_for(1.25 * self._limit)
+            [*pair, *self._clusters.elements][: len(vectors)], vectors, edge_for(1.25 * self._limit)
         )
         energies, gradient = self._code.run(cluster)
         if not np.isfinite(energies).all():
