@@ -302,8 +302,7 @@ class Algebra:
             interval = self._node(name, (self.closed(x),), self._place_of(knots), 0, len(knots))
             return self._entry(self.closed(interval), np.arange(len(knots) + 1))
         width = (knots[-1] - knots[0]).item() / count
-        place = self.add(scaled(x, 1 / width), constant(1 - knots[0] / width))
-        interval = self._node("interval", (self.closed(place),), count + 1, 0, count + 1)
+        interval = self._node("interval", (self.closed(x),), (knots[0].item(), width, count), 0, count + 1)
         return self._entry(
             self.closed(interval), knots.searchsorted(knots[0] + width * np.arange(-0.5, count + 1))
         )

@@ -120,9 +120,10 @@ class Formula:
                 index = index.detach().long() if index.is_floating_point() else index
                 return self._arrays[detail].to(like.device)[index[None]][0]
             case "interval", [x]:
+                start, width, count = detail
+                x = x.detach() * (1 / width) + (1 - start / width)
                 # By comparisons, so that NaN has one too.
-                x = x.detach()
-                return torch.where(x > 0, torch.where(x < detail, x, detail), 0).trunc()
+                return torch.where(x > 0, torch.where(x < count + 1, x, count + 1), 0).trunc()
             case "index", [*indices]:
                 return reduce(lambda total, index: total * detail + index, indices)
             case (("search_left" | "search_right"), [x]):
