@@ -308,7 +308,7 @@ class Algebra:
         )
 
     def _by_interval(self, node: Node) -> tuple[Node, np.ndarray] | None:
-        """If it depends on nothing but the interval that one search has found: that, and its value in each."""
+        """If it depends only on the interval that one search has found: that, and its value in each."""
         if node.name == "lookup":
             is_searched = node.operands[0].operands[0].name.startswith(("interval", "search"))
             return (node.operands[0], self.tables[node.detail]) if is_searched else None

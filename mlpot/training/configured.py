@@ -30,7 +30,7 @@ class Term:
         kind: "pair" for mlpot.wrap_pair, "site" for mlpot.wrap_site, or "structure" for mlpot.wrap.
             Or "potential", for a subclass of mlpot.Potential or a function that returns one, which is
             called with `params`.
-        cutoff: In Å. A structure function takes one only if it is a sum over pairs.
+        cutoff: In Å. A structure function takes one, or "auto", if it is a sum over pairs or sites.
         shift: Shift a pair energy to zero at the cutoff.
         params: Values for the function's keyword arguments.
         trainable: Which of them to fit, or which parts, as in "table[Si, O].depth". The others stay frozen.
@@ -42,7 +42,7 @@ class Term:
 
     function: str
     kind: Literal["pair", "site", "structure", "potential"]
-    cutoff: float | None = None
+    cutoff: float | Literal["auto"] | None = None
     shift: bool = False
     params: dict[str, Any] = field(default_factory=dict)
     trainable: list[str] = field(default_factory=list)
