@@ -106,9 +106,8 @@ def main() -> None:
             if options.asap and name.startswith("EMT"):
                 over_asap.append(asap_seconds(options.asap, frames) / ours)
         print(f"{name}: {wrapped.evaluator.routes()[0].reason}; first forces in {first:.1f} s")
-        print(
-            f"  ms a step {spread(steps)}, gain {spread(gains)}, forces off by {np.abs(found - expected).max():.0e}"
-        )
+        error = np.abs(found - expected).max()
+        print(f"  ms a step {spread(steps)}, gain {spread(gains)}, forces off by {error:.0e} eV/Å")
         if over_asap:
             print(f"  gain over asap3 {spread(over_asap)}")
         sys.stdout.flush()

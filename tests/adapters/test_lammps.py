@@ -39,6 +39,7 @@ from tests.adapters.lammps_functions import (
 from tests.adapters.lammps_runs import Case, lammps_programs, launch, run_input
 from tests.helpers import ROOT, Gaussians, assert_same, evaluate, message_passing, morse_pair, network
 from tests.helpers import silicon_carbide as crystal
+from tests.lifting.functions import counts_other_bonds, dipoles
 from tests.user_terms import Embedded, Halved, Yukawa
 
 EVERYTHING = ("energy", "energies", "forces", "stress")
@@ -85,6 +86,11 @@ def subclasses():
     return Yukawa().double() + Embedded().double()
 
 
+def lifted():
+    sites = mlpot.wrap(dipoles, cutoff="auto") + mlpot.wrap(counts_other_bonds, cutoff=3.9)
+    return sites + mlpot.wrap(LennardJones(sigma=1.7, rc=4.0))
+
+
 def no_kernels():
     torch.manual_seed(0)
     return (
@@ -123,6 +129,7 @@ pair_coeff * 2 zero"""
         "function": Case(argon, crystal(2), ["C", "Si"], pairs),
         "eager": Case(no_kernels(), crystal(2), types, exported(no_kernels(), folder / "eager.pkl", types)),
         "own": Case(subclasses(), crystal(2), types, exported(subclasses(), folder / "own.pkl", types)),
+        "lifted": Case(lifted(), crystal(2), types, exported(lifted(), folder / "lifted.pkl", types)),
         "hybrid": Case(all_kernels(), crystal(2), ["Si", "C"], hybrid),
     }
 
@@ -147,6 +154,14 @@ def test_lammps_gives_what_the_calculator_does(cases, finished, reference, name)
     atoms, found = cases[name].outcome(name, finished[0])
     assert atoms.numbers.tolist() == cases[name].atoms.numbers.tolist()
     assert (abs(atoms.get_volume() - cases[name].atoms.get_volume()) > 1e-3) == (name == "moving")
+    reference.get_stress(atoms)
+    assert_same(found, reference.results, 1e-8, EVERYTHING)
+
+
+@pytest.mark.slow
+def test_calculators_and_many_body_functions_run_lifted(cases, finished):
+    atoms, found = cases["lifted"].outcome("lifted", finished[0])
+    reference = mlpot.MLPotCalculator(lifted(), compile=False)
     reference.get_stress(atoms)
     assert_same(found, reference.results, 1e-8, EVERYTHING)
 
