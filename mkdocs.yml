@@ -48,6 +48,7 @@ nav:
       - data.md
       - large-data.md
       - training.md
+      - fitting.md
       - simulation.md
       - calculator.md
       - relaxation.md
