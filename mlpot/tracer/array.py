@@ -20,6 +20,8 @@ from mlpot.tracer.context import Context
 from mlpot.tracer.tape import DTYPES, Entries, kind_of
 
 Select = Callable[[Tensor], Tensor]
+# It may be the source of an array that is never written to.
+Frozen = Tensor | Entries
 _SEQUENCES = list, tuple
 
 
@@ -103,6 +105,16 @@ class TracedArray(NDArrayOperatorsMixin):
         if not (self.is_plain and self.tracer.is_small(self.size)):
             raise NotImplementedError
         return self._own_entries() or self.tracer.tape.of_tensor(self.tensor)
+
+    def frozen(self) -> Frozen:
+        """Its present contents, as one object for all arrays that are known to hold the same."""
+        return self.tracer.tape.frozen(own) if (own := self._deferred()) else self.tensor
+
+    @property
+    def has_values(self) -> bool:
+        """Found without running what is deferred, which in a graph is taken to have none."""
+        tape, own = self.tracer.tape, self._deferred()
+        return tape.has_values if own and tape.is_computed(own) else has_values(self.tensor)
 
     def _deferred(self) -> Entries | None:
         """Its own entries, if it or its base is on the tape already."""

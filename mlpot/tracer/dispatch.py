@@ -140,7 +140,7 @@ class Tracer(Context):
         if out is None or not (out.ndim if isinstance(out, TracedArray) else np.ndim(out)):
             return result
         if isinstance(out, Selection) and isinstance(result, Selection) and out.mask is result.mask:
-            out.rows.assign(result.rows.tensor)
+            out.rows[...] = result.rows
         elif holds_traced(result) and self.defers and result.is_plain and self.is_small(result.size):
             writable(out, self)[...] = result
         elif holds_traced(result):

@@ -26,6 +26,7 @@ from mlpot.tracer.masked import MASKED_ARRAYS, Masked
 from mlpot.tracer.matrices import DENSE_MATRICES, SPARSE_MATRICES, Matrix, SparseArray
 from mlpot.tracer.records import Records, has_float_fields, makes_records, on_records
 from mlpot.tracer.rotations import ROTATIONS
+from mlpot.tracer.selection import Selection, on_all_rows
 from mlpot.tracer.solvers import SOLVERS
 
 _READING_TEXT = (np.loadtxt, np.genfromtxt, np.fromstring, np.fromfile)
@@ -100,6 +101,8 @@ class LibraryCalls:
         tracer, owner = self._tracer, getattr(function, "__self__", None)
         if (operation := _OWN_FORMS.get(function) or method_form(function)) is not None:
             with suppress(NotImplementedError):
+                if isinstance(owner, CURVES) and args and isinstance(args[0], Selection):
+                    return on_all_rows(lambda x: self._traced(function, (x, *args[1:]), kwargs), args[:1])
                 if isinstance(owner, CURVES):
                     return tracer.batched(partial(operation, tracer), function, args, kwargs, entrywise=True)
                 return operation(tracer, *args, **kwargs)

@@ -4,16 +4,15 @@ All entries are kept beside the mask. Arithmetic acts on all of them, and a sum 
 then leaves out the others. Any other use needs the values, and so makes the mask a guard.
 """
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from mlpot.compiler.values import has_values, values_of
-from mlpot.tracer.array import TracedArray, traced_in
+from mlpot.tracer.array import Frozen, TracedArray, traced_in
 from mlpot.tracer.context import Context
 
 
@@ -21,10 +20,10 @@ class Count(TracedArray):
     """A number of picked items, which is at most `limit`. If they are a selection's, it has their `mask`."""
 
     limit: int
-    mask: Tensor | None
+    mask: Frozen | None
 
     @classmethod
-    def of(cls, number: Any, limit: int, mask: Tensor | None = None) -> Any:
+    def of(cls, number: Any, limit: int, mask: Frozen | None = None) -> Any:
         if not isinstance(number, TracedArray):
             return int(number)
         count: Any = number.copy()
@@ -44,21 +43,25 @@ class Selection(TracedArray):
 
     is_plain = False
 
-    def __init__(self, rows: TracedArray, mask: Tensor) -> None:
+    def __init__(self, rows: TracedArray, mask: Frozen) -> None:
         super().__init__(rows.tracer, rows)
         self.rows, self.mask = rows, mask
 
     @classmethod
-    def of(cls, tracer: Context, rows: Any, mask: Tensor) -> "Selection":
+    def of(cls, tracer: Context, rows: Any, mask: Frozen) -> "Selection":
         """From any new array that has a row for each entry of the mask."""
-        return cls(rows if type(rows) is TracedArray else TracedArray(tracer, tracer.tensor(rows)), mask)
+        return cls(rows if type(rows) is TracedArray else TracedArray(tracer, tracer.contents(rows)), mask)
 
     @property
     def tensor(self) -> Tensor:
-        return self.rows.tensor[torch.from_numpy(self._known_mask())]
+        return self.settled().tensor
+
+    def settled(self) -> TracedArray:
+        """The picked rows alone, for which the mask is read."""
+        return TracedArray(self.tracer, self.tracer.contents(self.rows[self._known_mask()]))
 
     def _known_mask(self) -> np.ndarray:
-        return self.tracer.attempt(values_of, self.mask).ravel()
+        return np.asarray(self.picked)
 
     def as_laid_out(self) -> Tensor:
         return self.tensor
@@ -84,7 +87,7 @@ class Selection(TracedArray):
     @cached_property
     def picked(self) -> TracedArray:
         """(rows,) flags."""
-        return TracedArray(self.tracer, self.mask.flatten())
+        return _as_rows(self.tracer, TracedArray(self.tracer, self.mask), len(self.mask.shape))
 
     @property
     def flags(self) -> list[TracedArray]:
@@ -101,13 +104,13 @@ class Selection(TracedArray):
 
     def harmless_rows(self) -> Any:
         """All the rows. In those that were not picked, nothing can be infinite or out of range."""
-        return self.tracer.wrap(self.rows.tensor) if has_values(self.rows.tensor) else self.elsewhere()
+        return self.tracer.wrap(self.rows.tensor) if self.rows.has_values else self.elsewhere()
 
     def _narrowed(self, flags: Any) -> "Selection":
-        tensor = self.tracer.tensor(flags)
-        return Selection(
-            self.rows.copy(), self.tracer.mask_of((self.mask, tensor), lambda: self.picked.tensor & tensor)
-        )
+        tracer = self.tracer
+        other = TracedArray(tracer, tracer.contents(flags))
+        both = tracer.mask_of((self.mask, other.frozen()), lambda: _frozen(tracer, self.picked & other))
+        return Selection(self.rows.copy(), both)
 
     def _get(self, key: Any) -> Any:
         first, *rest = (key if isinstance(key, tuple) else (key,)) or (...,)
@@ -145,7 +148,7 @@ class Columns(TracedArray):
     is_plain = False
 
     def __init__(self, selection: Selection) -> None:
-        super().__init__(selection.tracer, selection, torch.t)
+        super().__init__(selection.tracer, selection, Tensor.t)
         self.selection = selection
 
     @property
@@ -161,6 +164,16 @@ class Columns(TracedArray):
 
     def _get(self, key: Any) -> Any:
         return self.selection[:, key] if _is_number(key) else super()._get(key)
+
+
+def _frozen(tracer: Context, value: Any) -> Frozen:
+    return TracedArray(tracer, tracer.contents(value)).frozen()
+
+
+def _as_rows(tracer: Context, value: Any, axes: int) -> TracedArray:
+    """A copy in which so many first axes are one."""
+    array = TracedArray(tracer, tracer.contents(value))
+    return array if axes == 1 else array.reshape(math.prod(array.shape[:axes]), *array.shape[axes:]).copy()
 
 
 def _is_short(selection: Selection) -> bool:
@@ -196,10 +209,10 @@ def _keeps_rows(first: Any, rest: list[Any], dimensions: int) -> bool:
 
 def _is_unknown_mask(part: Any) -> bool:
     is_mask = isinstance(part, TracedArray) and not isinstance(part, Selection) and part.dtype == bool
-    return is_mask and part.ndim > 0 and not has_values(part.tensor)
+    return is_mask and part.ndim > 0 and not part.has_values
 
 
-def _for_all_rows(array: TracedArray, key: Any) -> tuple[tuple[Any, ...], Tensor, bool] | None:
+def _for_all_rows(array: TracedArray, key: Any) -> tuple[tuple[Any, ...], Frozen, bool] | None:
     """The key for every row that `key` may pick, with their mask, and whether it gives a view."""
     parts = key if isinstance(key, tuple) else (key,)
     picks = [part for part in parts if not _is_basic(part)]
@@ -211,7 +224,7 @@ def _for_all_rows(array: TracedArray, key: Any) -> tuple[tuple[Any, ...], Tensor
     if len(picks) == 1 and _is_unknown_mask(mask := picks[0]):
         fits = array.shape[start : start + mask.ndim] == mask.shape
         return (
-            ((*parts[:start], *[slice(None)] * mask.ndim, *parts[start + 1 :]), mask.tensor, True)
+            ((*parts[:start], *[slice(None)] * mask.ndim, *parts[start + 1 :]), mask.frozen(), True)
             if fits
             else None
         )
@@ -229,8 +242,7 @@ def select(array: TracedArray, key: Any) -> Selection | None:
         # A known index in a row that is not picked may be out of range.
         with tracer.trial():
             every, mask, is_view = found
-            rows = tracer.tensor(array[every])
-            return Selection(TracedArray(tracer, rows.flatten(0, mask.ndim - 1) if is_view else rows), mask)
+            return Selection(_as_rows(tracer, array[every], len(mask.shape) if is_view else 1), mask)
     return None
 
 
@@ -242,8 +254,8 @@ def assign_selected(array: TracedArray, key: Any, value: Any) -> bool:
     every, mask, is_view = found
     if not is_view and not _is_distinct(array, every):
         return False
-    old = tracer.tensor(array[every])
-    new = _spread(tracer, value, mask, TracedArray(tracer, old.flatten(0, mask.ndim - 1) if is_view else old))
+    old = array[every]
+    new = _spread(tracer, value, mask, _as_rows(tracer, old, len(mask.shape) if is_view else 1))
     if new is not None:
         array[every] = new.reshape(old.shape)
     return new is not None
@@ -257,15 +269,15 @@ def _is_distinct(array: TracedArray, key: tuple[Any, ...]) -> bool:
     return False
 
 
-def _spread(tracer: Context, value: Any, mask: Tensor, old: TracedArray) -> Any:
+def _spread(tracer: Context, value: Any, mask: Frozen, old: TracedArray) -> Any:
     """The rows after `value` has been written to those that the mask picks, or None."""
     if isinstance(value, Selection):
         if value.mask is not mask or value.ndim != old.ndim:
             return None
         value = value.rows
-    elif (value := TracedArray(tracer, tracer.tensor(value))).ndim >= old.ndim:
+    elif (value := TracedArray(tracer, tracer.contents(value))).ndim >= old.ndim:
         return None
-    picked = TracedArray(tracer, mask.reshape(-1, *[1] * (old.ndim - 1)))
+    picked = TracedArray(tracer, mask).reshape(-1, *[1] * (old.ndim - 1))
     return np.where(picked, value.astype(old.dtype), old)
 
 
@@ -285,7 +297,7 @@ def on_all_rows(step: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
 
     first = shared_mask(operands)
     if first is None or not all(fits(operand, first.ndim) for operand in operands):
-        return step(*(TracedArray(x.tracer, x.tensor) if isinstance(x, Selection) else x for x in operands))
+        return step(*(x.settled() if isinstance(x, Selection) else x for x in operands))
     rows = step(*(x.rows if isinstance(x, Selection) else x for x in operands))
     return (
         Selection.of(first.tracer, rows, first.mask)

@@ -86,6 +86,7 @@ class Tape:
         self._places: dict[int, int] = {}
         # By their ids, so that the same entries are always the same tensor.
         self._gathered: dict[Hashable, Tensor] = {}
+        self._frozen: dict[Hashable, Entries] = {}
         # What NumPy gives for the nodes that Python has read, and for those that lead to them.
         self._values: dict[int, Any] = {}
         self._tensor_values: dict[int, np.ndarray] = {}
@@ -191,6 +192,17 @@ class Tape:
                 self._run(flat[flat >= 0].tolist())
                 self._gathered[key] = self._gather(flat, entries.kind, shape)
         return self._gathered[key]
+
+    def frozen(self, entries: Entries) -> Tensor | Entries:
+        """The same object for the same ids. That is the tensor itself, if there is one already."""
+        if not np.any(entries.ids >= 0):
+            return self.tensor(entries)
+        key = entries.shape, np.asarray(entries.ids).tobytes()
+        return self._frozen.setdefault(key, entries.copy())
+
+    def is_computed(self, entries: Entries) -> bool:
+        """Whether any is the result of an operation on the tape."""
+        return any(node >= 0 and self.nodes[node][0] != _NUMBER for node in _flat(entries.ids))
 
     def _run(self, ids: list[int]) -> None:
         """Each node as early as it can. A running total is one sum, which waits only for its terms."""

@@ -85,7 +85,9 @@ def rows_under_a_mask(x):
     for i in range(1, len(x)):
         r = np.sqrt(((x[:i] - x[i]) ** 2).sum(1))
         near = r[r < 1.5]
-        total += np.sum((1.5 - near) ** 2)
+        near -= 1.5
+        r[r < 1.5] = near**2
+        total += np.sum(near**3) + r.sum()
     return total
 
 
@@ -126,6 +128,7 @@ INDEPENDENT = [
     filled_matrix,
     list_of_objects,
     rows_of_unequal_length,
+    rows_under_a_mask,
     tables,
     small_matrices,
     scattered,
@@ -203,7 +206,6 @@ def steered_by_values(x):
 
 
 OTHERS = [
-    rows_under_a_mask,
     recurrence,
     views_from_before_and_within,
     constants_that_change_later,

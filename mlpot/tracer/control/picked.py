@@ -127,7 +127,7 @@ class Picked(OfUnknownLength):
         if len({np.shape(as_operand(value)) for value in values}) > 1:
             return self.as_list()
         flags = [True if flag is None else flag for flag, _ in self._items]
-        return Selection.of(tracer, values, tracer.mask_of(tuple(flags), lambda: tracer.tensor(flags)))
+        return Selection.of(tracer, values, tracer.mask_of(tuple(flags), lambda: tracer.contents(flags)))
 
     def __bool__(self) -> bool:
         return bool(self.length() > 0)

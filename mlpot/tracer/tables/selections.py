@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from mlpot.compiler.values import has_values
 from mlpot.tracer.array import TracedArray, holds_traced, traced_in
 from mlpot.tracer.context import Context
 from mlpot.tracer.selection import Columns, Count, Selection, on_all_rows, shared_mask
@@ -32,9 +31,9 @@ def _is_along_rows(axis: Any, dimensions: int) -> bool:
 
 
 def _nonzero(tracer: Context, a: Any) -> tuple[Selection, ...]:
-    _require(isinstance(a, TracedArray) and a.is_plain and a.ndim and not has_values(a.tensor))
+    _require(isinstance(a, TracedArray) and a.is_plain and a.ndim and not a.has_values)
     _require(type(a.size) is int)
-    mask = (a if a.dtype == bool else a != 0).tensor
+    mask = (a if a.dtype == bool else a != 0).frozen()
     return tuple(Selection.of(tracer, index.ravel(), mask) for index in np.indices(a.shape))
 
 
@@ -128,7 +127,7 @@ def _product(tracer: Context, a: Any, b: Any) -> Any:
         _require(a.ndim == 1 and a.mask is b.mask)
         return a.elsewhere() @ b.elsewhere()
     _require(a.ndim > 1)
-    return Selection.of(tracer, a.harmless_rows() @ tracer.wrap(tracer.tensor(b)), a.mask)
+    return Selection.of(tracer, a.harmless_rows() @ TracedArray(tracer, tracer.contents(b)), a.mask)
 
 
 def _einsum(tracer: Context, subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
@@ -167,12 +166,12 @@ def _reshape(tracer: Context, a: Any, shape: Any) -> Any:
 
 def _sort(tracer: Context, a: Any, axis: Any = -1, kind: Any = None) -> Any:
     _require(_is_selection(a) and (a.ndim, a.dtype) == (1, float))
-    return Selection.of(tracer, np.sort(a.elsewhere(np.inf)), (np.arange(len(a.rows)) < a.count).tensor)
+    return Selection.of(tracer, np.sort(a.elsewhere(np.inf)), (np.arange(len(a.rows)) < a.count).frozen())
 
 
 def _bincount(tracer: Context, x: Any, weights: Any = None, minlength: Any = 0) -> Any:
     """Only if no index that may be picked makes the result longer."""
-    _require(_is_selection(x) and has_values(x.rows.tensor) and type(minlength) is int)
+    _require(_is_selection(x) and x.rows.has_values and type(minlength) is int)
     places = x.harmless_rows()
     _require(places.min(initial=0) >= 0 and places.max(initial=0) < minlength)
     _require(weights is None or _is_selection(weights) and weights.mask is x.mask)
