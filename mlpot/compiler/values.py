@@ -72,6 +72,16 @@ def can_guard(tensor: Tensor) -> bool:
     return hasattr(_recorder(), "read")
 
 
+def applied(function: Any, *args: Any) -> Tensor:
+    """`apply` of an `autograd.Function`. A recorder that sees no gradients keeps it whole, with its own."""
+    tensors = [x for x in args if isinstance(x, Tensor)]
+    if not hasattr(recorder := _recorder(), "call") or not any(map(is_symbolic, tensors)):
+        return function.apply(*args)
+    if any(map(_functorch.is_functorch_wrapped_tensor, tensors)):
+        raise ValuesNeededError("it has a custom gradient within a transform")
+    return recorder.call(function.__name__, function.apply, *args)
+
+
 def values_of(tensor: Tensor) -> np.ndarray:
     """A copy of its numbers, with no gradient. A recorder that has guards makes them one."""
     if not has_values(tensor):

@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlpot.compiler.modes import with_autograd
 from mlpot.compiler.policy import INTERPRETER_SECONDS, PLAN_SECONDS, CompilePolicy, Cost
 from mlpot.compiler.scalar.graph import ScalarGraph, record_graph
 from mlpot.compiler.scalar.library import Status, load_interpreter
 from mlpot.compiler.scalar.plan import Plan
 from mlpot.compiler.weights import call_with, weights_of
 from mlpot.core.batch import Batch
-from mlpot.core.derivatives import UNIT_STRAINS, differentiate_term
+from mlpot.core.derivatives import UNIT_STRAINS
 from mlpot.core.results import Results
 from mlpot.core.snapshot import Snapshot
 from mlpot.errors import CompileError, NotOneGraphError
@@ -148,18 +149,22 @@ class ScalarLoop:
         else:
             if not (plans.builds or self._policy.should_build(plans.cost)):
                 return None
-            self._debt += bool(plans.builds)
-            if self._debt > _MOST_IN_VAIN:
-                raise NotOneGraphError("its path changes at nearly every step")
+            self._charge(bool(plans.builds), "its path changes at nearly every step")
             plan = self._planned(batch)
             self.count += 1
             status = self._run(plan, batch)
         plans.builds[:] = [plan, *(other for other in plans.builds if other is not plan)][:_PLANS_KEPT]
         if status != Status.DONE:
+            self._charge(_MOST_SAVING, "its graph seldom gives a finite result")
             return None
         self._debt -= self._saving
         self._served = plan, self._term.verifier.version
         return _results(plan)
+
+    def _charge(self, plans: float, cause: str) -> None:
+        self._debt += plans
+        if self._debt > _MOST_IN_VAIN:
+            raise NotOneGraphError(cause)
 
     def _inputs(self, batch: Batch) -> list[Tensor]:
         return [x.detach() for x in (batch.positions, batch.cells, *self._weights.values())]
@@ -174,7 +179,8 @@ class ScalarLoop:
             weights = dict(zip(self._weights, values, strict=True))
             return call_with(self._term, weights, replace(batch, positions=positions, cells=cells))
 
-        start, graph = time.perf_counter(), record_graph(energies, inputs := self._inputs(batch))
+        start, inputs = time.perf_counter(), self._inputs(batch)
+        graph = record_graph(energies, inputs, may_call=True)
         self._library = self._library or load_interpreter()
         plan = Plan(self._library, graph, [x.numpy() for x in inputs])
         self._saving = min(self._compare(graph, plan, batch) / (time.perf_counter() - start), _MOST_SAVING)
@@ -191,20 +197,29 @@ class ScalarLoop:
                 break
         else:
             raise NotOneGraphError("its graph gives no result where it was recorded")
-        found, middle = _results(plan), time.perf_counter()
-        wanted = differentiate_term(self._term.traced_energies, shaken)
-        seconds = middle - start, time.perf_counter() - middle
-        self._term.verifier.remember()
-        # The strain gradient is a sum of forces times positions, which may nearly cancel.
-        floors = 1e-3, 1e-3, 1e-3 + float(wanted.forces.abs().max() * shaken.positions.abs().max())
-        for own, other, floor in zip(found, wanted, floors, strict=True):
-            if own is found.strain_gradients:
-                own, other = (x[own.isfinite() & other.isfinite()] for x in (own, other))
-            if len(own) and not (own - other).abs().max() <= 1e-9 * (other.abs().max() + floor):
-                raise NotOneGraphError(f"its graph differs from eager by {(own - other).abs().max():.3g}")
+        middle, wanted = time.perf_counter(), self._eagerly(shaken)
+        seconds, size = (middle - start, time.perf_counter() - middle), wanted[1].size
+        found = plan.results, plan.descent[:size], plan.descent[size : size + 9]
+        # The derivative by the cell may be what is left of large terms, and has no meaning with no cell.
+        known = np.isfinite(found[2]) & np.isfinite(wanted[2])
+        floors = 1e-3, 1e-3, 1e-3 + np.abs(wanted[1]).max()
+        for own, other, floor, part in zip(found, wanted, floors, (..., ..., known), strict=True):
+            gap = np.abs(own[part] - other[part]).max(initial=0)
+            if not gap <= 1e-9 * (np.abs(other[part]).max(initial=0) + floor):
+                raise NotOneGraphError(f"its graph differs from eager by {gap:.3g}")
         if len(graph) > _SMALL_GRAPH and seconds[0] > seconds[1]:
             raise NotOneGraphError("its arrays are so large that they are quicker done whole")
         return seconds[1]
+
+    def _eagerly(self, batch: Batch) -> list[np.ndarray]:
+        """The energies, and minus their gradients by positions and cell. `torch.func` takes long to import."""
+        with with_autograd():
+            positions, cells = leaves = [x.clone().requires_grad_() for x in (batch.positions, batch.cells)]
+            energies = self._term.traced_energies(replace(batch, positions=positions, cells=cells))
+            total = -energies.sum() + 0 * positions.sum()
+            gradients = torch.autograd.grad(total, leaves, materialize_grads=True)
+        self._term.verifier.remember()
+        return [x.numpy(force=True).ravel() for x in (energies, *gradients)]
 
 
 def _results(plan: Plan) -> Results[Tensor]:

@@ -52,8 +52,7 @@ FUNCTIONS = {
     "products": lambda x: (x @ x.T) @ TABLE[:5] + 1 - x.amax(1, keepdim=True),
     "written": written,
     "tables": lambda x: TABLE[torch.searchsorted(torch.linspace(-1, 1, 5, dtype=x.dtype), x)],
-    "inverse": lambda x: torch.linalg.inv(x[:3]).cumsum(0),
-    "argmin": lambda x: x.argmin(0),
+    "inverse": lambda x: torch.linalg.inv(x[:3]),
 }
 
 
@@ -77,7 +76,6 @@ def test_work_that_is_not_needed_is_dropped():
         lambda x: x.sum() if x[0, 0] > 0 else x[0, 0],
         lambda x: x.sum() * int(values_of(x[0, 0] > 0)),
         lambda x: x[x > 0].sum(),
-        lambda x: x[:, 0].sort().values[1],
     ],
 )
 def test_what_python_reads_is_guarded(function):

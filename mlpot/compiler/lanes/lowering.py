@@ -235,7 +235,7 @@ def _index(memory: Memory, func: Any, result: Tensor, table: Tensor, key: Any) -
     if any(kind_of(key[axis]) != "i" for axis in axes):
         raise NotOneGraphError("it picks among values by a mask that depends on the values")
     # torch puts the indexed axes where they were if they are together, and otherwise first.
-    picked = torch.broadcast_shapes(*(key[axis].shape for axis in axes))
+    picked = np.broadcast_shapes(*(key[axis].shape for axis in axes))
     before = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
     after = result.ndim - before - len(picked)
     whole = memory.access(table, table.shape, "address")

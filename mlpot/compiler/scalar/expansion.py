@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mlpot.compiler.lanes.program import COMPARISONS, Access, Buffer, Literal, Program, Statement, Value
-from mlpot.compiler.scalar.guarding import Read
+from mlpot.compiler.scalar.calls import Call
+from mlpot.compiler.scalar.guarding import NotedCall, Read
 from mlpot.compiler.scalar.nodes import Nodes
 
 _IDENTITIES = {"add": 0, "or": 0, "and": 1, "maximum": -math.inf, "minimum": math.inf}
@@ -15,27 +16,38 @@ _RESULT_KINDS = {**dict.fromkeys(COMPARISONS, "b"), "to_f": "f", "to_i": "i", "t
 _SYNONYMS = {"sgn": "sign", "add_offsets": "add"}
 
 
+class Expanded(NamedTuple):
+    nodes: Nodes
+    arguments: list[np.ndarray]  # of the program
+    read: np.ndarray  # all entries, flat
+    calls: list[Call]  # those that are needed
+
+
 def expand(
-    program: Program, input_count: int, reads: Sequence[Read], limit: int
-) -> tuple[Nodes, list[np.ndarray], np.ndarray]:
-    """All nodes, those of each argument of the program, and those of all entries that were read."""
+    program: Program, input_count: int, reads: Sequence[Read], calls: Sequence[NotedCall], limit: int
+) -> Expanded:
     expansion, count = _Expansion(limit), 0
     for buffer in program.arguments[:input_count]:
         places = np.arange(count, count := count + buffer.size)
         expansion.contents(buffer)[:] = expansion.nodes.add("input", buffer.kind, detail=places)
-    needed = {*program.arguments, *(read.access.buffer for read in reads)}
-    statements, last_uses = [], []
-    for statement in reversed(program.statements):
-        if statement.target.buffer in needed:
-            statements.append(statement)
-            last_uses.append({access.buffer for access in statement.reads} - needed)
-            needed |= last_uses[-1]
-    for statement, finished in zip(reversed(statements), reversed(last_uses), strict=True):
-        expansion.run(statement)
-        expansion.forget(finished)
-    read = [expansion.value(each.access, each.values.shape).ravel() for each in reads]
+    steps: list[Statement | NotedCall] = [*program.statements]
+    for call in reversed(calls):
+        steps.insert(call.place, call)
+    needed, kept = {*program.arguments, *(read.access.buffer for read in reads)}, []
+    for step in reversed(steps):
+        if isinstance(step, Statement):
+            targets, sources = [step.target], [*step.reads]
+        else:
+            targets, sources = ([held.access for held in each] for each in (step.results, step.arguments))
+        if any(target.buffer in needed for target in targets):
+            kept.append((step, last_used := {source.buffer for source in sources} - needed))
+            needed |= last_used
+    for step, last_used in reversed(kept):
+        expansion.run(step) if isinstance(step, Statement) else expansion.call(step)
+        expansion.forget(last_used)
+    read = [np.zeros(0, np.int32), *(expansion.value(x.access, x.values.shape).ravel() for x in reads)]
     arguments = [expansion.contents(buffer) for buffer in program.arguments]
-    return expansion.nodes, arguments, np.concatenate([np.zeros(0, np.int32), *read])
+    return Expanded(expansion.nodes, arguments, np.concatenate(read), expansion.calls)
 
 
 def _view(flat: np.ndarray, offset: int, shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
@@ -50,7 +62,8 @@ def _places(access: Access, shape: Sequence[int]) -> np.ndarray:
 
 class _Expansion:
     def __init__(self, limit: int) -> None:
-        self.nodes = Nodes(limit)
+        self.nodes, self._result_count = Nodes(limit), 0
+        self.calls: list[Call] = []
         self._contents: dict[Buffer, np.ndarray] = {}
 
     def contents(self, buffer: Buffer) -> np.ndarray:
@@ -65,6 +78,16 @@ class _Expansion:
     def forget(self, buffers: set[Buffer]) -> None:
         for buffer in buffers:
             self._contents.pop(buffer, None)
+
+    def call(self, noted: NotedCall) -> None:
+        results = []
+        for access, shape, _ in noted.results:
+            numbers = np.arange(math.prod(shape)) + self._result_count
+            self._result_count += len(numbers)
+            self._contents[access.buffer] = self.nodes.add("result", access.buffer.kind, detail=numbers)
+            results.append(self._contents[access.buffer].reshape(shape))
+        arguments = [self.value(access, shape).copy() for access, shape, _ in noted.arguments]
+        self.calls.append(Call(noted.name, noted.function, [x.dtype for x in noted.arguments], arguments, results))
 
     def run(self, statement: Statement) -> None:
         shape, target = statement.shape, statement.target

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlpot.compiler.scalar.calls import Call
 from mlpot.compiler.scalar.expansion import expand
 from mlpot.compiler.scalar.guarding import GuardingRecorder
 from mlpot.compiler.scalar.nodes import KINDS, NAMES, NO_OPERAND, TABLE_READERS
@@ -20,6 +21,7 @@ class Node(NamedTuple):
     """`name` is in `NAMES`. The details are these, and otherwise None:
 
     - "input": its place among the entries of all inputs.
+    - "result": its place among the entries of all results of calls.
     - "constant": its value.
     - "fixed_pow": the whole exponent.
     - "offset": the length of an axis. The node is its operand as Python means an index, which must exist.
@@ -45,6 +47,7 @@ class ScalarGraph:
         inputs: Nodes, in the shape of each tensor.
         outputs: Likewise.
         guarded: (guards,) the nodes that Python read. The graph holds only where they have `guarded_values`.
+        calls: In order. Their results are nodes with no operands.
     """
 
     codes: np.ndarray
@@ -56,6 +59,7 @@ class ScalarGraph:
     outputs: list[np.ndarray]
     guarded: np.ndarray
     guarded_values: np.ndarray
+    calls: list[Call]
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -81,7 +85,7 @@ class ScalarGraph:
             detail = _TYPES[self.kind(node)](number)
         elif name in TABLE_READERS:
             detail = self.tables[int(number)]
-        elif name in ("input", "fixed_pow", "offset"):
+        elif name in ("input", "result", "fixed_pow", "offset"):
             detail = int(number)
         return Node(name, tuple(k for k in self.operands[node].tolist() if k != NO_OPERAND), detail)
 
@@ -93,11 +97,12 @@ def record_graph(
     function: Callable[..., Tensor | Sequence[Tensor]],
     inputs: Sequence[Tensor],
     maximum_nodes: int = MAXIMUM_NODES,
+    may_call: bool = False,
 ) -> ScalarGraph:
     """Run `function(*inputs)` once. The first input is of floats, and the result is one tensor or several.
 
     Raises:
-        NotOneGraphError: It has an operation with no scalar form, or is too large.
+        NotOneGraphError: It is too large, or needs an operation with no scalar form but may not call it.
     """
     with torch.inference_mode(False), torch.no_grad():
         leaves = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in inputs]
@@ -110,11 +115,14 @@ def record_graph(
         except (MLPotError, RuntimeError, IndexError) as error:
             raise NotOneGraphError(str(error).partition("\n")[0]) from error
         program = recorder.finish(outputs)
-    nodes, arguments, read = expand(program, len(inputs), recorder.reads, maximum_nodes)
+    nodes, arguments, read, calls = expand(program, len(inputs), recorder.reads, recorder.calls, maximum_nodes)
+    if calls and not may_call:
+        raise NotOneGraphError(f"the operation {calls[0].name} has no scalar form")
     values = np.concatenate([np.zeros(0), *(each.values.ravel() for each in recorder.reads)])
     varies = ~nodes.is_constant(read)
     guarded, first = np.unique(read[varies], return_index=True)
-    kept = nodes.needed_for(np.concatenate([*arguments, guarded]))
+    passed = [each.ravel() for call in calls for each in (*call.arguments, *call.results)]
+    kept = nodes.needed_for(np.concatenate([*arguments, guarded, *passed]))
     renumbered = np.full(len(kept) + 1, NO_OPERAND, np.int32)
     renumbered[:-1][kept] = np.arange(kept.sum())
     shaped = [renumbered[ids].reshape(x.shape) for ids, x in zip(arguments, (*inputs, *outputs), strict=True)]
@@ -122,4 +130,5 @@ def record_graph(
     return ScalarGraph(
         *(codes, kinds, renumbered[operands], details, nodes.tables),
         *(shaped[: len(inputs)], shaped[len(inputs) :], renumbered[guarded], values[varies][first]),
+        [call.renumbered(renumbered.take) for call in calls],
     )

@@ -1,30 +1,47 @@
-"""A recorder that lets Python read values, and notes each as a condition of what it records."""
+"""A recorder that refuses next to nothing.
 
-from collections.abc import Sequence
+Python may read values, and each is noted as a condition of what is recorded. An operation that cannot be
+lowered is noted as a call of torch's own.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.compiler.lanes.memory import kind_of
 from mlpot.compiler.lanes.preparation import Preparation, tensors_in
 from mlpot.compiler.lanes.program import Access
 from mlpot.compiler.lanes.recorder import Recorder
-from mlpot.compiler.scalar.decompositions import DECOMPOSITIONS
+from mlpot.compiler.scalar.complex_numbers import as_reals, in_real_operations
+from mlpot.errors import NotOneGraphError
 
-# Those whose arguments from this place on are indices, or are otherwise needed as numbers.
-_READ_FROM = {
-    **dict.fromkeys(["_local_scalar_dense", "equal"], 0),
-    **dict.fromkeys(["index", "index_select", "gather", "take", "masked_select"], 1),
-}
-# And those with only one such argument.
-_READ_AT = {"index_put": 1, "_index_put_impl": 1, "index_add": 2, "scatter": 2, "scatter_add": 2}
+# These leave out their vectors if told that no gradient will follow. Their third argument says so.
+_WITH_VECTORS = {"_linalg_eigh": ("L",), "_linalg_svd": (False,)}
+# Other operations of `torch.linalg` are on matrices, and are calls at once.
+_ON_VECTORS = ("linalg_cross", "linalg_vector_norm")
 
 
 class Read(NamedTuple):
     access: Access
     values: np.ndarray
+
+
+class Held(NamedTuple):
+    """A tensor. A complex one is held as real, with one more axis."""
+
+    access: Access
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class NotedCall(NamedTuple):
+    name: str
+    function: Callable[..., Any]  # of the arguments that vary
+    arguments: list[Held]
+    results: list[Held]
+    place: int  # among the program's statements
 
 
 class GuardingRecorder(Recorder):
@@ -33,33 +50,91 @@ class GuardingRecorder(Recorder):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__(inputs, False, Preparation({}))
         self.reads: list[Read] = []
+        self.calls: list[NotedCall] = []
 
     def read(self, tensor: Tensor) -> Tensor:
         """Its values, as a constant."""
         if not self.varies(tensor):
             return tensor
         with torch._C._DisableTorchDispatch():
-            values = tensor.detach().clone()
-            self.reads.append(Read(self._memory.access(tensor, tensor.shape), values.numpy().copy()))
-        return values
+            self.reads.append(Read(self._held(tensor).access, as_reals(tensor.detach()).numpy().copy()))
+            return tensor.detach().clone()
+
+    def call(self, name: str, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """`function` on tensors or lists of them, as one step whose gradient autograd gives."""
+        given = [x for x in tensors_in((*args, *options.values())) if self.varies(x)]
+        with torch._C._DisableTorchDispatch():
+            # With a place's number for each tensor that varies, so that the call keeps none of those alive.
+            places = iter(range(len(given)))
+            kept = _mapped((args, [*options.values()]), lambda x: _Place(next(places)) if self.varies(x) else x.clone())
+            names = list(options)
+
+            def again(*tensors: Tensor) -> Any:
+                positional, named = _mapped(kept, lambda x: x if isinstance(x, Tensor) else tensors[x.number])
+                return function(*positional, **dict(zip(names, named, strict=True)))
+
+            result = _mapped(again(*given), lambda x: x.clone(memory_format=torch.contiguous_format))
+            for tensor in (results := tensors_in([result])):
+                if tensor.numel():
+                    self._memory.new(as_reals(tensor))
+            held = [list(map(self._held, each)) for each in (given, results)]
+        if not results:
+            raise NotOneGraphError(f"the operation {name} has no scalar form")
+        self.calls.append(NotedCall(name, again, held[0], held[1], len(self._memory.program.statements)))
+        return result
+
+    def _held(self, tensor: Tensor) -> Held:
+        reals = as_reals(tensor)
+        return Held(self._memory.access(reals, reals.shape), tuple(reals.shape), tensor.dtype)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.overloadpacket.__name__
-        if name in DECOMPOSITIONS and any(map(self.varies, tensors_in(args))):
-            with self:
-                result = DECOMPOSITIONS[name](self.read, *args, **(kwargs or {}))
-            if result is not NotImplemented:
-                return result
-        elif name in _READ_FROM and not (name == "index" and self._is_lookup(*args)):
-            args = (*args[: _READ_FROM[name]], *self._all_read(args[_READ_FROM[name] :]))
-        elif name in _READ_AT:
-            args = tuple(self._all_read(x) if k == _READ_AT[name] else x for k, x in enumerate(args))
-        return super().__torch_dispatch__(func, types, args, kwargs)
+        name, kwargs, tensors = func.overloadpacket.__name__, kwargs or {}, tensors_in(args)
+        if not any(map(self.varies, tensors)):
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        with self:
+            result = self._otherwise(name, func, args, kwargs, tensors)
+        if result is not NotImplemented:
+            return result
+        if name in ("index", "index_put", "_index_put_impl"):
+            key = [x if x is None or x.dtype != torch.bool else self.read(x) for x in args[1]]
+            args = args[0], key, *args[2:]
+        elif name in _WITH_VECTORS:
+            args, kwargs = (*args, *_WITH_VECTORS[name])[:2] + (True,), {}
+        try:
+            if func.namespace == "aten" and "linalg" in name and name not in _ON_VECTORS:
+                return self.call(name, func, *args, **kwargs)
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        except NotOneGraphError:
+            is_too_long = len(self._memory.program.statements) > self.maximum_statements
+            if is_too_long or func.namespace != "aten" or func._schema.is_mutable:
+                raise
+            return self.call(name, func, *args, **kwargs)
 
-    def _is_lookup(self, table: Tensor, key: Any) -> bool:
-        return not self.varies(table) and all(kind_of(part) == "i" for part in tensors_in(key))
+    def _otherwise(self, name: str, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        """The result by way of reads and other operations, or NotImplemented."""
+        if name in ("nonzero", "is_nonzero"):
+            return func(self.read(args[0] != 0))
+        if name in ("_local_scalar_dense", "equal", "_linalg_check_errors"):
+            return func(*(self.read(x) if isinstance(x, Tensor) else x for x in args), **kwargs)
+        if name == "masked_select":
+            return func(args[0], self.read(args[1])) if self.varies(args[1]) else NotImplemented
+        if name == "linalg_inv_ex" and args[0].shape[-1] == 3:
+            return _inverse(args[0]), torch.zeros(args[0].shape[:-2], dtype=torch.int32)
+        return in_real_operations(name, func, args, kwargs, tensors)
 
-    def _all_read(self, value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [self._all_read(item) for item in value]
-        return self.read(value) if isinstance(value, Tensor) else value
+
+class _Place:
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(_mapped(item, change) for item in value)
+    return change(value) if isinstance(value, Tensor | _Place) else value
+
+
+def _inverse(matrix: Tensor) -> Tensor:
+    """Of a cell, which is quicker by formula than by a call."""
+    cofactors = torch.linalg.cross(matrix.roll(-1, -2), matrix.roll(1, -2))
+    return cofactors.mT / (cofactors * matrix)[..., :1, :].sum(-1, keepdim=True)

@@ -92,6 +92,7 @@ static bool apply(int code, int detail, int count, V *out, const V *a, const V *
 
 static bool compute_terms(const Plan &plan, const Stage &stage) {
     double *memory = plan.memory;
+    bool is_sound = true;
     for (int start = 0; start < stage.count; start += BLOCK) {
         const int count = ((stage.count - start < BLOCK ? stage.count - start : BLOCK) + LANES - 1) / LANES;
         auto at = [=](int place) { return (V *)(memory + (place & ~1) + (place & 1) * start); };
@@ -102,10 +103,10 @@ static bool compute_terms(const Plan &plan, const Stage &stage) {
 #pragma GCC unroll 4
                 EACH_NUMBER ((double *)out)[k] = memory[links[k]];
             } else if (!apply(i->code, i->detail, count, out, at(i->operands[0]), at(i->operands[1]), at(i->operands[2]), plan.tables))
-                return false;
+                is_sound = false;
         }
     }
-    return true;
+    return is_sound;
 }
 
 static void compute_sums(const Plan &plan, const Stage &stage) {
@@ -141,13 +142,17 @@ static void pass_back_sums(const Plan &plan, const Stage &stage) {
             for (int k = bounds[sum], stop = bounds[sum + 1]; k < stop; k++) adjoints[summands[k]] += adjoint * weights[k];
 }
 
-// Leaves the outputs in `results`, and minus the gradient of their sum at the start of `adjoints`.
-extern "C" int run(const Plan &plan, const double *first_input) {
-    __builtin_memcpy(plan.memory, first_input, plan.first_input_size * sizeof(double));
-    const Stage *stage = plan.stages;
-    for (; stage < plan.stages + plan.stage_count; stage++)
+// The stages from `start` to `stop`. A fault does not end it, since a failed guard may be its cause.
+extern "C" int forward(const Plan &plan, long start, long stop) {
+    int status = DONE;
+    for (const Stage *stage = plan.stages + start; stage < plan.stages + stop; stage++)
         if (stage->start == stage->stop) compute_sums(plan, *stage);
-        else if (!compute_terms(plan, *stage)) return NOT_FINITE;
+        else if (!compute_terms(plan, *stage)) status = NOT_FINITE;
+    return status;
+}
+
+// Checks the guards, leaves the outputs in `results`, and starts the adjoints of minus their sum.
+extern "C" int turn(const Plan &plan) {
     for (long k = 0; k < plan.guard_count; k++)
         if (plan.memory[plan.guards[k]] != plan.guarded_values[k]) return GUARD_FAILED;
     __builtin_memset(plan.adjoints, 0, plan.value_count * sizeof(double));
@@ -156,13 +161,25 @@ extern "C" int run(const Plan &plan, const double *first_input) {
         total += plan.results[k] = plan.memory[plan.outputs[k]];
         plan.adjoints[plan.outputs[k]] -= 1;
     }
-    while (stage-- > plan.stages) {
+    return __builtin_isfinite(total) ? DONE : NOT_FINITE;
+}
+
+extern "C" int backward(const Plan &plan, long start, long stop) {
+    for (const Stage *stage = plan.stages + stop; stage-- > plan.stages + start;) {
         if (stage->start == stage->stop) pass_back_sums(plan, *stage);
         int done = 0;
         for (; done + 6 <= stage->slope_count; done += 6) pass_back<6>(plan, *stage, done);
         for (; done + 3 <= stage->slope_count; done += 3) pass_back<3>(plan, *stage, done);
         for (; done < stage->slope_count; done++) pass_back<1>(plan, *stage, done);
     }
-    for (long k = 0; k < plan.first_input_size; k++) total += plan.adjoints[k] + first_input[k];
+    double total = 0;
+    for (long k = 0; k < plan.first_input_size; k++) total += plan.adjoints[k] + plan.memory[k];
     return __builtin_isfinite(total) ? DONE : NOT_FINITE;
+}
+
+// All of it, for a plan with no calls.
+extern "C" int run(const Plan &plan, const double *first_input) {
+    __builtin_memcpy(plan.memory, first_input, plan.first_input_size * sizeof(double));
+    const int fault = forward(plan, 0, plan.stage_count), status = turn(plan);
+    return status ? status : fault ? fault : backward(plan, 0, plan.stage_count);
 }

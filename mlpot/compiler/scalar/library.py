@@ -26,7 +26,7 @@ class Status(IntEnum):
 NODE = np.dtype([("code", "u1"), ("kind", "u1"), ("operands", "i4", 3), ("detail", "f8")], align=True)
 PART = np.dtype([*((name, "i4") for name in ("node", "start", "size", "depth")), ("signature", "u8")])
 MEMBER = np.dtype([("node", "i4"), ("operands", "i2", 3), ("steers", "i2"), ("weight", "f8")], align=True)
-NOTE = np.dtype("V36")
+NOTE = np.dtype([("depth", "i4"), ("others", "V32")])
 
 
 def load_interpreter(may_build: bool = True) -> ctypes.CDLL:

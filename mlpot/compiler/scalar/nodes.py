@@ -9,7 +9,7 @@ from mlpot.errors import NotOneGraphError
 TABLE_READERS = ("lookup", "search_left", "search_right")
 # As in `mlpot.compiler.lanes.program`.
 NAMES = (
-    *("input", "constant", "add", "sub", "mul", "neg", "abs", "sign", "maximum", "minimum", "pow"),
+    *("input", "constant", "result", "add", "sub", "mul", "neg", "abs", "sign", "maximum", "minimum", "pow"),
     *("fixed_pow", "where", "and", "or", "xor", "not", "to_f", "to_i", "to_b", "offset"),
     *(*FLOAT_FUNCTIONS, *ROUNDINGS, *DIVISIONS, *COMPARISONS, *TABLE_READERS),
 )

@@ -6,9 +6,11 @@ pairs, bonds and angles. All of a kind run together, one in each vector lane, an
 
 import ctypes
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
+from mlpot.compiler.scalar.calls import Run
 from mlpot.compiler.scalar.graph import ScalarGraph
 from mlpot.compiler.scalar.library import BLOCK, MEMBER, NODE, NOTE, PART, WIDEST, Status, call
 from mlpot.compiler.scalar.nodes import CODES, KINDS
@@ -17,6 +19,8 @@ from mlpot.errors import NotOneGraphError
 
 # Of the terms that stand for their stages. Each takes some microseconds of Python.
 _MOST_MEMBERS = 300_000
+# The results of each call are this much deeper than those of the last, which orders the stages between them.
+_DEPTH_PER_CALL, _MOST_CALLS = 1_000_000, 2000
 
 
 class Plan:
@@ -35,11 +39,23 @@ class Plan:
 
     def __init__(self, library: ctypes.CDLL, graph: ScalarGraph, inputs: Sequence[np.ndarray]) -> None:
         (output,), entries = graph.outputs, np.concatenate([x.ravel() for x in inputs])
-        roots = np.concatenate([output.ravel(), graph.guarded]).astype(np.int32)
-        layout = _Layout(*_cut(library, _simplified(library, graph, roots), roots), len(entries), roots)
+        if len(graph.calls) > _MOST_CALLS:
+            raise NotOneGraphError(f"it has more than {_MOST_CALLS:,} operations like {graph.calls[0].name}")
+        passed = [nodes for each in graph.calls for nodes in (*each.arguments, *each.results)]
+        given = _joined([output, graph.guarded, *passed], np.int32)
+        nodes, renumbered = _simplified(library, graph, roots := given.copy()), np.zeros(len(graph), np.int32)
+        renumbered[given], notes = roots, np.zeros(len(nodes), NOTE)
+        for number, each in enumerate(graph.calls, 1):
+            notes["depth"][renumbered[_joined(each.results, np.int32)]] = number * _DEPTH_PER_CALL
+        layout = _Layout(nodes, *_cut(library, nodes, roots, notes), len(entries), roots)
+        places = layout.places[renumbered]
+        self._calls = [each.renumbered(places.take) for each in graph.calls]
+        # Of the stages before, between and after the calls.
+        ends = np.searchsorted(layout.depths, np.arange(len(graph.calls) + 2) * _DEPTH_PER_CALL)
+        self._spans = list(pairwise(map(ctypes.c_long, ends.tolist())))
         memory, adjoints, self.results = layout.memory(), np.zeros(layout.value_count), np.zeros(output.size)
         self.inputs, self.descent = memory[: len(entries)], adjoints[: len(entries)]
-        outputs, guards = np.split(layout.places[roots], [output.size])
+        outputs, guards = places[output.ravel()], places[graph.guarded]
         tables, expected = [table.astype(float) for table in graph.tables], graph.guarded_values.copy()
         arrays = (
             *(memory, adjoints, np.array(layout.stages, np.int32)),
@@ -55,6 +71,7 @@ class Plan:
         fields = np.array([*(array.ctypes.data for array in arrays), *counts], np.uintp)
         # C++ holds only their addresses.
         self._kept = arrays, tables, fields
+        self._library, self._memory, self._adjoints = library, memory, adjoints
         self._run, self._address = library.run, ctypes.c_void_p(fields.ctypes.data)
         self.inputs[:] = entries
         if self.run(inputs[0].astype(float).tobytes()) == Status.GUARD_FAILED:
@@ -63,7 +80,24 @@ class Plan:
             np.copyto(expected, found, where=is_float & np.isclose(found, expected, 1e-14, 0))
 
     def run(self, first_input: bytes) -> int:
-        return self._run(self._address, first_input)
+        return self._run_with_calls(first_input) if self._calls else self._run(self._address, first_input)
+
+    def _run_with_calls(self, first_input: bytes) -> int:
+        library, address, (*spans, last), runs, fault = self._library, self._address, self._spans, [], 0
+        self.inputs[: len(first_input) // 8] = np.frombuffer(first_input)
+        for span, each in zip(spans, self._calls, strict=True):
+            fault |= library.forward(address, *span)
+            runs.append(Run(each, self._memory))
+            if not runs[-1].has_same_shapes:
+                return Status.GUARD_FAILED
+        fault |= library.forward(address, *last)
+        if (status := library.turn(address) or fault) or any(run.has_failed for run in runs):
+            return status or Status.NOT_FINITE
+        status = library.backward(address, *last)
+        for span, run in zip(reversed(spans), reversed(runs), strict=True):
+            run.pass_back(self._adjoints)
+            status = library.backward(address, *span)
+        return Status.NOT_FINITE if any(run.has_failed for run in runs) else status
 
 
 def _joined(parts: list[np.ndarray], dtype: type) -> np.ndarray:
@@ -76,23 +110,15 @@ def _simplified(library: ctypes.CDLL, graph: ScalarGraph, roots: np.ndarray) -> 
     given, simple = np.empty(count, NODE), np.empty(2 * count + 4, NODE)
     given["code"], given["kind"] = graph.codes, graph.kinds
     given["operands"], given["detail"] = graph.operands, graph.details
-    table, values = np.zeros(1 << (3 * count + 4).bit_length(), np.int32), np.empty(count, np.int32)
-    return simple[
-        : call(library.simplify, given, count, simple, table, len(table) - 1, values, roots, len(roots))
-    ]
+    table = np.zeros(1 << (3 * count + 4).bit_length(), np.int32)
+    scratch = table, len(table) - 1, np.empty(len(simple), bool), np.empty(count, np.int32)
+    return simple[: call(library.simplify, given, count, simple, *scratch, roots, len(roots))]
 
 
-def _cut(
-    library: ctypes.CDLL, nodes: np.ndarray, roots: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The nodes, the members, and the parts."""
-    notes, members, parts = (
-        np.zeros(len(nodes), NOTE),
-        np.empty(4 * len(nodes), MEMBER),
-        np.empty(len(nodes), PART),
-    )
-    count = call(library.cut, nodes, len(nodes), roots, len(roots), notes, members, parts)
-    return nodes, members, parts[:count]
+def _cut(library: ctypes.CDLL, nodes: np.ndarray, roots: np.ndarray, notes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The members and the parts."""
+    members, parts = np.empty(4 * len(nodes), MEMBER), np.empty(len(nodes), PART)
+    return members, parts[: call(library.cut, nodes, len(nodes), roots, len(roots), notes, members, parts)]
 
 
 def _padded(count: int) -> int:
@@ -104,10 +130,11 @@ def _ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 
 class _Layout:
-    """Memory begins with the values that stages read: the inputs, some constants, and the stages' own.
+    """Memory begins with the values that stages read: inputs, some constants, calls' results, and their own.
 
     Attributes:
         places: Of each node that has one, in memory.
+        depths: Of each stage.
     """
 
     def __init__(
@@ -134,6 +161,9 @@ class _Layout:
         self.places = np.zeros(len(nodes), np.int32)
         self.places[:input_count] = self._reserved(input_count) + np.arange(input_count)
         self.places[constants] = self._filled(nodes["detail"][constants]) + np.arange(len(constants))
+        (results,) = np.nonzero(nodes["code"] == CODES["result"])
+        self.places[results] = self._reserved(len(results)) + np.arange(len(results))
+        self.depths = [stage["depth"][0] for stage in stages]
         for stage in stages:
             self.places[stage["node"]] = self._reserved(len(stage)) + np.arange(len(stage))
         self.value_count, self._registers = self._size, np.zeros(0, int)

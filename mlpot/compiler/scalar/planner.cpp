@@ -25,6 +25,7 @@ struct Simplifier {
     int *table;  // of nodes by their hash, each plus one
     long mask;
     int count;
+    bool *is_finite;  // for any finite inputs, short of an overflow
 
     int &place_of(const Node &node) {
         const double detail = is_sum(node) ? 0 : node.detail;
@@ -38,9 +39,18 @@ struct Simplifier {
                 return place;
         }
     }
+    bool stays_finite(const Node &node) {
+        switch (node.code) {
+        case op_input: return true;
+        case op_constant: return __builtin_isfinite(node.detail);
+        case op_add: case op_sub: case op_mul: return is_finite[node.operands[0]] && is_finite[node.operands[1]];
+        case op_neg: case op_sin: case op_cos: return is_finite[node.operands[0]];
+        }
+        return false;
+    }
     int made(const Node &node) {
         int &place = place_of(node);
-        if (!place) nodes[count] = node, place = ++count;
+        if (!place) is_finite[count] = stays_finite(node), nodes[count] = node, place = ++count;
         return 2 * (place - 1);
     }
     // Operands keep the order that they first had, so that like terms stay alike.
@@ -61,7 +71,7 @@ struct Simplifier {
         const int a = node.operands[0], b = node.operands[1], c = node.operands[2];
         auto with = [&](int code, int first, int second = NONE) { return Node{(uint8_t)code, node.kind, {first, second, NONE}, node.detail}; };
         switch (node.code) {
-        case op_input: return made(node);
+        case op_input: case op_result: return made(node);
         case op_constant: return constant(node.detail);
         case op_to_f: return a;
         case op_neg: return negated(a);
@@ -81,10 +91,11 @@ struct Simplifier {
             if (equals(b, 0)) return a;
             if (equals(a, 0)) return negated(b, node.code == op_sub);
             if (a % 2 == minus) return made_either_way(with(op_add, a / 2, b / 2)) ^ minus;
-            if (a / 2 == b / 2 && nodes[a / 2].code == op_input) return constant(0);
+            if (a / 2 == b / 2 && is_finite[a / 2]) return constant(0);
             return made_either_way(minus ? with(op_sub, a / 2, b / 2) : with(op_sub, b / 2, a / 2));
         }
         case op_mul:
+            if ((equals(a, 0) || equals(b, 0)) && is_finite[a / 2] && is_finite[b / 2]) return constant(0);
             if (equals(a, 1) || equals(a, -1)) return b ^ equals(a, -1);
             if (equals(b, 1) || equals(b, -1)) return a ^ equals(b, -1);
             return made_either_way(with(op_mul, a / 2, b / 2)) ^ (a % 2) ^ (b % 2);
@@ -106,8 +117,9 @@ struct Simplifier {
 };
 
 // Gives the number of nodes in `simple`, at most two for each in `given`, and renumbers the roots.
-extern "C" int simplify(const Node *given, int count, Node *simple, int *table, long mask, int *values, int *roots, int root_count) {
-    Simplifier simplifier = {simple, table, mask, 0};
+extern "C" int simplify(const Node *given, int count, Node *simple, int *table, long mask, bool *flags,
+                        int *values, int *roots, int root_count) {
+    Simplifier simplifier = {simple, table, mask, 0, flags};
     for (int k = 0; k < count; k++) {
         Node node = given[k];
         for (int &operand : node.operands)
@@ -122,8 +134,8 @@ extern "C" int simplify(const Node *given, int count, Node *simple, int *table, 
 struct Part { int node, start, size, depth; uint64_t signature; };  // The signature of a sum is zero.
 // A term's members are in order of evaluation, with operands by their place in it. One with none is read or constant.
 struct Member { int node; int16_t operands[3], steers; double weight; };
-// All zero at first. `owner` and `visitor` are nodes plus one.
-struct Note { int uses, summands, owner, size, start, depth, visitor, place; bool steers, is_absorbed, is_long_sum; };
+// Zero at first, but for the depths of the results of calls. `owner` and `visitor` are nodes plus one.
+struct Note { int depth, uses, summands, owner, size, start, visitor, place; bool steers, is_absorbed, is_long_sum; };
 
 // Shorter sums are left within their terms, in their own order.
 enum { LONGEST_SHORT_SUM = 8, LARGEST_TERM = 512 };

@@ -12,7 +12,7 @@ import torch
 from scipy.spatial import distance
 from torch import Tensor
 
-from mlpot.compiler.values import can_guard, saved_primals, values_of
+from mlpot.compiler.values import applied, can_guard, saved_primals, values_of
 from mlpot.tracer.array import common
 from mlpot.tracer.tables.elementwise import ARITHMETIC, Operation, sqrt
 from mlpot.tracer.tables.reductions import largest, smallest, total
@@ -158,7 +158,7 @@ def _unless_degenerate(vectors: Tensor, values: Tensor) -> Tensor:
     values = values.detach()
     gaps = (values[..., :, None] - values[..., None, :]).abs()
     crowded = (gaps <= 1e-7 * values.abs().amax(-1)[..., None, None]).sum(-1) > 1
-    return _Unreliable.apply(vectors, crowded[..., None, :])
+    return applied(_Unreliable, vectors, crowded[..., None, :])
 
 
 def _eigh(a: Tensor) -> _Eigen:
@@ -188,7 +188,7 @@ def _svd(a: Tensor, full_matrices: bool = True, compute_uv: bool = True) -> Any:
 
     def checked(vectors: Tensor) -> Tensor:
         # Vectors past the rank are arbitrary, and torch gives them no derivative.
-        spare = _Unreliable.apply(vectors[..., count:], torch.ones((), dtype=torch.bool, device=a.device))
+        spare = applied(_Unreliable, vectors[..., count:], torch.ones((), dtype=torch.bool, device=a.device))
         return torch.cat([_unless_degenerate(vectors[..., :count], values), spare], -1)
 
     return _Singular(checked(left), values, checked(right.mT).mT)

@@ -13,7 +13,7 @@ import scipy.special
 import torch
 from torch import Tensor
 
-from mlpot.compiler.values import has_values, is_recording, saved_primals, values_of
+from mlpot.compiler.values import applied, has_values, is_recording, saved_primals, values_of
 from mlpot.errors import TraceError
 from mlpot.tracer.tables.elementwise import ARITHMETIC, Operation, guarded
 
@@ -80,7 +80,7 @@ def _f(name: str, *operands: Any) -> Tensor:
         degree, *others = (values_of(each).item() for each in tensors[:-1])
         if degree.is_integer() and 0 <= degree <= _HIGHEST_DEGREE:
             return _by_recurrence(partial(_POLYNOMIALS[name], *others), int(degree), x)
-    return _FromScipy.apply(name, *torch.broadcast_tensors(*tensors))
+    return applied(_FromScipy, name, *torch.broadcast_tensors(*tensors))
 
 
 def _by_recurrence(factors: Operation, degree: int, x: Tensor) -> Tensor:
