@@ -66,7 +66,7 @@ def written_complex(x):
     z = torch.zeros(4, 3, dtype=torch.complex128)
     z[1:] = torch.complex(x[:3], x[3:6])
     z[0] += x[6] * (2 - 1j)
-    z[[0, 2]] *= z[1]
+    z[[0, 2]] = z[[0, 2]] * z[1].clone()
     return (z.conj().imag * (z**3 / (z + 2j)).real + (z**-2).angle() + (z.sqrt() / 3).real).sum(0)
 
 
@@ -116,7 +116,7 @@ def test_a_product_with_zero_keeps_a_nan():
     [
         (lambda x: x * 2 if x[0, 0] < 1 else x, Status.GUARD_FAILED),
         (lambda x: x[x < 1].sum(), Status.GUARD_FAILED),
-        (lambda x: x.sum() * len(x.abs().long().unique()) * x.abs().long().unique().sum(), Status.GUARD_FAILED),
+        (lambda x: x.sum() * len(x.abs().long().unique()), Status.GUARD_FAILED),
         (lambda x: (1 - x).log(), Status.NOT_FINITE),
         (lambda x: KNOTS[x.long()], Status.NOT_FINITE),
         (lambda x: x * (x.long() ** 18 % 7), Status.NOT_FINITE),

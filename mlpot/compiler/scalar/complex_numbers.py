@@ -80,12 +80,15 @@ _OTHERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def in_real_operations(name: str, func: Any, args: Any, options: dict[str, Any], tensors: list[Tensor]) -> Any:
-    """The result of an operation that takes or gives complex numbers, or else NotImplemented."""
+def is_on_complex_numbers(name: str, args: Any, options: dict[str, Any], tensors: list[Tensor]) -> bool:
+    """Whether the operation takes or gives any. `tensors` are those in `args`."""
+    gives = name in ("complex", "polar") or options.get("dtype") == torch.complex128
+    return gives or complex in map(type, args) or any(x.dtype == torch.complex128 for x in tensors)
+
+
+def in_real_operations(name: str, func: Any, args: Any, options: dict[str, Any]) -> Any:
+    """The result of such an operation, or NotImplemented."""
     wanted = options.get("dtype")
-    makes_complex = name in ("complex", "polar") or wanted == torch.complex128 or complex in map(type, args)
-    if not (makes_complex or any(x.dtype == torch.complex128 for x in tensors)):
-        return NotImplemented
     if name == "_to_copy" and wanted in (None, torch.complex128, torch.float64):
         return _parts(args[0])[0].clone() if wanted == torch.float64 else _joined(*_parts(args[0]))
     if name == "copy_" and args[0].is_complex():

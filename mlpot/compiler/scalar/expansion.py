@@ -39,7 +39,7 @@ def expand(
             targets, sources = [step.target], [*step.reads]
         else:
             targets, sources = ([held.access for held in each] for each in (step.results, step.arguments))
-        if any(target.buffer in needed for target in targets):
+        if any(x.buffer in needed for x in targets) or isinstance(step, NotedCall) and step.decides_shapes:
             kept.append((step, last_used := {source.buffer for source in sources} - needed))
             needed |= last_used
     for step, last_used in reversed(kept):

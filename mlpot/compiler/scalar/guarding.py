@@ -14,9 +14,11 @@ from torch import Tensor
 from mlpot.compiler.lanes.preparation import Preparation, tensors_in
 from mlpot.compiler.lanes.program import Access
 from mlpot.compiler.lanes.recorder import Recorder
-from mlpot.compiler.scalar.complex_numbers import as_reals, in_real_operations
+from mlpot.compiler.scalar.complex_numbers import as_reals, in_real_operations, is_on_complex_numbers
 from mlpot.errors import NotOneGraphError
 
+_READING = ("_local_scalar_dense", "equal", "_linalg_check_errors")
+_REWRITTEN = frozenset([*_READING, "nonzero", "is_nonzero", "masked_select", "linalg_inv_ex"])
 # These leave out their vectors if told that no gradient will follow. Their third argument says so.
 _WITH_VECTORS = {"_linalg_eigh": ("L",), "_linalg_svd": (False,)}
 # Other operations of `torch.linalg` are on matrices, and are calls at once.
@@ -42,6 +44,7 @@ class NotedCall(NamedTuple):
     arguments: list[Held]
     results: list[Held]
     place: int  # among the program's statements
+    decides_shapes: bool  # on which Python may depend, even if it uses no entry
 
 
 class GuardingRecorder(Recorder):
@@ -80,7 +83,8 @@ class GuardingRecorder(Recorder):
             held = [list(map(self._held, each)) for each in (given, results)]
         if not results:
             raise NotOneGraphError(f"the operation {name} has no scalar form")
-        self.calls.append(NotedCall(name, again, held[0], held[1], len(self._memory.program.statements)))
+        decides = torch.Tag.dynamic_output_shape in getattr(function, "tags", ()) and name != "index"
+        self.calls.append(NotedCall(name, again, held[0], held[1], len(self._memory.program.statements), decides))
         return result
 
     def _held(self, tensor: Tensor) -> Held:
@@ -91,10 +95,11 @@ class GuardingRecorder(Recorder):
         name, kwargs, tensors = func.overloadpacket.__name__, kwargs or {}, tensors_in(args)
         if not any(map(self.varies, tensors)):
             return super().__torch_dispatch__(func, types, args, kwargs)
-        with self:
-            result = self._otherwise(name, func, args, kwargs, tensors)
-        if result is not NotImplemented:
-            return result
+        if name in _REWRITTEN or is_on_complex_numbers(name, args, kwargs, tensors):
+            with self:
+                result = self._rewritten(name, func, args, kwargs)
+            if result is not NotImplemented:
+                return result
         if name in ("index", "index_put", "_index_put_impl"):
             key = [x if x is None or x.dtype != torch.bool else self.read(x) for x in args[1]]
             args = args[0], key, *args[2:]
@@ -110,17 +115,19 @@ class GuardingRecorder(Recorder):
                 raise
             return self.call(name, func, *args, **kwargs)
 
-    def _otherwise(self, name: str, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+    def _rewritten(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         """The result by way of reads and other operations, or NotImplemented."""
         if name in ("nonzero", "is_nonzero"):
             return func(self.read(args[0] != 0))
-        if name in ("_local_scalar_dense", "equal", "_linalg_check_errors"):
+        if name in _READING:
             return func(*(self.read(x) if isinstance(x, Tensor) else x for x in args), **kwargs)
         if name == "masked_select":
             return func(args[0], self.read(args[1])) if self.varies(args[1]) else NotImplemented
-        if name == "linalg_inv_ex" and args[0].shape[-1] == 3:
+        if name == "linalg_inv_ex":
+            if args[0].shape[-1] != 3 or args[0].is_complex():
+                return NotImplemented
             return _inverse(args[0]), torch.zeros(args[0].shape[:-2], dtype=torch.int32)
-        return in_real_operations(name, func, args, kwargs, tensors)
+        return in_real_operations(name, func, args, kwargs)
 
 
 class _Place:
