@@ -67,7 +67,9 @@ class ScalarLoop:
     """
 
     def __init__(self, term: WrappedStructure, policy: CompilePolicy) -> None:
-        self._term, self._policy, self._weights = term, policy, weights_of(term)
+        self._term, self._policy = term, policy
+        # Inputs of a graph rather than constants in it, so that a changed weight is never missed.
+        self._weights = {name: weight for name, weight in weights_of(term).items() if weight.numel()}
         # In plans: what those after a failed guard have cost less what calls have saved, and what one saves.
         self.count, self._debt, self._saving = 0, 0.0, 0.0
         self.obstacle: str | None = None
@@ -212,7 +214,7 @@ class ScalarLoop:
         return seconds[1]
 
     def _eagerly(self, batch: Batch) -> list[np.ndarray]:
-        """The energies, and minus their gradients by positions and cell. `torch.func` takes long to import."""
+        """The energies, and minus their gradients by positions and cell. `torch.func` is slow to import."""
         with with_autograd():
             positions, cells = leaves = [x.clone().requires_grad_() for x in (batch.positions, batch.cells)]
             energies = self._term.traced_energies(replace(batch, positions=positions, cells=cells))

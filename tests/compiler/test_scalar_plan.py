@@ -44,7 +44,9 @@ def test_each_function_of_one_number(name):
     function, shift = getattr(torch, name), 2 * (name.startswith("log") or name in ("sqrt", "rsqrt", "acosh"))
     # Both signs of one difference, which the simplifier takes for one node.
     assert_as_autograd(
-        lambda x: function(shift + (x - x.flip(0) / 2) / 1.5) * x + function(shift + (x.flip(0) / 2 - x) / 1.5)
+        lambda x: (
+            function(shift + (x - x.flip(0) / 2) / 1.5) * x + function(shift + (x.flip(0) / 2 - x) / 1.5)
+        )
     )
 
 

@@ -40,7 +40,9 @@ class Run:
                 self._results = [as_reals(x) for x in tensors_in([call.function(*given)])]
             except (RuntimeError, IndexError, MLPotError):
                 self._results = []
-        self.has_same_shapes = all(x.shape == y.shape for x, y in zip(self._results, call.results, strict=False))
+        self.has_same_shapes = all(
+            x.shape == y.shape for x, y in zip(self._results, call.results, strict=False)
+        )
         for number, places in enumerate(call.results):
             is_known = self._results and self.has_same_shapes
             memory[places] = self._results[number].numpy(force=True) if is_known else math.nan

@@ -6,12 +6,15 @@ A complex tensor and its real view share their storage, so a recorder need only 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 # For operations that are linear in some arguments together, the places of those.
 _LINEAR = {
-    **dict.fromkeys(["neg", "clone", "sum", "mean", "cat", "stack", "flip", "roll", "repeat", "triu", "tril"], (0,)),
+    **dict.fromkeys(
+        ["neg", "clone", "sum", "mean", "cat", "stack", "flip", "roll", "repeat", "triu", "tril"], (0,)
+    ),
     **dict.fromkeys(["index", "index_select", "gather", "diag_embed", "cumsum"], (0,)),
     **dict.fromkeys(["add", "sub", "rsub"], (0, 1)),
     **dict.fromkeys(["index_add", "scatter", "scatter_add"], (0, 3)),
@@ -31,11 +34,15 @@ def _parts(z: Any) -> Any:
         return list(map(list, zip(*map(_parts, z), strict=True)))
     if not isinstance(z, Tensor):
         return float(z.real), float(z.imag)
-    return as_reals(z).unbind(-1) if z.is_complex() else (z.double(), torch.zeros(z.shape, dtype=torch.float64))
+    return (
+        as_reals(z).unbind(-1) if z.is_complex() else (z.double(), torch.zeros(z.shape, dtype=torch.float64))
+    )
 
 
 def _joined(real: Tensor, imaginary: Tensor) -> Tensor:
-    return torch.view_as_complex(torch.stack(torch.broadcast_tensors(real, imaginary), -1))
+    # torch's own broadcasting would import SymPy here.
+    shape = np.broadcast_shapes(real.shape, imaginary.shape)
+    return torch.view_as_complex(torch.stack([real.expand(shape), imaginary.expand(shape)], -1))
 
 
 def _squared_size(z: Tensor) -> Tensor:
@@ -96,7 +103,10 @@ def in_real_operations(name: str, func: Any, args: Any, options: dict[str, Any])
         return args[0]
     if name.endswith("_") and name[:-1] in (*_LINEAR, *_BILINEAR, *_OTHERS):
         return args[0].copy_(getattr(torch.ops.aten, name[:-1])(*args, **options))
-    if any(value not in (None, torch.complex128, torch.preserve_format, torch.contiguous_format) for value in options.values()):
+    if any(
+        value not in (None, torch.complex128, torch.preserve_format, torch.contiguous_format)
+        for value in options.values()
+    ):
         return NotImplemented
     if name in _LINEAR:
         split = [_parts(x) if k in _LINEAR[name] else (x, x) for k, x in enumerate(args)]

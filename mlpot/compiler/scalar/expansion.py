@@ -87,7 +87,9 @@ class _Expansion:
             self._contents[access.buffer] = self.nodes.add("result", access.buffer.kind, detail=numbers)
             results.append(self._contents[access.buffer].reshape(shape))
         arguments = [self.value(access, shape).copy() for access, shape, _ in noted.arguments]
-        self.calls.append(Call(noted.name, noted.function, [x.dtype for x in noted.arguments], arguments, results))
+        self.calls.append(
+            Call(noted.name, noted.function, [x.dtype for x in noted.arguments], arguments, results)
+        )
 
     def run(self, statement: Statement) -> None:
         shape, target = statement.shape, statement.target

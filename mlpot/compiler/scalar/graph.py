@@ -115,7 +115,9 @@ def record_graph(
         except (MLPotError, RuntimeError, IndexError) as error:
             raise NotOneGraphError(str(error).partition("\n")[0]) from error
         program = recorder.finish(outputs)
-    nodes, arguments, read, calls = expand(program, len(inputs), recorder.reads, recorder.calls, maximum_nodes)
+    nodes, arguments, read, calls = expand(
+        program, len(inputs), recorder.reads, recorder.calls, maximum_nodes
+    )
     if calls and not may_call:
         raise NotOneGraphError(f"the operation {calls[0].name} has no scalar form")
     values = np.concatenate([np.zeros(0), *(each.values.ravel() for each in recorder.reads)])

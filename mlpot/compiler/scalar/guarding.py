@@ -69,7 +69,9 @@ class GuardingRecorder(Recorder):
         with torch._C._DisableTorchDispatch():
             # With a place's number for each tensor that varies, so that the call keeps none of those alive.
             places = iter(range(len(given)))
-            kept = _mapped((args, [*options.values()]), lambda x: _Place(next(places)) if self.varies(x) else x.clone())
+            kept = _mapped(
+                (args, [*options.values()]), lambda x: _Place(next(places)) if self.varies(x) else x.clone()
+            )
             names = list(options)
 
             def again(*tensors: Tensor) -> Any:
@@ -84,7 +86,9 @@ class GuardingRecorder(Recorder):
         if not results:
             raise NotOneGraphError(f"the operation {name} has no scalar form")
         decides = torch.Tag.dynamic_output_shape in getattr(function, "tags", ()) and name != "index"
-        self.calls.append(NotedCall(name, again, held[0], held[1], len(self._memory.program.statements), decides))
+        self.calls.append(
+            NotedCall(name, again, held[0], held[1], len(self._memory.program.statements), decides)
+        )
         return result
 
     def _held(self, tensor: Tensor) -> Held:

@@ -115,7 +115,9 @@ def _simplified(library: ctypes.CDLL, graph: ScalarGraph, roots: np.ndarray) -> 
     return simple[: call(library.simplify, given, count, simple, *scratch, roots, len(roots))]
 
 
-def _cut(library: ctypes.CDLL, nodes: np.ndarray, roots: np.ndarray, notes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _cut(
+    library: ctypes.CDLL, nodes: np.ndarray, roots: np.ndarray, notes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """The members and the parts."""
     members, parts = np.empty(4 * len(nodes), MEMBER), np.empty(len(nodes), PART)
     return members, parts[: call(library.cut, nodes, len(nodes), roots, len(roots), notes, members, parts)]
