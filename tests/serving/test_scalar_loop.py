@@ -15,7 +15,7 @@ from mlpot.serving import scalar_loop
 from mlpot.wrapping import verifier
 from tests.helpers import numerical_gradient
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(eager mode|sheared cell|divide by zero|finite differences)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(eager mode|sheared|by zero|finite differences)")
 
 
 @pytest.fixture(autouse=True)
