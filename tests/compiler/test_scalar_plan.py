@@ -87,6 +87,7 @@ FUNCTIONS = {
     "a structure factor": lambda x: (torch.exp(1j * (WAVES @ x.T)) @ (KNOTS[:7] + 0j)).abs() ** 2,
     "complex arrays": written_complex,
     "sorting": lambda x: distances(x).sort().values.cumsum(0) + x[x[:, 0].argmin()[None]].sum(),
+    "long sorting": lambda x: (x.flatten() * x[:4, :1].exp()).flatten().sort().values.cumsum(0),
     "eigenvalues": lambda x: torch.linalg.eigvalsh((x @ x.T).exp()).sqrt() + torch.linalg.svdvals(x)[0],
     "solutions": lambda x: torch.linalg.solve((x @ x.T).exp(), torch.linalg.solve(x[:3], x.T)[0].sin()),
     "an inverse": lambda x: torch.linalg.inv(x[:3]) @ torch.linalg.inv(x[:2, :2]).sum().lgamma().expand(3),

@@ -107,7 +107,7 @@ def record_graph(
     with torch.inference_mode(False), torch.no_grad():
         leaves = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in inputs]
         try:
-            with GuardingRecorder(leaves) as recorder:
+            with GuardingRecorder(leaves, may_call) as recorder:
                 result = function(*leaves)
                 outputs = [result] if isinstance(result, Tensor) else list(result)
         except NotOneGraphError:

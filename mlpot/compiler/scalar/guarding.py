@@ -23,6 +23,8 @@ _REWRITTEN = frozenset([*_READING, "nonzero", "is_nonzero", "masked_select", "li
 _WITH_VECTORS = {"_linalg_eigh": ("L",), "_linalg_svd": (False,)}
 # Other operations of `torch.linalg` are on matrices, and are calls at once.
 _ON_VECTORS = ("linalg_cross", "linalg_vector_norm")
+# Along a longer one, a call is quicker than work for each two entries.
+_LONG_AXIS = 64
 
 
 class Read(NamedTuple):
@@ -50,8 +52,10 @@ class NotedCall(NamedTuple):
 class GuardingRecorder(Recorder):
     maximum_statements = 400_000
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], may_call: bool) -> None:
+        """Unless it `may_call`, it notes calls only where nothing else will do."""
         super().__init__(inputs, False, Preparation({}))
+        self._may_call = may_call
         self.reads: list[Read] = []
         self.calls: list[NotedCall] = []
 
@@ -109,9 +113,10 @@ class GuardingRecorder(Recorder):
             args = args[0], key, *args[2:]
         elif name in _WITH_VECTORS:
             args, kwargs = (*args, *_WITH_VECTORS[name])[:2] + (True,), {}
+        is_long = self._may_call and name in ("sort", "cumsum") and max(args[0].shape, default=0) > _LONG_AXIS
+        if is_long or func.namespace == "aten" and "linalg" in name and name not in _ON_VECTORS:
+            return self.call(name, func, *args, **kwargs)
         try:
-            if func.namespace == "aten" and "linalg" in name and name not in _ON_VECTORS:
-                return self.call(name, func, *args, **kwargs)
             return super().__torch_dispatch__(func, types, args, kwargs)
         except NotOneGraphError:
             is_too_long = len(self._memory.program.statements) > self.maximum_statements
