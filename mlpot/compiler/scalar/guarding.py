@@ -103,6 +103,9 @@ class GuardingRecorder(Recorder):
         name, kwargs, tensors = func.overloadpacket.__name__, kwargs or {}, tensors_in(args)
         if not any(map(self.varies, tensors)):
             return super().__torch_dispatch__(func, types, args, kwargs)
+        if name in ("mm", "bmm") and args[0].dtype == torch.int64:
+            with self:
+                return (args[0].unsqueeze(-1) * args[1].unsqueeze(-3)).sum(-2)
         if name in _REWRITTEN or is_on_complex_numbers(name, args, kwargs, tensors):
             with self:
                 result = self._rewritten(name, func, args, kwargs)
