@@ -76,6 +76,8 @@ def test_work_that_is_not_needed_is_dropped():
         lambda x: x.sum() if x[0, 0] > 0 else x[0, 0],
         lambda x: x.sum() * int(values_of(x[0, 0] > 0)),
         lambda x: x[x > 0].sum(),
+        lambda x: x[:, 0].sort().values[1],
+        lambda x: x[x[:, 0].argmin()[None]].sum(),
     ],
 )
 def test_what_python_reads_is_guarded(function):

@@ -18,7 +18,11 @@ from mlpot.compiler.scalar.complex_numbers import as_reals, in_real_operations, 
 from mlpot.errors import NotOneGraphError
 
 _READING = ("_local_scalar_dense", "equal", "_linalg_check_errors")
-_REWRITTEN = frozenset([*_READING, "nonzero", "is_nonzero", "masked_select", "linalg_inv_ex"])
+_REWRITTEN = frozenset([*_READING, "nonzero", "is_nonzero", "linalg_inv_ex"])
+_PLACE_OF_INDICES = {
+    **dict.fromkeys(["index", "index_put", "_index_put_impl", "take", "masked_select"], 1),
+    **dict.fromkeys(["index_select", "gather", "index_add", "scatter", "scatter_add"], 2),
+}
 # These leave out their vectors if told that no gradient will follow. Their third argument says so.
 _WITH_VECTORS = {"_linalg_eigh": ("L",), "_linalg_svd": (False,)}
 # Other operations of `torch.linalg` are on matrices, and are calls at once.
@@ -53,7 +57,7 @@ class GuardingRecorder(Recorder):
     maximum_statements = 400_000
 
     def __init__(self, inputs: Sequence[Tensor], may_call: bool) -> None:
-        """Unless it `may_call`, it notes calls only where nothing else will do."""
+        """Unless it `may_call`, it keeps the graph plain: an order or an index is a guard, not a choice."""
         super().__init__(inputs, False, Preparation({}))
         self._may_call = may_call
         self.reads: list[Read] = []
@@ -111,9 +115,15 @@ class GuardingRecorder(Recorder):
                 result = self._rewritten(name, func, args, kwargs)
             if result is not NotImplemented:
                 return result
-        if name in ("index", "index_put", "_index_put_impl"):
-            key = [x if x is None or x.dtype != torch.bool else self.read(x) for x in args[1]]
-            args = args[0], key, *args[2:]
+        if name == "sort" and not self._may_call:
+            with self:
+                return self._in_guarded_order(*args, **kwargs)
+        if (place := _PLACE_OF_INDICES.get(name)) is not None:
+            keeps_integers = self._may_call or name == "index" and not self.varies(args[0])
+            key = _mapped(
+                args[place], lambda x: x if keeps_integers and x.dtype != torch.bool else self.read(x)
+            )
+            args = *args[:place], key, *args[place + 1 :]
         elif name in _WITH_VECTORS:
             args, kwargs = (*args, *_WITH_VECTORS[name])[:2] + (True,), {}
         is_long = self._may_call and name in ("sort", "cumsum") and max(args[0].shape, default=0) > _LONG_AXIS
@@ -127,14 +137,24 @@ class GuardingRecorder(Recorder):
                 raise
             return self.call(name, func, *args, **kwargs)
 
+    def _in_guarded_order(
+        self, x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None
+    ) -> tuple[Tensor, Tensor]:
+        with torch._C._DisableTorchDispatch():
+            order = x.argsort(dim=dim, descending=descending, stable=True)
+        values = x.gather(dim, order)
+        if x.ndim and (count := x.shape[dim] - 1) > 0:
+            earlier, later = values.narrow(dim, 0, count), values.narrow(dim, 1, count)
+            low, high = (later, earlier) if descending else (earlier, later)
+            self.read(torch.where(order.diff(dim=dim) > 0, low <= high, low < high))
+        return values, order
+
     def _rewritten(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         """The result by way of reads and other operations, or NotImplemented."""
         if name in ("nonzero", "is_nonzero"):
             return func(self.read(args[0] != 0))
         if name in _READING:
             return func(*(self.read(x) if isinstance(x, Tensor) else x for x in args), **kwargs)
-        if name == "masked_select":
-            return func(args[0], self.read(args[1])) if self.varies(args[1]) else NotImplemented
         if name == "linalg_inv_ex":
             if args[0].shape[-1] != 3 or args[0].is_complex():
                 return NotImplemented
