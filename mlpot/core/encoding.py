@@ -5,12 +5,13 @@ from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mlpot.core.potential import Potential
 from mlpot.core.references import CodeReference, reference_to, warn_if_unguarded_script
+from mlpot.core.references.cells import functions_in
 from mlpot.errors import InputError
 
 # The first version of the model file that has objects and paths.
@@ -51,6 +52,9 @@ class Encoder:
         if self._may_name_code and _is_plain(type(value)) and (kind := reference_to(type(value))):
             warn_if_unguarded_script(kind)
             return {"object": kind.to_json(self._folder), "attributes": self.attributes(value, place)}
+        if self._may_name_code and (fields := _fields_of_mere_record(type(value))):
+            record = {"name": type(value).__name__, "is_tuple": isinstance(value, tuple), "is_int": fields}
+            return {"record": record, "attributes": self.attributes(value, place)}
         if isinstance(value, list):
             return [self(item, place) for item in value]
         if isinstance(value, tuple):
@@ -99,6 +103,11 @@ class Decoder:
             return Path(value["path"])
         if "object" in value:
             return self.instance(CodeReference.from_json(value["object"], self._folder), value["attributes"])
+        if "record" in value:
+            name, is_tuple, fields = (value["record"][key] for key in ("name", "is_tuple", "is_int"))
+            make: Any = NamedTuple if is_tuple else dataclasses.make_dataclass
+            kind = make(name, [(field, int if is_int else float) for field, is_int in fields.items()])
+            return self._filled(kind, value["attributes"])
         array = np.array(value["array"], dtype=value["dtype"])
         array = array.reshape(value["shape"]) if "shape" in value else array
         array.setflags(write=not value.get("read_only"))
@@ -110,9 +119,13 @@ class Decoder:
             raise InputError(f"it is damaged: a term that has no code names the class {reference}")
         if reference not in self._classes:
             self._classes[reference] = reference.resolve()
-        kind, values = self._classes[reference], {name: self(item) for name, item in attributes.items()}
+        kind = self._classes[reference]
         if not (isinstance(kind, type) and _is_plain(kind)):
             raise InputError(f"{reference} is no longer a plain class")
+        return self._filled(kind, attributes)
+
+    def _filled(self, kind: type, attributes: dict[str, Any]) -> Any:
+        values = {name: self(item) for name, item in attributes.items()}
         if issubclass(kind, tuple):
             return kind(**values)
         made = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
@@ -126,6 +139,23 @@ def _attribute_names(value: Any) -> list[str]:
         return list(value._fields)  # type: ignore[attr-defined]
     fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
     return list(dict.fromkeys([*fields, *getattr(value, "__dict__", ())]))
+
+
+def _fields_of_mere_record(kind: type) -> dict[str, bool] | None:
+    """Whether each is declared an integer, if its class has nothing else, and so needs no name to import."""
+    if dataclasses.is_dataclass(kind):
+        names = [field.name for field in dataclasses.fields(kind)]
+    else:
+        names = list(getattr(kind, "_fields", ()))
+    functions = (function for member in vars(kind).values() for function in functions_in(member))
+    has_code = any(
+        each.__code__.co_filename != "<string>" and each.__globals__.get("__name__") == kind.__module__
+        for each in functions
+    )
+    has_more = any(name[0] != "_" and name not in names for name in vars(kind))
+    if has_code or has_more or kind.__bases__ not in ((object,), (tuple,)):
+        return None
+    return {name: getattr(kind, "__annotations__", {}).get(name) in (int, "int") for name in names}
 
 
 def _is_plain(kind: type) -> bool:

@@ -224,7 +224,7 @@ def _leaders(
     ends = np.cumsum([each.lower.size for each in constants])
     for each, indices in zip(constants, np.split(leaders.copy(), ends[:-1]), strict=True):
         own = indices.reshape(each.lower.shape)
-        if own.ndim < 2 or not own.shape[0] == own.shape[1] > 1:
+        if own.ndim < 2 or not len(own) == len(own[0]) > 1:
             continue
         if all(np.array_equal(x, x.swapaxes(0, 1)) for x in (start[own], each.lower, each.upper)):
             ours, mirrored = jacobian()[:, own], jacobian()[:, own.swapaxes(0, 1)]

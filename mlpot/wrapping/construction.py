@@ -4,7 +4,6 @@ import inspect
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 from mlpot.core.references import CodeReference
@@ -23,9 +22,9 @@ def class_of(function: Any, reference: CodeReference | None) -> type | None:
     if reference is not None and named:
         kind = replace(reference, name=named, sha256=None).resolve()
     else:
-        kind = reduce(
-            lambda x, name: getattr(x, name, None), home.split("."), sys.modules[function.__module__]
-        )
+        kind = sys.modules.get(function.__module__)
+        for name in home.split("."):
+            kind = getattr(kind, name, None)
     return kind if isinstance(kind, type) else None
 
 

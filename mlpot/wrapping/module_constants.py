@@ -29,7 +29,8 @@ class ModuleConstants:
 
     @cached_property
     def _reached(self) -> set[str]:
-        found, unread = set(), [self._code]
+        found: set[str] = set()
+        unread = [self._code]
         while unread:
             for function in filter(self._is_own, _functions_of(unread.pop())):
                 new = set(_global_names(function.__code__)) & self._module.keys() - found

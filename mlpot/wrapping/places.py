@@ -78,7 +78,7 @@ def numbers_in(tree: Mapping[str, Any], place: Place) -> Iterator[Place]:
         yield place
     elif isinstance(value, Mapping | list | tuple | SimpleNamespace) or dataclasses.is_dataclass(value):
         items, declared = _items(value), getattr(type(value), "__annotations__", {})
-        is_index_list = type(value) in (list, tuple) and all(isinstance(x, Integral) for x in value)
+        is_index_list = type(value) in (list, tuple) and all(isinstance(x, Integral) for x in items.values())
         for key, item in items.items():
             is_whole = is_index_list or declared.get(key) in (int, "int") or isinstance(item, bool)
             if not is_whole and not (isinstance(item, np.ndarray) and item.dtype.kind != "f"):

@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from inspect import Parameter
 from types import MethodType
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from mlpot.core.encoding import OBJECTS_VERSION
-from mlpot.core.references import CodeReference, find_code, reference_to
+from mlpot.core.references import CodeReference, TypedCode, find_code, reference_to
 from mlpot.core.store import Recipe
 from mlpot.errors import WrapError
 from mlpot.tracer.branches import Paths, on_rows
@@ -104,6 +105,8 @@ class UserFunction:
         elif (kind := class_of(function, self.reference)) is not None:
             if source is function:
                 require_one_class(function, kind)
+            if isinstance(self.reference, TypedCode):
+                self.reference = replace(self.reference, owner=kind)
             self._construction = Construction(kind, params, varied)
             function = MethodType(function, self._construction.first)
         if not callable(function) or isinstance(function, type):

@@ -201,3 +201,41 @@ def test_what_source_cannot_give_is_refused_with_the_cause(run, tmp_path, cells,
 def test_a_file_without_source_stays_version_one(tmp_path):
     mlpot.save(morse_pair(), tmp_path / "model.mlpot")
     assert header_of(tmp_path / "model.mlpot")["format_version"] == 1
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        'inverse, 3.0, params={"table": {"Ar": Row(1.0)}}, trainable=["table", "FACTOR"]',
+        'inverse, 3.0, params={"table": {"Ar": Entry(1.0)}}, trainable=["table[Ar].size"]',
+        'Well.energy, 3.0, params={"width": 0.5}, trainable=["width"]',
+        'Well(0.5).energy, 3.0, trainable=["size"]',
+    ],
+)
+def test_records_classes_and_constants_that_hold_parameters(run, arguments, tmp_path):
+    main = run(
+        """
+        from dataclasses import dataclass
+        from typing import NamedTuple
+        FACTOR = 2.0
+        class Row(NamedTuple):
+            size: float
+        @dataclass
+        class Entry:
+            size: float
+        def inverse(r, table):
+            return FACTOR * table["Ar"].size / r
+        class Well:
+            def __init__(self, width):
+                self.size = 1 / width
+            def energy(self, r):
+                return self.size / r
+        """,
+        f"potential = mlpot.wrap_pair({arguments})",
+    )
+    mlpot.save(main.potential, tmp_path / "model")
+    vars(main).clear()
+    mlpot.save(mlpot.load(tmp_path / "model", trust_code=True), tmp_path / "model")
+    assert evaluate(mlpot.load(tmp_path / "model", trust_code=True), dimer(2.5))["energy"] == pytest.approx(
+        0.8
+    )

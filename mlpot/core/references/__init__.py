@@ -118,6 +118,7 @@ class TypedCode(CodeReference):
     """Code from a notebook. Its source is put together when it is saved, with the constants of that time."""
 
     code: Any
+    owner: type | None = None  # for a method that is taken from this class
 
     def __str__(self) -> str:
         return self.name
@@ -138,11 +139,12 @@ class TypedCode(CodeReference):
             ) from error
 
     def _verified_source(self) -> StoredSource:
-        script = Script(self.code)
+        script = Script(self.owner or self.code)
         packages = [sys.modules[name.partition(".")[0]] for name in sorted(script.modules)]
         files = [Path(str(each.__file__)) for each in packages if not is_installed(each)]
         folders = tuple(dict.fromkeys(str(_import_root("", file.resolve())) for file in files))
-        stored = StoredSource(None, script.name, None, None, script.text, folders)
+        path = f"{script.name}.{self.code.__name__}" if self.owner else script.name
+        stored = StoredSource(None, path, None, None, script.text, folders)
         trial = stored.run_as(f"{_SOURCE_MODULE_PREFIX}trial")
         del sys.modules[trial.__name__]
         for name, value in script.values.items():
@@ -194,7 +196,7 @@ def _typed_reference(code: Any) -> CodeReference:
     module = sys.modules.get(getattr(code, "__module__", None) or "")
     origin = getattr(module, _ORIGIN, None)
     # A model that was loaded is saved again with the text that it came with.
-    if origin is not None and getattr(module, origin.name) is code:
+    if module is not None and origin is not None and _attribute(module, origin.name) is code:
         return origin
     named = code.func if isinstance(code, partial) else code
     return TypedCode(None, getattr(named, "__name__", type(named).__name__), None, None, code)
