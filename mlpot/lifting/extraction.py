@@ -10,6 +10,7 @@ import torch
 from mlpot.compiler.lanes.program import COMPARISONS
 from mlpot.compiler.scalar.graph import ScalarGraph, record_graph
 from mlpot.core.geometry import Structure
+from mlpot.errors import NotOneGraphError, WrapError
 from mlpot.lifting.algebra import Algebra, Node, Sum, constant, scaled, terms_of, value_of
 from mlpot.lifting.clusters import Clusters, edge_for
 from mlpot.lifting.code import Code
@@ -32,9 +33,14 @@ def graph_of(code: Code, cluster: Structure) -> ScalarGraph:
 
 
 class Extraction:
-    """Traces clusters whose atoms are all within range of each other, each once."""
+    """Traces clusters whose atoms are all within range of each other, each once.
 
-    def __init__(self, code: Code, clusters: Clusters, ranges: Ranges) -> None:
+    Args:
+        width: Of those clusters, over the shortest range.
+    """
+
+    def __init__(self, code: Code, clusters: Clusters, ranges: Ranges, width: float) -> None:
+        self._diameter = width * min(filter(None, ranges.values()))
         self._code, self._clusters, self._ranges = code, clusters, ranges
         self._elements, self._extent = clusters.elements, 2 * max(ranges.values())
         self._graphs: dict[tuple[int, ...], ScalarGraph] = {}
@@ -80,8 +86,7 @@ class Extraction:
 
     def _terms(self, algebra: Algebra, numbers: list[int], uses_ranges: bool) -> tuple[dict[int, Sum], Sum]:
         if (key := tuple(numbers)) not in self._graphs:
-            diameter = 0.9 * min(filter(None, self._ranges.values()))
-            cluster = self._clusters.compact(numbers, diameter, edge_for(self._extent))
+            cluster = self._clusters.compact(numbers, self._diameter, edge_for(self._extent))
             self._graphs[key] = graph_of(self._code, cluster)
         graph, ranges = self._graphs[key], self._ranges
         longest = np.array([[max(ranges[a, b], ranges[b, a]) for a in numbers] for b in numbers])
@@ -93,15 +98,17 @@ class Extraction:
         return split_by_center(algebra, total)
 
     def _energy_alone(self, algebra: Algebra, number: int) -> Sum:
-        if len(self._code.parameters):
-            return self._terms(algebra, [number], False)[1]
+        """NaN if the code has none."""
         try:
-            return constant(
-                self._code.run(self._clusters.bare([number], np.zeros((1, 3)), edge_for(self._extent)))[
-                    0
-                ].sum()
+            energy = self._code.run(self._clusters.bare([number], np.zeros((1, 3)), edge_for(self._extent)))[
+                0
+            ]
+            return (
+                self._terms(algebra, [number], False)[1]
+                if len(self._code.parameters)
+                else constant(energy.sum())
             )
-        except ValueError:
+        except (WrapError, NotOneGraphError):
             return constant(math.nan)
 
     def _constants(
@@ -137,7 +144,8 @@ def _are_close(algebra: Algebra, a: Sum, b: Sum) -> bool:
 def _penalty(algebra: Algebra, read: Sum, value: float) -> Sum:
     """NaN wherever the code would have read another value, and so taken a path that was not traced.
 
-    A real number, or the order of two, is another in nearly every cluster. If that matters, the proof fails.
+    A real number, the order of two, or the pairs in a short list differ in nearly every cluster. If that
+    matters, the proof fails.
     """
     if isinstance(value, float):
         return {}
@@ -149,9 +157,18 @@ def _penalty(algebra: Algebra, read: Sum, value: float) -> Sum:
     cases = terms_of(nodes[0].operands[0]) if [node.name for node in nodes] == ["any"] else differs
     total: Sum = {}
     for (node, edges), factor in cases.items():
-        if not _is_order(node):
+        if not _is_order(node) and not _is_beyond_list(node):
             total = algebra.add(total, algebra.where({(node, edges): factor}, constant(math.nan), {}))
     return total
+
+
+def _is_beyond_list(node: Node) -> bool:
+    """Whether it says that a pair has left a neighbor list that is clearly shorter than the range."""
+    test = node.operands[0].operands[0] if node.name == "not" else node
+    if test is node or test.name != "lt" or len(test.edges) != 1:
+        return False
+    distance, limit = test.operands
+    return distance.low > 0 and limit.low == limit.high < 0.98 * distance.high
 
 
 def _is_order(node: Node) -> bool:

@@ -160,10 +160,10 @@ class Lifter:
     def _guesses_within(
         self, ranges: Ranges, code: Code, clusters: Clusters, errors: list[LiftError]
     ) -> Iterator[tuple[Lifted, Ranges]]:
-        extraction = Extraction(code, clusters, ranges)
         wide = dict.fromkeys(ranges, min(self._limit, _MARGIN * max(ranges.values())))
-        for copies in (4, 5):
-            may_need_more = False
+        # The narrow cluster is for code that has a second, shorter list.
+        for copies, width in [(4, 0.9), (5, 0.9), (4, 0.35)]:
+            extraction, may_need_more = Extraction(code, clusters, ranges, width), False
             for uses_ranges, limits in [
                 (False, wide) if len(code.parameters) else (True, ranges),
                 (False, ranges),

@@ -25,12 +25,14 @@ class RangeFinder:
     def __init__(self, code: Code, clusters: Clusters, limit: float, is_bonded: bool) -> None:
         self._code, self._clusters, self._limit, self._is_bonded = code, clusters, limit, is_bonded
         self._apart: dict[tuple[int, ...], float] = {}
-        count = len(clusters.elements)
-        sideways = np.linalg.svd(_DIRECTION[None])[2][1:]
-        angles = 2 * np.pi * np.arange(count) / count
-        ring = np.stack([np.cos(angles), np.sin(angles)], axis=1) @ sideways
-        self._others = clusters.spacing * (0.87 * max(1, count / 6) * ring - 0.5 * _DIRECTION)
-        self._others -= _DIRECTION * 1.25 * limit * (not is_bonded)
+        count, nobody = len(clusters.elements), np.zeros((0, 3))
+        ring, larger = (clusters.spacing * _ring(each) for each in (count, max(count, 3)))
+        # Those that stand by, and those that move along. Some code fails for a lone atom, or for a lone bond.
+        self._settings = [
+            (ring - _DIRECTION * 1.25 * limit * (not is_bonded), nobody),
+            (nobody, nobody),
+            (larger, -larger),
+        ]
 
     def ranges(self, least: Ranges) -> Ranges:
         """Zero for elements that do not interact, and `limit` for those that still do there."""
@@ -80,9 +82,9 @@ class RangeFinder:
             try:
                 self._apart[pair] = self._at(pair, 1.5 * self._limit)[0]
             except WrapError:
-                if not len(self._others):
+                if len(self._settings) == 1:
                     raise
-                self._others, self._apart = self._others[:0], {}
+                self._settings, self._apart = self._settings[1:], {}
                 return self._effect(pair, distance)
         try:
             energy, force = self._at(pair, distance)
@@ -92,11 +94,22 @@ class RangeFinder:
 
     def _at(self, pair: tuple[int, ...], distance: float) -> tuple[float, float]:
         """The energy, and the largest component of the code's own force on the atom that moves."""
-        vectors = np.vstack([np.zeros(3), distance * _DIRECTION, self._others])
-        cluster = self._clusters.bare(
-            [*pair, *self._clusters.elements][: len(vectors)], vectors, edge_for(1.25 * self._limit)
-        )
+        (fixed, carried), place = self._settings[0], distance * _DIRECTION
+        numbers = [
+            *pair,
+            *(z for each in (fixed, carried) for z in np.resize(self._clusters.elements, len(each))),
+        ]
+        vectors = np.vstack([np.zeros(3), place, fixed, place + carried])
+        cluster = self._clusters.bare(numbers, vectors, edge_for(1.25 * self._limit))
         energies, gradient = self._code.run(cluster)
         if not np.isfinite(energies).all():
             raise LiftError("it has no finite energy for atoms that are far apart")
-        return float(energies.sum()), 0.0 if gradient is None else float(np.abs(gradient[1]).max())
+        force = 0.0 if gradient is None or len(carried) else np.abs(gradient[1]).max()
+        return float(energies.sum()), float(force)
+
+
+def _ring(count: int) -> np.ndarray:
+    """(count, 3) places behind an atom, about one unit from it."""
+    angles = 2 * np.pi * np.arange(count) / count
+    around = np.stack([np.cos(angles), np.sin(angles)], axis=1) @ np.linalg.svd(_DIRECTION[None])[2][1:]
+    return 0.87 * max(1, count / 6) * around - 0.5 * _DIRECTION

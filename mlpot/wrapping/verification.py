@@ -67,7 +67,7 @@ def verify_trace(probe: Probe, expected: Outcome) -> np.ndarray:
         gradients = _gradients(found if probe.each else found.sum()[None], list(leaves.values()))
     for position, (name, start) in enumerate(probe.start.items()):
         # The entries of one table may differ by orders of magnitude.
-        sizes = np.where(start != 0, np.abs(start), np.abs(start).mean() or 1.0)
+        sizes = np.where(start != 0, np.abs(start), np.abs(start).sum() / max(start.size, 1) or 1.0)
         scale = 1.0 if position == 0 or name == "cell" else sizes
         if not gradients_agree(partial(probe.energies, name), start, gradients[position], scale):
             raise GradientError(f"its traced gradient by {name} disagrees with finite differences")

@@ -149,3 +149,8 @@ def stretched_pairs(positions):
     """It depends on the bonds' directions, and has a constant for each atom."""
     r = pdist(positions)
     return np.sum(fade(r) * np.exp(-pdist(positions * [1, 1, 2]))) + 0.1 * len(positions)
+
+
+def needs_neighbors(positions):
+    density = fade(squareform(pdist(positions)) + 50 * np.eye(len(positions))).sum(1)
+    return np.sum(density * np.log(density))

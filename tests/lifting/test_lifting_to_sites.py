@@ -10,12 +10,13 @@ from ase.build import bulk
 from ase.calculators import emt
 from ase.calculators.calculator import Calculator
 from ase.calculators.lj import LennardJones
+from ase.calculators.tersoff import Tersoff
 from ase.cluster import Icosahedron
 
 import mlpot
 from mlpot.adapters.lammps.lifted import with_lifted_terms
 from mlpot.core.geometry import Structure
-from tests.helpers import needs
+from tests.helpers import needs, shared
 from tests.lifting import functions
 from tests.tracer import calculators
 
@@ -68,6 +69,7 @@ def eagerly(potential, atoms):
 
 
 LOCAL = ["LennardJones", "smooth LennardJones", "MorsePotential", "EMT", "EAM", "Tersoff"]
+LOCAL += ["SumCalculator", "MixedCalculator"]
 OF_MATSCIPY = [
     pytest.param(name, marks=needs("matscipy")) for name in ("matscipy's EAM", "PairPotential", "Manybody")
 ]
@@ -96,6 +98,17 @@ def test_a_lifted_calculator_runs_on_kernels_and_keeps_its_atoms_energies(name):
     np.testing.assert_allclose(
         found.get_property("energies", atoms), expected.results["energies"], atol=1e-10
     )
+
+
+def test_a_calculator_that_fails_on_a_lone_bond_is_lifted():
+    def make():
+        return Tersoff.from_lammps(shared("data/lammps_potentials/SiC.tersoff"))
+
+    atoms = shaken(bulk("SiC", "zincblende", a=4.36) * 2)
+    with pytest.raises(ZeroDivisionError):
+        make().get_forces(Atoms("SiC", [[0, 0, 0], [0, 0, 1.9]]))
+    found = eagerly(mlpot.wrap(make()), atoms).get_forces(atoms)
+    np.testing.assert_allclose(found, make().get_forces(atoms), rtol=0, atol=1e-8)
 
 
 def test_a_range_that_depends_on_the_elements_is_found_for_each_set():
@@ -136,6 +149,7 @@ def small_silicon():
         (functions.angles_by_the_law_of_cosines, small_silicon, lambda atoms: {}),
         (functions.mean_bond_order, small_silicon, lambda atoms: {}),
         (functions.counts_other_bonds, small_silicon, lambda atoms: {}),
+        (functions.needs_neighbors, lambda: free(copper(2)), lambda atoms: {}),
         (functions.stretched_pairs, small_silicon, lambda atoms: {}),
     ],
 )
