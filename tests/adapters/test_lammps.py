@@ -292,7 +292,7 @@ class TestWithoutLammps:
         monkeypatch.setitem(elementwise.EXACT, "fmax", lambda x, y: 2 * x)
         style._terms[0].eager._rechecks[inner].seconds_left = -1.0
         assert_same(stepped(style, crystal()), expected, 1e-6, EVERYTHING[:3])
-        assert "traced, it gives atom" in inner.verifier.opaque_reason
+        assert "traced, it gives atom" in inner.verifier.table_reason
 
     def test_no_compiler(self, monkeypatch, tmp_path, reference):
         monkeypatch.setenv("CXX", "none")
