@@ -487,6 +487,7 @@ class TracedArray(NDArrayOperatorsMixin):
     def _values(self) -> np.ndarray:
         if self._is_readable():
             return self.tracer.attempt(self.tracer.tape.values, self._source)
+        self.tracer.before_reading(self)
         return self.tracer.attempt(values_of, self.tensor)
 
 

@@ -67,6 +67,9 @@ def is_instance(value: Any, kinds: Any) -> bool:
     if isinstance(value, Picked):
         value = []
     if isinstance(value, TracedArray):
+        # Without its value, what `int` or `bool` gave is traced too.
+        if not value.ndim and value.dtype.kind in "bi" and is_instance(value.dtype.type().item(), kinds):
+            return True
         value = np.empty(0) if value.ndim else value.dtype.type()
     if isinstance(value, Records):
         value = np.empty(value.shape, value.dtype)[()]

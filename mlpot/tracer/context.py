@@ -194,6 +194,11 @@ class Context:
         except Exception:
             self.failure = earlier
 
+    def before_reading(self, array: Any) -> None:
+        """Real numbers make a guard that fails at every step, which a side that is not taken can spare."""
+        if self.mask is not None and array.dtype.kind in "fc" and not has_values(array.tensor):
+            self.flow.settle()
+
     def decide(self, condition: Tensor) -> bool:
         if self.choose_branch is not None and not has_values(condition):
             return self.choose_branch(condition.bool().reshape(()))

@@ -29,9 +29,14 @@ def mapped(change: Callable[[Any], Any], value: Any) -> Any:
     return change(value)
 
 
+def _read(array: TracedArray) -> Any:
+    array.tracer.before_reading(array)
+    return values_of(array.tensor)[()]
+
+
 def real(value: Any) -> Any:
     """With the values in place of each traced array."""
-    return mapped(lambda item: values_of(item.tensor)[()] if isinstance(item, TracedArray) else item, value)
+    return mapped(lambda item: _read(item) if isinstance(item, TracedArray) else item, value)
 
 
 def rearrange(

@@ -14,13 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlpot.compiler.values import can_guard
 from mlpot.core.encoding import OBJECTS_VERSION
 from mlpot.core.references import CodeReference, TypedCode, find_code, reference_to
 from mlpot.core.store import Recipe
-from mlpot.errors import WrapError
+from mlpot.errors import NotOneGraphError, TraceError, WrapError
 from mlpot.tracer.branches import Paths, on_rows
 from mlpot.tracer.call import tracing
 from mlpot.tracer.constants import as_constant
+from mlpot.tracer.control.flow import Flow
 from mlpot.tracer.dispatch import Tracer
 from mlpot.tracer.namespace import Rebinder
 from mlpot.tracer.source_lines import place_of
@@ -245,8 +247,28 @@ class UserFunction:
             pick: Takes the energy out of what the function returns.
             watch: Is told all else that the function reads, also if tracing it fails.
         """
+        flows: list[Flow] = []
+        try:
+            return self._trace(arguments, like, pick, watch, flows)
+        except (NotOneGraphError, TraceError):
+            # Guards serve in some places where a value merged from two sides does not.
+            if not (flows and flows[0].has_merged and can_guard(like)):
+                raise
+        return self._trace(arguments, like, pick, watch, flows)
+
+    def _trace(
+        self,
+        arguments: Mapping[str, Any] | Rows,
+        like: Tensor,
+        pick: Callable[[Any], Any],
+        watch: Watch,
+        flows: list[Flow],
+    ) -> Tensor:
+        """`flows` are those of the tries so far, to which it adds its own. Only the first merges."""
         session = tracing(self.function, like.dtype, like.device, isolated=self.calculator is not None)
         with session as (tracer, rebind), ExitStack() as stack:
+            tracer.flow.merges = not flows
+            flows.append(tracer.flow)
             stack.callback(watch.include, rebind.reads)
             function: Any = rebind(self.function) if self.calculator is None else None
             stand_in = partial(_traced, tracer=tracer, rebind=rebind)

@@ -106,9 +106,9 @@ def test_a_program_without_python_gives_the_eager_results_or_an_error(make, tole
 
 
 def with_a_core(r):
-    if r < 0.01:
-        return 100.0
-    return np.sqrt(abs(r - 0.05) - 0.02)
+    # No one value stands for both sides, so a kernel has only the side that samples take.
+    core = 100.0 if r < 0.01 else None
+    return core or np.sqrt(abs(r - 0.05) - 0.02)
 
 
 def test_loading_needs_no_potential_and_gives_no_number_that_it_cannot_vouch_for(tmp_path, monkeypatch):

@@ -11,6 +11,8 @@ from mlpot.compiler.scalar.graph import record_graph
 from mlpot.tracer.context import Context
 from tests.tracer.test_control_flow import INPUTS, ROW, assert_agrees, by_masks, by_paths, traced
 
+pytestmark = pytest.mark.filterwarnings("ignore:invalid value")
+
 MATRIX = np.arange(12.0).reshape(4, 3) / 7 - 0.5
 KINDS = np.array([0, 1, 1, 0])
 

@@ -173,7 +173,7 @@ def test_species_charges_and_a_trainable_parameter(tmp_path):
 
 def test_a_branch_that_no_sample_took_is_still_right():
     def energy(x):
-        return sum(7.0 * r if r < 0.1 else 1 / r for r in pdist(x))
+        return sum({"near": 7.0 * r, "far": 1 / r}["near" if r < 0.1 else "far"] for r in pdist(x))
 
     calculator = mlpot.MLPotCalculator(mlpot.wrap(energy, cutoff=3.0), compile=True)
     for distance, force in ((2.0, 0.25), (0.05, -7), (0.06, -7)):

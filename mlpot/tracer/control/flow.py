@@ -47,6 +47,7 @@ class Flow:
 
     Attributes:
         merges: False leaves each condition to the tracer's `decide`.
+        has_merged: Whether it has kept any condition from there.
         waiting: The regions at which threads wait.
         failure: The tracer's, when the last of them began to wait. Any later one is the running thread's own.
         rounds: How many there have been of loops that began under a mask.
@@ -57,7 +58,7 @@ class Flow:
         self.tracer, self.merges, self.catching = tracer, True, 0
         self.waiting: set[Region] = set()
         self.failure: Exception | None = None
-        self.rounds = 0
+        self.rounds, self.has_merged = 0, False
         self._refusals: list[Any] | None = None
 
     def sides(self, test: Any) -> Any:
@@ -69,7 +70,10 @@ class Flow:
         flag = flag.reshape(()) if flag.ndim else flag
         # Flags that have values come out of any operation as NumPy's own.
         opposite = np.logical_not(flag)
-        return (flag, opposite) if isinstance(opposite, TracedArray) else not opposite
+        if not isinstance(opposite, TracedArray):
+            return not opposite
+        self.has_merged = True
+        return flag, opposite
 
     def settle(self) -> None:
         """Before what cannot be done under a mask: go on as the only thread, or end this one."""

@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from mlpot.compiler.values import can_guard, has_values
-from mlpot.tracer.array import TracedArray, holds_traced
+from mlpot.tracer.array import TracedArray, holds_traced, traced_in
 from mlpot.tracer.control.flow import Flow, Frame
-from mlpot.tracer.control.merging import as_flag, is_numeric, read
+from mlpot.tracer.control.merging import as_flag, is_numeric, read, tie
 from mlpot.tracer.control.picked import MOST_INDEXED, Maybe, Picked, all_of, joined, subset
 from mlpot.tracer.selection import Count, Selection
 
@@ -124,15 +123,15 @@ class Forms:
             self._flow, ((row[0].flag, tuple(x.value for x in row)) for row in zip(*lists, strict=True))
         )
 
-    def _enumerate(self, items: Any, start: Any = 0) -> Any:
-        if not is_picked(items):
+    def _enumerate(self, iterable: Any, start: Any = 0) -> Any:
+        if not is_picked(iterable):
             return NotImplemented
-        picked = Picked.of(self._flow, items)
+        picked = Picked.of(self._flow, iterable)
         ranked = zip(picked.items, picked.ranks(), strict=False)
         return subset(self._flow, ((flag, (rank + start, value)) for (flag, value), rank in ranked))
 
-    def _tuples(self, function: Any, items: Any, r: Any = None) -> Any:
-        if not is_picked(items) or r is None or len(found := self.items(items)) > MOST_INDEXED:
+    def _tuples(self, function: Any, iterable: Any, r: Any = None) -> Any:
+        if not is_picked(iterable) or r is None or len(found := self.items(iterable)) > MOST_INDEXED:
             return NotImplemented
         return joined(self._flow, function, found, r)
 
@@ -151,7 +150,7 @@ class Forms:
             array = self._tracer.array_inside(items)
             if isinstance(array, Selection) and (array.ndim, array.dtype) == (1, float):
                 return array.max() if function is max else array.min()
-        ordered = self.sorted(items, key=key, reverse=function is max)
+        ordered = self._arranged(items, key, function is max, partial(_first, function))
         self._flow.require(self.truth(ordered), ValueError(f"{function.__name__}() arg is an empty sequence"))
         return ordered[0]
 
@@ -159,7 +158,10 @@ class Forms:
         return self.sorted(iterable, key=key, reverse=reverse)[: max(n, 0)]
 
     def sorted(self, values: Any, /, *, key: Any = None, reverse: bool = False) -> Any:
-        """Where guards can be had, Python's own comparisons serve."""
+        return self._arranged(values, key, reverse, partial(sorted, reverse=reverse))
+
+    def _arranged(self, values: Any, key: Any, reverse: bool, builtin: Callable[..., list[int]]) -> Any:
+        """Sorted by traced indices if it is a short list of numbers, and otherwise by `builtin`."""
         items = self.items(values)
         key = None if key is None else self._callee(key)
         keys = [
@@ -170,11 +172,12 @@ class Forms:
             count = Picked(self._flow, items).length()
             return subset(self._flow, ((all_of(count > k), value) for k, value in enumerate(ordered)))
         present = [k for k, (flag, _) in enumerate(items) if flag is None or flag]
-        return [items[k].value for k in sorted(present, key=keys.__getitem__, reverse=reverse)]
+        return [items[k].value for k in builtin(present, key=keys.__getitem__)]
 
     def _order(self, items: list[Maybe], keys: list[Any], reverse: bool) -> Any:
         """Traced indices, with the absent items last; or None."""
-        if not keys or len(keys) > MOST_INDEXED or not holds_traced([keys, [item.flag for item in items]]):
+        numbers = (x for x in traced_in([keys, [item.flag for item in items]]) if not x.ndim)
+        if len(keys) > MOST_INDEXED or all(isinstance(self._flow.sides(x), bool) for x in numbers):
             return None
         are_tuples = all(type(key) is tuple and len(key) == len(keys[0]) for key in keys)
         # An array can follow in a tuple only if no two are equal before it.
@@ -185,9 +188,6 @@ class Forms:
         arrays = [self._array(column) * (-1 if reverse else 1) for column in reversed(columns)]
         if any(item.flag is not None for item in items):
             arrays.append(1 - self._array([True if flag is None else flag for flag, _ in items]))
-        tensors = [self._tracer.tensor(array) for array in arrays]
-        if all(map(has_values, tensors)) or can_guard(tensors[-1]):
-            return None
         order = np.argsort(arrays[0], kind="stable")
         for array in arrays[1:]:
             order = order[np.argsort(array[order], kind="stable")]
@@ -201,9 +201,16 @@ class Forms:
             columns = [self._taken(list(column), order) for column in zip(*values, strict=True)]
             return None if any(each is None for each in columns) else list(zip(*columns, strict=True))
         if all(map(is_numeric, values)) and len({np.shape(value) for value in values}) == 1:
-            return list(self._array(values)[order])
+            rows = self._array(values)[order]
+            for value in values if rows.ndim > 1 else ():
+                tie(rows, value)
+            return list(rows)
         return None
 
 
 def _are_real(values: Iterable[Any]) -> bool:
     return all(is_numeric(x) and not np.ndim(x) and not np.iscomplexobj(x) for x in values)
+
+
+def _first(extreme: Any, places: list[int], key: Any) -> list[int]:
+    return [extreme(places, key=key)] if places else []

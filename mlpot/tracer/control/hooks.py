@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mlpot.tracer.array import TracedArray
+from mlpot.tracer.array import TracedArray, holds_traced
 from mlpot.tracer.builtins import has_attribute, shows_text, type_of
 from mlpot.tracer.control.effects import Effects
 from mlpot.tracer.control.flow import Flow, Frame
@@ -57,6 +57,7 @@ class Hooks:
         result = form(*args, **kwargs)
         if result is NotImplemented:
             return self._effects.callee(function)(*args, **kwargs)
+        self._flow.has_merged |= holds_traced(result)
         return self.made(result) if function in (list, sorted) else result
 
     def for_all_sides(self, function: Any, *args: Any) -> Any:

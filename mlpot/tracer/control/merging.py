@@ -90,8 +90,8 @@ def merged(flag: Any, first: Any, second: Any) -> Any:
         return first if flag else second
     result = np.where(flag, first, second)
     if _shape(first):
-        _tie(result, first)
-        _tie(result, second)
+        tie(result, first)
+        tie(result, second)
     elif isinstance(first, bool | Flag) and isinstance(second, bool | Flag):
         return as_flag(result)
     return result
@@ -110,7 +110,7 @@ def _shape(value: Any) -> tuple[int, ...]:
     return getattr(value, "shape", ())
 
 
-def _tie(result: TracedArray, source: Any) -> None:
+def tie(result: TracedArray, source: Any) -> None:
     """The result is a copy where Python has one array, so neither may be written while both are in use."""
     if isinstance(source, TracedArray):
         base = source.whole()
