@@ -193,7 +193,12 @@ def wraps_into_a_box(x):
     dx = d[3]
     if dx > box / 2:
         dx -= box
-    return d[:3] @ ROW[:3] + dx
+    cell = int(x[0] * 9)
+    while cell >= 4:
+        cell -= 4
+    while cell < 0:
+        cell += 4
+    return d[:3] @ ROW[:3] + dx * ROW[cell]
 
 
 def asks_ase(x):
@@ -301,6 +306,21 @@ def writes_to_one_of_two(x):
     return first @ second + other @ x
 
 
+def resets_an_object(x):
+    tally = Tally()
+    tally.add(x[0], x)
+    if x[1] > 0:
+        tally.__init__()
+    return tally.total + tally.parts["far"].sum()
+
+
+def writes_to_records(x):
+    records = np.zeros(2, [("near", int), ("r", float)])
+    if x[0] > 0:
+        records[1] = 1, 2.0
+    return records["r"].sum() * x[1] + records["near"][1]
+
+
 def halves(r):
     return r if abs(r) < 0.3 else 1 + halves(r / 2)
 
@@ -339,7 +359,7 @@ def cleans_up(x):
     "function",
     [
         *(grows_a_dictionary, none_or_text, uses_up_an_iterator, writes_to_one_of_two, catches),
-        *(recursion_and_open_loops, picks_from_a_list, cleans_up),
+        *(recursion_and_open_loops, picks_from_a_list, cleans_up, resets_an_object, writes_to_records),
     ],
 )
 def test_what_cannot_be_merged_asks_for_the_outcome(function):

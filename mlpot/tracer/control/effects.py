@@ -27,6 +27,7 @@ _READING_METHODS = frozenset(
     ["get", "keys", "values", "items", "index", "count", "copy", "__getitem__", "__contains__"]
     + ["union", "intersection", "difference", "issubset", "issuperset", "isdisjoint"]
 )
+_WRITING_METHODS = frozenset(["__setitem__", "fill", "sort", *(f"__i{name}__" for name in OPERATORS)])
 _PURE_MODULES = ("builtins", "_operator", "itertools", "_functools", "_bisect", "math", "cmath", "copy")
 _WITH_EFFECTS = frozenset(
     [getattr(builtins, name) for name in ("print", "next", "setattr", "delattr", "exec", "open", "input")]
@@ -46,6 +47,11 @@ class Effects:
         if self._tracer.mask is not None:
             self._tracer.mask.made[id(value)] = value
         return value
+
+    def begun(self, instance: Any) -> None:
+        """At the start of `__init__`, which may also be called to reset an old object."""
+        if self._tracer.mask is not None and getattr(instance, "__dict__", None) == {}:
+            self.made(instance)
 
     def _is_private(self, value: Any) -> bool:
         return self._tracer.mask is None or id(value) in self._tracer.mask.made
@@ -172,6 +178,8 @@ class Effects:
             return function.__name__ in _READING_METHODS or self._is_private(owner)
         if isinstance(owner, np.ndarray) and not is_numeric(owner):
             return function.__name__ in _READING_METHODS
+        if function.__name__ in _WRITING_METHODS and not isinstance(owner, TracedArray | Constant):
+            return False
         is_stand_in = package_of(type(owner).__module__) == "mlpot" and not isinstance(owner, Context)
         return (
             is_stand_in
@@ -181,11 +189,13 @@ class Effects:
 
     def _call_on_arrays(self, function: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Traced arrays mask a write themselves. One to a constant is found afterwards, and made again."""
-        given = [each for each in (owner, *args, kwargs.get("out")) if type(each) is Constant]
-        copies = [np.array(each) if each.flags.writeable and is_numeric(each) else None for each in given]
+        out = kwargs.get("out")
+        given = (owner, *args, *kwargs.values(), *(out if type(out) is tuple else ()))
+        arrays = [each for each in given if type(each) in (Constant, np.ndarray) and each.flags.writeable]
+        copies = [np.array(each) for each in arrays]
         result = function(*map(self.iterable, args), **kwargs)
-        for array, before in zip(given, copies, strict=True):
-            if before is not None and type(array) is Constant and array.tobytes() != before.tobytes():
+        for array, before in zip(arrays, copies, strict=True):
+            if not isinstance(array, TracedArray) and array.tobytes() != before.tobytes():
                 after = np.array(array)
                 array[...] = before
                 self.set_item(array, ..., after)

@@ -28,7 +28,7 @@ class Hooks:
         self.frame, self.refuse, self.settle = partial(Frame, flow), flow.refuse, flow.settle
         self.choose, self.only_if, self.new_list = flow.choose, flow.only_if, partial(Picked, flow)
         self.target, self.stored, self.updated = effects.target, effects.stored, effects.updated
-        self.made, self.about_to_change = effects.made, effects.about_to_change
+        self.made, self.begun, self.about_to_change = effects.made, effects.begun, effects.about_to_change
         self._effects, self._forms = effects, Forms(flow, builtins, effects.callee)
         self.truth, self.negation = self._forms.truth, self._forms.negation
         self._about_types = {id(type): partial(type_of, rebind), id(hasattr): has_attribute}
@@ -81,7 +81,7 @@ class Hooks:
     def repeats(self, test: Any, excess: Any, step: Any, strict: bool) -> Any:
         """How often `while excess > 0: excess -= step` runs, or the same with `>=`. `test` is its first."""
         count = np.ceil(excess / step) if strict else np.floor(excess / step) + 1
-        return np.where(test, np.maximum(count, 1), 0)
+        return np.where(test, np.maximum(count, 1), 0).astype(excess.dtype)
 
     def loop(self, items: Any) -> Any:
         """What a `for` is about to go over."""

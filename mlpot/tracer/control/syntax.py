@@ -203,7 +203,7 @@ class _Rewriter(ast.NodeTransformer):
             return
         opening: Block = [ast.Expr(_load(HOOKS))]
         if function.name == "__init__" and function.args.args:
-            opening.append(ast.Expr(_hook("made", _load(function.args.args[0].arg))))
+            opening.append(ast.Expr(_hook("begun", _load(function.args.args[0].arg))))
         if not self._has_frame:
             function.body = opening + self._block(function.body)
             return
