@@ -35,8 +35,9 @@ from mlpot.tracer.array import TracedArray
 from mlpot.tracer.builtins import NUMBER_TYPES, NumberType, is_instance, is_subclass, length
 from mlpot.tracer.constants import Constant, as_constant
 from mlpot.tracer.context import CALCULATORS, Context, package_of
+from mlpot.tracer.control.build import HOOKS
 from mlpot.tracer.control.hooks import Hooks
-from mlpot.tracer.control.syntax import HOOKS, with_masks
+from mlpot.tracer.control.syntax import with_masks
 from mlpot.tracer.dispatch import Tracer
 from mlpot.tracer.isolation import OUTSIDE
 from mlpot.tracer.jitted import JittedCode, is_of_numba

@@ -96,7 +96,7 @@ class Selection(TracedArray):
 
     @cached_property
     def count(self) -> Any:
-        return Count.of(self.picked.sum(), self.rows.shape[0], self.mask)
+        return Count.of(np.sum(self.picked), self.rows.shape[0], self.mask)
 
     def elsewhere(self, fill: Any = False) -> Any:
         """All the rows, with `fill` in those that were not picked."""

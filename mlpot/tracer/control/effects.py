@@ -15,9 +15,10 @@ from mlpot.tracer.array import TracedArray, holds_traced
 from mlpot.tracer.builtins import is_instance, is_subclass, length
 from mlpot.tracer.constants import Constant, writable
 from mlpot.tracer.context import Context, package_of
+from mlpot.tracer.control.build import HOOKS
 from mlpot.tracer.control.flow import Flow
 from mlpot.tracer.control.merging import is_numeric, merged
-from mlpot.tracer.control.syntax import HOOKS, OPERATORS, with_masks
+from mlpot.tracer.control.syntax import OPERATORS, with_masks
 from mlpot.tracer.library_calls import Callee
 from mlpot.tracer.rewriting import rewritten
 
@@ -82,7 +83,7 @@ class Effects:
     def updated(self, name: str, value: Any, other: Any) -> Any:
         """`value += other`, or the same with the operator of that name."""
         if not self._is_private(value):
-            if is_numeric(value) and getattr(value, "ndim", 0):
+            if is_numeric(value) and getattr(value, "shape", None):
                 self.set_item(value, ..., getattr(operator, f"__{name}__")(value, other))
                 return value
             if not isinstance(value, TracedArray) and hasattr(value, f"__i{name}__"):

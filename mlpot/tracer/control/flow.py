@@ -82,8 +82,10 @@ class Flow:
 
     def is_taken(self, condition: Any = None) -> bool:
         """Ask for the value of the mask, with that condition. If it is true, all other threads end."""
-        flags = [each for each in (self.tracer.mask and self.tracer.mask.flag, condition) if each is not None]
-        if (self.waiting or condition is not None) and not flags[0] & flags[-1]:
+        flag, mask = condition, self.tracer.mask
+        if mask is not None and self.waiting:
+            flag = mask.flag if condition is None else mask.flag & condition
+        if flag is not None and not flag:
             return False
         for region in self.waiting:
             region.threads.clear()

@@ -96,11 +96,13 @@ class Forms:
         *start, stop = bounds or (None,)
         if not isinstance(stop, Count) or stop.limit > MOST_INDEXED or len(start) > 1 or holds_traced(start):
             return NotImplemented
-        return subset(self._flow, ((all_of(stop > k), k) for k in range(*start, stop.limit)))
+        return subset(
+            self._flow, ((all_of(stop > k), k) for k in range(start[0] if start else 0, stop.limit))
+        )
 
     def _sum(self, items: Any, start: Any = 0) -> Any:
         if isinstance(items, Selection):
-            return start + items.sum(axis=0)
+            return start + np.sum(items, axis=0)
         if not isinstance(items, Picked) or not all(is_numeric(value) for _, value in items.items):
             return NotImplemented
         for flag, value in items.items:
@@ -149,7 +151,7 @@ class Forms:
         if key is None and is_picked(items):
             array = self._tracer.array_inside(items)
             if isinstance(array, Selection) and (array.ndim, array.dtype) == (1, float):
-                return array.max() if function is max else array.min()
+                return np.max(array) if function is max else np.min(array)
         ordered = self._arranged(items, key, function is max, partial(_first, function))
         self._flow.require(self.truth(ordered), ValueError(f"{function.__name__}() arg is an empty sequence"))
         return ordered[0]

@@ -41,7 +41,8 @@ class Undecided:
     __slots__ = ("flag", "sides", "value")
 
     def __init__(self, flag: Any, first: Any, second: Any) -> None:
-        self.flag, self.sides, self.value = flag, [first, second], None
+        self.flag, self.sides = flag, [first, second]
+        self.value: Any = None
 
 
 # A variable with no value. A side that leaves it so cannot be followed by a read, and is ignored.

@@ -166,7 +166,7 @@ for _name in ("__setitem__", "__delitem__", "__iadd__", "__imul__"):
 
 
 def _is_count(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and value >= 0
+    return isinstance(value, int | np.integer) and bool(value >= 0)
 
 
 def _is_array_like(value: Any) -> bool:
