@@ -123,7 +123,7 @@ def alloy():
 
 def salt():
     return with_array(
-        Atoms("NaCl", [[0, 0, 0], [2, 1.9, 2.2]], cell=[4, 4.2, 4.1], pbc=True), "charge", [1.0, -1]
+        Atoms("NaCl", [[0, 0, 0], [2, 1.9, 2.2]], cell=[4.3, 4.2, 4.1], pbc=True), "charge", [1.0, -1]
     )
 
 
