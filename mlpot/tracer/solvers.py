@@ -23,6 +23,7 @@ from mlpot.tracer.fallbacks import real
 from mlpot.tracer.tables.elementwise import Operation
 
 _CALLBACKS = ("fprime", "fprime2", "jac", "hess")
+_STEP = np.finfo(float).eps ** 0.5
 
 
 def _run(tracer: Context, solver: Any, function: Any, given: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -114,6 +115,15 @@ def _integral(tracer: Context, func: Any, a: Any, b: Any, args: Any = (), **opti
     return TracedArray(tracer, result[0] + (total - total.detach())), result[1]
 
 
+def _forward_differences(tracer: Context, xk: Any, f: Any, epsilon: Any = _STEP, *args: Any) -> Any:
+    """`approx_fprime`, by which calculators make their forces. SciPy's own would read the values."""
+    x = tracer.wrap(tracer.tensor(xk))
+    start = f(x.copy(), *args)
+    steps = np.eye(len(x)) * epsilon
+    slopes = [(f(x + step, *args) - start) / ((x[k] + step[k]) - x[k]) for k, step in enumerate(steps)]
+    return np.stack(slopes, axis=-1)
+
+
 SOLVERS: dict[Any, Operation] = {
     **{
         solver: partial(_root, solver)
@@ -122,4 +132,5 @@ SOLVERS: dict[Any, Operation] = {
     },
     **{solver: partial(_minimum, solver) for solver in (optimize.minimize, optimize.minimize_scalar)},
     integrate.quad: _integral,
+    optimize.approx_fprime: _forward_differences,
 }

@@ -2,6 +2,9 @@
 
 import math
 from collections import defaultdict
+from enum import Enum
+from functools import singledispatch
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -14,6 +17,7 @@ from tests.tracer.tracing import agrees, traced
 BEAD = np.dtype([("name", "U2"), ("kind", int), ("xyz", float, 3), ("size", float)])
 BONDS = np.rec.fromrecords([(0, 1, 0.3), (1, 3, 0.5)], names="i,j,length")
 ON_DEMAND = defaultdict(lambda: math.exp)
+READ_ONLY = MappingProxyType({"f": lambda r: math.sin(r)})
 SPLINES = np.array([[CubicSpline([0, 0.4, 0.7, 1], [k, 2, 0, 1])] for k in range(2)])
 
 
@@ -82,6 +86,25 @@ def filled_on_demand(x):
     return ON_DEMAND["first"](x[0, 0])
 
 
+class Decay(Enum):
+    SLOW = 0.5
+
+    def at(self, r):
+        return math.exp(-self.value * r)
+
+
+@singledispatch
+def falling(r):
+    return math.exp(-r)
+
+
+falling.register(np.ndarray, lambda r: np.exp(-2 * r))
+
+
+def code_in_objects_without_a_copy(x):
+    return Decay.SLOW.at(x[0, 0]), READ_ONLY["f"](x[0, 1]), falling(x[1, 0]), falling(x[2])
+
+
 def splines_by_type(x):
     return SPLINES[1, 0](x), SPLINES[:, 0][0](x)
 
@@ -107,6 +130,7 @@ def writes_at_several_indices(x):
     "function",
     [
         *(fields_and_slices, rows_pass_writes_on, attributes, made_from_values, moved, nested),
+        code_in_objects_without_a_copy,
         *(table_of_parameters, filled_on_demand, splines_by_type, several_indices, writes_at_several_indices),
     ],
 )

@@ -348,6 +348,7 @@ OBJECTS = {
         stats.multivariate_normal([0, 1, 0], np.eye(3) + 0.2).pdf(x),
         stats.multivariate_normal.logpdf(x[0], x[1], 0.5),
     ),
+    "approx_fprime": lambda x: optimize.approx_fprime(x[0], lambda v, k: np.sum(v**k), 0.01, 3),
     "iterators": lambda x: ([v * v for v in np.nditer(x)], [v * k[0] for k, v in np.ndenumerate(x.T)]),
     "indices only": lambda x: (
         x[np.lexsort(x.T)] * np.digitize(x, GRID) + x[np.isclose(x, 0.5, atol=0.2)].sum()

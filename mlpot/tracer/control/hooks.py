@@ -3,17 +3,20 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import repeat
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
 from mlpot.tracer.array import TracedArray, holds_traced
 from mlpot.tracer.builtins import has_attribute, shows_text, type_of
+from mlpot.tracer.context import is_users_file
 from mlpot.tracer.control.effects import Effects
 from mlpot.tracer.control.flow import Flow, Frame
 from mlpot.tracer.control.forms import Forms, is_picked
 from mlpot.tracer.control.merging import UNBOUND, Flag, read
 from mlpot.tracer.control.picked import Picked
+from mlpot.tracer.control.syntax import HOOKS
 
 Thunk = Callable[[], Any]
 
@@ -31,14 +34,27 @@ class Hooks:
         self.made, self.begun, self.about_to_change = effects.made, effects.begun, effects.about_to_change
         self._effects, self._forms = effects, Forms(flow, builtins, effects.callee)
         self.truth, self.negation = self._forms.truth, self._forms.negation
+        self._rebind = rebind
         self._about_types = {id(type): partial(type_of, rebind), id(hasattr): has_attribute}
 
     def callee(self, function: Any) -> Any:
         form = self._forms.by_id.get(id(function))
         if form is not None and self._flow.merges:
             return partial(self._by_form, form, function)
-        form = self._about_types.get(id(function)) or self._effects.callee(function)
+        form = self._about_types.get(id(function)) or self._effects.callee(self._followed(function))
         return self._showing(form) if shows_text(function) else form
+
+    def _followed(self, function: Any) -> Any:
+        """The user's code may come out of an object that has no copy, as a method of an `Enum` does."""
+        plain = function.__func__ if type(function) is MethodType else function
+        if type(plain) is not FunctionType or HOOKS in plain.__globals__:
+            return function
+        file = plain.__code__.co_filename
+        if not is_users_file(file) or "-packages" in file:
+            return function
+        return (
+            self._rebind(plain) if plain is function else MethodType(self._rebind(plain), function.__self__)
+        )
 
     def _showing(self, function: Any) -> Any:
         """Its arguments are computed between now and its call."""
