@@ -32,7 +32,15 @@ from ase.calculators.calculator import equal
 from mlpot.errors import TraceError
 from mlpot.tracer import isolation
 from mlpot.tracer.array import TracedArray
-from mlpot.tracer.builtins import NUMBER_TYPES, NumberType, is_instance, is_subclass, length
+from mlpot.tracer.builtins import (
+    NUMBER_TYPES,
+    NumberType,
+    is_instance,
+    is_subclass,
+    length,
+    original,
+    type_of,
+)
 from mlpot.tracer.constants import Constant, as_constant
 from mlpot.tracer.context import CALCULATORS, Context, package_of
 from mlpot.tracer.control.build import HOOKS
@@ -229,12 +237,18 @@ class Rebinder:
             return MethodType(self._stand_in(value.__func__), self._stand_in(owner))
         if type(value).__name__ != "fortran" and (package in sys.stdlib_module_names or package == "torch"):
             return value
+        if isinstance(value, FunctionType) and {"dispatch", "registry"} <= vars(value).keys():
+            return partial(self._dispatched, value)
         if isinstance(value, FunctionType):
             return self._function(value)
         if hasattr(value, "cache_info") and hasattr(value, "__wrapped__"):
             # Uncached, so that no traced array stays behind in the user's cache.
             return _Uncached(value, self._stand_in(value.__wrapped__), self)
         return Callee(value, self._calls.compiled)
+
+    def _dispatched(self, function: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A call under `singledispatch`, by the type that the real run has."""
+        return self(function.dispatch(original(type_of(self, first))))(first, *args, **kwargs)
 
     def _must_not_run(self, function: Any, package: str) -> bool:
         if not self._isolated or is_compiled_search(function):
