@@ -198,15 +198,15 @@ class TracedArray(NDArrayOperatorsMixin):
             return
         current = self.tensor
         values = _fitted(values, current.shape, current.dtype)
-        if isinstance(self._source, Tensor):
+        if isinstance(own, Tensor):
             require_no_twin(self)
             mask = self.tracer.mask
             self._source = values if mask is None else torch.where(mask.flag.tensor, values, current)
         elif self._view is all_of:
-            self._source.assign(values)
+            own.assign(values)
         else:
             assert self._view is not None
-            self._source.put(self._view, values, distinct=True)
+            own.put(self._view, values, distinct=True)
 
     def places(self, select: Select) -> Tensor:
         """The flat indices of the entries that `select` picks out."""
@@ -272,6 +272,7 @@ class TracedArray(NDArrayOperatorsMixin):
         return tensor.long() if tensor.is_floating_point() and tensor.numel() == 0 else tensor
 
     def __getitem__(self, key: Any) -> Any:
+        self.tracer.look_for_loop()
         return self.tracer.attempt(self._get, key)
 
     def _get(self, key: Any) -> Any:

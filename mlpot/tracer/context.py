@@ -30,6 +30,8 @@ _COST_IN_A_LOOP, _COST_OF_A_NODE = 0.1, 0.02
 # A call that is reached this often in the same way is in a loop over more than the three axes.
 REPEATS_OF_A_LOOP = 5
 _FRAMES_COMPARED = 20
+# Up to here only indexing counts. A short loop over whole arrays gives a faster kernel if it is unrolled.
+_UNROLLED_OPERATIONS = 200
 
 _LIBRARY_FOLDERS = tuple(
     str(Path(file).parent / "_")[:-1]
@@ -150,8 +152,8 @@ class Context:
 
     def attempt(self, step: Callable[..., Any], *args: Any) -> Any:
         try:
-            if not self._has_looped:
-                self._look_for_loop()
+            if not self._has_looped and self.operations > _UNROLLED_OPERATIONS:
+                self.look_for_loop()
             self.operations += _COST_IN_A_LOOP if self.defers else 1
             # torch's transforms belong to one thread, and another would drop the gradient without a word.
             if threading.get_ident() != self._thread:
@@ -165,8 +167,11 @@ class Context:
             self.failure = self.failure or error
             raise
 
-    def _look_for_loop(self) -> None:
-        frame: FrameType | None = sys._getframe(2)
+    def look_for_loop(self) -> None:
+        """Begin to defer if the code has often been where it is now."""
+        if self._has_looped:
+            return
+        frame: FrameType | None = sys._getframe(1)
         way: list[int] = []
         while frame is not None and len(way) < 2 * _FRAMES_COMPARED:
             way += id(frame.f_code), frame.f_lasti

@@ -1,9 +1,7 @@
 """NumPy's operations as nodes of the tape. Each raises `NotImplementedError` for what must run at once."""
 
 import math
-import warnings
 from collections.abc import Callable, Hashable, Sequence
-from copy import deepcopy
 from functools import cache, partial
 from itertools import repeat
 from typing import Any
@@ -22,25 +20,20 @@ from mlpot.tracer.tape import DTYPES, Entries, Ids, Operation, listed
 
 _KINDS = {float: "f", np.float64: "f", int: "i", np.int64: "i", np.int32: "i", bool: "b", np.bool_: "b"}
 _WIDTHS = "bifc"
-_JOINS = {np.concatenate, np.stack, np.vstack, np.hstack, np.column_stack}
-# For these a list is several operands.
-_OF_SEQUENCES = {*_JOINS, np.select, np.linalg.multi_dot}
-# With single numbers or tables as their other arguments, they treat each entry of the first by itself.
-_ENTRYWISE = {np.round, np.around, np.fix, np.interp, np.sinc, np.nan_to_num}
+_PYTHON_TYPES = {"f": float, "i": int, "b": bool}
+JOINS = {np.concatenate, np.stack, np.vstack, np.hstack, np.column_stack}
+# Of the ufuncs with two operands, those that may take another number in each round.
+_SAME_FOR_ALL_NUMBERS = {getattr(np, name) for name in (*ARITHMETIC, *EXACT, "arctan2", "hypot", "copysign")}
+_SAME_FOR_ALL_NUMBERS -= {np.power, np.float_power}
 
 
 class Deferral:
-    """Args:
-    tracer: Whose tape takes the nodes.
-    elementwise: Runs a ufunc, by its name, on traced arrays and numbers.
-    """
+    """`elementwise` runs a ufunc at once, by its name, on traced arrays and numbers."""
 
     def __init__(self, tracer: Context, elementwise: Callable[[str, tuple[Any, ...]], Tensor]) -> None:
         self._tracer, self._tape, self._elementwise = tracer, tracer.tape, elementwise
         # By their operands, so that `r < 2`, written twice, is known to be one mask.
         self._masks: dict[Hashable, Entries] = {}
-        # The shape and kind that each form of a call gave when it first ran. None if it gave no one array.
-        self._results: dict[Hashable, tuple[tuple[int, ...], str] | None] = {}
         self._forms: dict[Any, Callable[..., Entries]] = {
             np.sum: self._sum,
             np.dot: self._dot,
@@ -112,7 +105,7 @@ class Deferral:
     def _each(self, code: int, *operands: Ids) -> Entries:
         return self._tape.note_each(code, operands, self._shape(operands))
 
-    def _array(self, entries: Entries) -> Any:
+    def array(self, entries: Entries) -> Any:
         """Integers and flags are real wherever values exist, as those that `Context.wrap` gives are."""
         if entries.kind in "bi" and self._tape.has_values:
             values = self._tape.values(entries)
@@ -121,18 +114,18 @@ class Deferral:
 
     def ufunc(self, ufunc: np.ufunc, inputs: tuple[Any, ...]) -> Any:
         if len(inputs) != 2:
-            return self._array(self._ufunc(ufunc, *map(self.entries, inputs)))
+            return self.array(self._ufunc(ufunc, *map(self.entries, inputs)))
         a, b = inputs
         if ufunc is np.matmul:
-            return self._array(self._dot(a, b))
+            return self.array(self._dot(a, b))
         if ufunc not in _SAME_FOR_ALL_NUMBERS:
             # An exponent or an order chooses the formula.
             fixed = a if type(a) in _KINDS else None, b if type(b) in _KINDS else None
-            return self._array(self._ufunc(ufunc, self.entries(a), self.entries(b), fixed=fixed))
+            return self.array(self._ufunc(ufunc, self.entries(a), self.entries(b), fixed=fixed))
         left, right = self.entries(a), self.entries(b)
         if left.kind != right.kind and "f" in (left.kind, right.kind):
             left, right = self.entries(a, "f"), self.entries(b, "f")
-        return self._array(self._ufunc(ufunc, left, right))
+        return self.array(self._ufunc(ufunc, left, right))
 
     def _ufunc(self, ufunc: np.ufunc, *operands: Entries, fixed: Hashable = None) -> Entries:
         kinds, ids = "", []
@@ -156,7 +149,7 @@ class Deferral:
             given = (TracedArray(self._tracer, x) if isinstance(x, Tensor) else x for x in operands)
             return self._elementwise(ufunc.__name__, tuple(given))
 
-        sign = {np.add: 1, np.subtract: -1}.get(ufunc, 0) if kinds in ("ff", "ii") else 0
+        sign = {"add": 1, "subtract": -1}.get(ufunc.__name__, 0) if kinds in ("ff", "ii") else 0
         return Operation(run, ufunc, kinds, kind, sign=sign)
 
     def _adding(self, kind: str, sign: int = 1) -> int:
@@ -167,28 +160,25 @@ class Deferral:
         """One that has a form of its own here."""
         if function in self._forms:
             try:
-                return self._array(self._forms[function](*args, **kwargs))
+                return self.array(self._forms[function](*args, **kwargs))
             except TypeError:
                 raise NotImplementedError from None
-        if function in _JOINS and args and isinstance(args[0], list | tuple) and "dtype" not in kwargs:
-            return self._array(self._joined(function, *args, **kwargs))
+        if function in JOINS and args and isinstance(args[0], list | tuple) and "dtype" not in kwargs:
+            return self.array(self._joined(function, *args, **kwargs))
         raise NotImplementedError
 
     def at(self, ufunc: np.ufunc, target: TracedArray, key: Any, values: Any) -> None:
         """`ufunc.at`, as a step for each place."""
-        terms = (
-            self._floats(values) if ufunc in (np.add, np.subtract) and target.dtype == float else _refuse()
-        )
+        if ufunc not in (np.add, np.subtract) or target.dtype != float or not target.ndim:
+            raise NotImplementedError
         indices = [np.broadcast_to(axis, target.shape)[key] for axis in np.indices(target.shape, sparse=True)]
-        shape = self._shape([indices[0] if indices else _refuse()])
-        for *place, term in zip(
-            *(np.ravel(each).tolist() for each in indices), listed(terms.ids, shape), strict=True
-        ):
+        terms = listed(self._floats(values).ids, self._shape(indices[:1]))
+        for term, *place in zip(terms, *(np.ravel(each).tolist() for each in indices), strict=True):
             target[*place] = ufunc(target[*place], TracedArray(self._tracer, Entries(term, "f")))
 
     def converted(self, value: Any, kind: str | None) -> Any:
         """`np.array`"""
-        return self._array(self.entries(value, kind).copy())
+        return self.array(self.entries(value, kind).copy())
 
     def _floats(self, value: Any) -> Entries:
         return entries if (entries := self.entries(value)).kind == "f" else _refuse()
@@ -198,11 +188,7 @@ class Deferral:
 
     def _summed(self, terms: Entries, axis: Any, keepdims: bool = False) -> Entries:
         ids, add = terms.ids, self._adding("f")
-        if (
-            type(ids) is int
-            or not self._tracer.is_small(ids.size)
-            or not (axis is None or type(axis) is int and -ids.ndim <= axis < ids.ndim)
-        ):
+        if not self._shape([ids]) or not (axis is None or type(axis) is int and -ids.ndim <= axis < ids.ndim):
             raise NotImplementedError
         if axis is None or ids.ndim == 1:
             total = self._tape.note_sum(add, ids.ravel().tolist())
@@ -241,9 +227,11 @@ class Deferral:
         return Entries(np.array(chosen).reshape(shape), kind)
 
     def _choice(self, kind: str) -> Operation:
-        def run(flags: Any, *sides: Any) -> Tensor:
-            tensor = self._tracer.tensor
-            return torch.where(*(x if isinstance(x, Tensor) else tensor(x) for x in (flags, *sides)))
+        def run(*operands: Any) -> Tensor:
+            flags, x, y = (
+                each if isinstance(each, Tensor) else self._tracer.tensor(each) for each in operands
+            )
+            return torch.where(flags, x, y)
 
         return Operation(run, lambda flag, x, y: x if flag else y, f"b{kind}{kind}", kind)
 
@@ -267,90 +255,12 @@ class Deferral:
             total = tape.note(self._adding(kind, sign), total, chosen)
         return total
 
-    def call(
-        self,
-        run: Callable[..., Any],
-        real: Any,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        entrywise: bool = False,
-    ) -> Any:
-        """`run(*args, **kwargs)`, which gives new arrays whose shapes follow from those of the arguments.
-
-        Calls that differ only in their traced values run together under `vmap`. The first runs at once, and
-        shows what they give. `real` is the same function in NumPy.
-        """
-        given = dict(enumerate(args)) | kwargs
-        traced = [name for name, value in given.items() if holds_traced(value)]
-        entrywise = (entrywise or real in _ENTRYWISE) and traced == [0]
-        operands = [self.entries(given[name]) for name in traced]
-        if not traced or real in _OF_SEQUENCES or not all(map(self._fits, operands)):
-            raise NotImplementedError
-        shapes = None if entrywise else tuple(operand.shape for operand in operands)
-        kinds = "".join(operand.kind for operand in operands)
-        others = tuple((name, None if name in traced else _key(value)) for name, value in given.items())
-        if (key := (real, kinds, shapes, others)) not in self._results:
-            result = run(*args, **kwargs)
-            is_array = isinstance(result, TracedArray | np.ndarray | np.generic) and result.size
-            fits = is_array and result.dtype.kind in "bif" and (shapes or result.shape == operands[0].shape)
-            self._results[key] = (result.shape, result.dtype.kind) if fits else None
-            return result
-        if (found := self._results[key]) is None or not self._tracer.is_small(math.prod(found[0])):
-            raise NotImplementedError
-        code = self._tape.code(key, self._batched, run, real, given, traced, kinds, shapes, *found)
-        if entrywise:
-            return self._array(self._each(code, operands[0].ids))
-        return self._array(
-            Entries(self._tape.note_whole(code, [x.ids for x in operands], found[0]), found[1])
-        )
-
-    def _fits(self, operand: Entries) -> bool:
-        return operand.kind != "c" and self._tracer.is_small(math.prod(operand.shape))
-
-    def _batched(
-        self,
-        run: Any,
-        real: Any,
-        given: dict[Any, Any],
-        traced: list[Any],
-        kinds: str,
-        shapes: Any,
-        shape: Any,
-        kind: str,
-    ) -> Operation:
-        # Copies, since the code may write to its arrays before this runs.
-        tracer, others = self._tracer, {k: None if k in traced else deepcopy(v) for k, v in given.items()}
-
-        def applied(function: Any, *operands: Any) -> Any:
-            named = others | dict(zip(traced, operands, strict=True))
-            return function(*[named.pop(k) for k in range(len(named)) if k in named], **named)
-
-        def one(*tensors: Tensor) -> Tensor:
-            with tracer.at_once():
-                return tracer.tensor(applied(run, *(TracedArray(tracer, x) for x in tensors)))
-
-        def many(*tensors: Tensor) -> Tensor:
-            if len(tensors[0]) > 1:
-                # torch warns where it has no batched form of an operation, and loops by itself.
-                with tracer.trial(), warnings.catch_warnings(action="ignore"):
-                    return torch.vmap(one)(*tensors)
-            return torch.stack([one(*row) for row in zip(*tensors, strict=True)])
-
-        if shapes is None:
-            return Operation(one, partial(applied, real), kinds, kind)
-        return Operation(many, partial(applied, real), kinds, kind, shapes, math.prod(shape))
-
-
-_PYTHON_TYPES = {"f": float, "i": int, "b": bool}
-_SAME_FOR_ALL_NUMBERS = {getattr(np, name) for name in (*ARITHMETIC, *EXACT, "arctan2", "hypot", "copysign")}
-_SAME_FOR_ALL_NUMBERS -= {np.power, np.float_power}
-
 
 def _refuse() -> Any:
     raise NotImplementedError
 
 
-def _entries(ids: np.ndarray, kind: str) -> Entries:
+def _entries(ids: Ids, kind: str) -> Entries:
     return Entries(ids if np.ndim(ids) else int(ids), kind)
 
 
@@ -363,12 +273,3 @@ def _result_kind(ufunc: np.ufunc, kinds: str) -> str | None:
     except TypeError:
         return None
     return kind if kind in "bif" else None
-
-
-def _key(value: Any) -> Hashable:
-    """Equal only for arguments that mean the same."""
-    if type(value) in (np.ndarray, Constant) and value.dtype != object:
-        return value.dtype, value.shape, value.tobytes()
-    if type(value) in (list, tuple):
-        return type(value), *map(_key, value)
-    return repr(value) if value is None or isinstance(value, int | float | str | np.number) else _refuse()

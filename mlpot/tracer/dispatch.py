@@ -14,6 +14,7 @@ from mlpot.compiler.values import has_values, values_of, wants_guards
 from mlpot.errors import TraceError
 from mlpot.tracer import fallbacks, tables
 from mlpot.tracer.array import TracedArray, common, holds_traced, is_inexact
+from mlpot.tracer.batched_calls import BatchedCalls
 from mlpot.tracer.constants import Constant, as_constant, writable
 from mlpot.tracer.context import Context
 from mlpot.tracer.control.flow import Flow
@@ -47,7 +48,8 @@ class Tracer(Context):
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(dtype, device)
         self.flow = Flow(self)
-        self.deferral = Deferral(self, self._elementwise)
+        self._deferral = Deferral(self, self._elementwise)
+        self._batched_calls = BatchedCalls(self, self._deferral)
         # By their operands, so that `r < 2`, written twice, is known to be one mask.
         self._masks: dict[tuple[Any, ...], tuple[Tensor, list[Any]]] = {}
 
@@ -73,13 +75,15 @@ class Tracer(Context):
         return torch.tensor(array.copy(), dtype=dtype, device=self.device)
 
     def entries(self, value: Any, kind: str | None = None) -> Entries:
-        return self.deferral.entries(value, kind)
+        return self._deferral.entries(value, kind)
 
     def wrap(self, result: Any) -> Any:
         if isinstance(result, tuple | list):
             return fallbacks.mapped(self.wrap, result)
         if not isinstance(result, Tensor):
             return result
+        # In a loop too, what ran at once counts in full.
+        self.operations += self.defers
         if is_inexact(result) or not has_values(result):
             return TracedArray(self, result)
         # Integers and flags have no gradient, so real ones serve, and any code can take them.
@@ -95,7 +99,7 @@ class Tracer(Context):
             return np.full(inputs[0].shape, ufunc is np.not_equal).view(Constant)
         if self.defers and method == "__call__" and len(inputs) == ufunc.nin and kwargs.keys() <= {"out"}:
             try:
-                result = self.deferral.ufunc(ufunc, inputs)
+                result = self._deferral.ufunc(ufunc, inputs)
             except NotImplementedError:
                 pass
             else:
@@ -191,7 +195,7 @@ class Tracer(Context):
         name, target = ufunc.__name__, writable(target, self)
         if self.defers and self.mask is None and target.is_plain and not holds_traced(key):
             with suppress(NotImplementedError):
-                return self.deferral.at(ufunc, target, key, values)
+                return self._deferral.at(ufunc, target, key, values)
         current, places = target.tensor, target.places(target.selector(key)[0])
         values = self.tensor(values)
         if torch.promote_types(values.dtype, current.dtype) != current.dtype:
@@ -244,7 +248,7 @@ class Tracer(Context):
             return known
         if self.defers:
             with suppress(NotImplementedError):
-                return self.deferral.function(function, args, kwargs)
+                return self._deferral.function(function, args, kwargs)
         if function in tables.VIEWS and _accepts(tables.VIEWS[function], args, kwargs):
             return self._view(function, *args, **kwargs)
         if function in tables.COMPOSITES and _accepts(tables.COMPOSITES[function], (self, *args), kwargs):
@@ -270,10 +274,10 @@ class Tracer(Context):
         return fallbacks.call_on_values(self, function, args, kwargs)
 
     def batched(self, run: Any, real: Any, args: Any, kwargs: Any, entrywise: bool = False) -> Any:
-        """`run(*args, **kwargs)`, which in a loop is deferred as `Deferral.call` says."""
+        """`run(*args, **kwargs)`, which in a loop is deferred as `BatchedCalls.call` says."""
         if self.defers and (self.mask is None or not wants_guards()):
             with suppress(NotImplementedError):
-                return self.deferral.call(run, real, args, kwargs, entrywise)
+                return self._batched_calls.call(run, real, args, kwargs, entrywise)
         return run(*args, **kwargs)
 
     def _known_any(self, a: Any, axis: Any = None, *others: Any, **options: Any) -> Any:
@@ -340,7 +344,7 @@ class Tracer(Context):
             if not copy and isinstance(value, TracedArray) and kind in (None, value.dtype.kind):
                 return value
             with suppress(NotImplementedError):
-                return self.deferral.converted(value, kind)
+                return self._deferral.converted(value, kind)
         tensor = self.tensor(value)
         wanted = tensor.dtype if dtype is None else self.torch_dtype(dtype)
         if not copy and isinstance(value, TracedArray) and wanted == tensor.dtype and tensor.ndim >= ndmin:

@@ -19,13 +19,14 @@ from torch import Tensor
 from torch._C._functorch import maybe_current_level
 
 from mlpot.compiler.values import can_guard, first_sample, has_values, is_recording, is_symbolic, values_of
-from mlpot.errors import ValuesNeededError
+from mlpot.errors import TraceError, ValuesNeededError
 
 Ids = Any  # an int for a single number, and otherwise an array
 
 # The codes of two kinds of node that have no operation: a number, and a further result of an earlier node.
 _NUMBER, _FURTHER = -1, -2
 _PLACE_BITS = 32
+DTYPES = {kind: np.dtype(each) for kind, each in zip("bifc", (bool, int, float, complex), strict=True)}
 
 
 class Entries:
@@ -155,12 +156,13 @@ class Tape:
         ids = np.arange(start, len(nodes))
         return Entries(ids if len(shape) == 1 else ids.reshape(shape), kind)
 
-    def note_whole(self, code: int, operands: Sequence[Ids], shape: tuple[int, ...]) -> Ids:
+    def note_whole(self, code: int, operands: Sequence[Ids], shape: tuple[int, ...]) -> Entries:
         """One node that takes whole operands, and gives an array of this shape."""
         start, size = len(self.nodes), self.operations[code].size
         self.nodes.append((code, *chain.from_iterable(map(_flat, operands))))
         self.nodes.extend(repeat((_FURTHER, start), size - 1))
-        return np.arange(start, start + size).reshape(shape) if shape else start
+        ids = np.arange(start, start + size).reshape(shape) if shape else start
+        return Entries(ids, self.operations[code].kind)
 
     def note_sum(self, add: int, terms: Sequence[int]) -> int:
         start = len(self.nodes)
@@ -239,6 +241,8 @@ class Tape:
             )
             if operation.size > 1:
                 batch = [node + k for node in batch for k in range(operation.size)]
+            if result.numel() != len(batch):
+                raise TraceError("the size of a result in a loop depends on the values")
             first = self._first_place(result)
             self._places.update(zip(batch, range(first, first - len(batch), -1), strict=True))
 
@@ -254,7 +258,8 @@ class Tape:
         table = np.fromiter(chain.from_iterable(map(self.nodes.__getitem__, batch)), int).reshape(
             len(batch), -1
         )
-        operands, start = [], 1
+        operands: list[Any] = []
+        start = 1
         for kind, shape in zip(operation.kinds, operation.shapes or repeat(()), strict=False):
             ids = table[:, start : (start := start + math.prod(shape))].ravel()
             may_be_number = not operation.shapes and (
@@ -326,9 +331,6 @@ class Tape:
             found = values_of(self.tensor(Entries(np.array(ids, int), kind)))
             if found.tolist() != list(map(self._value, ids)):
                 raise ValuesNeededError("its path depends on how a value is rounded")
-
-
-DTYPES = {kind: np.dtype(each) for kind, each in zip("bifc", (bool, int, float, complex), strict=True)}
 
 
 def listed(ids: Ids, shape: tuple[int, ...]) -> list[int]:
