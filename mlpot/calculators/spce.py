@@ -21,7 +21,7 @@ COULOMB = 1.602176565e-19 / (4 * math.pi * 8.854187817e-12) * 1e10  # eV Å / e^
 SIGMA = 3.16555789
 EPSILON = 78.19743111 * BOLTZMANN
 NUMBERS = np.array([8, 1, 1])
-CHARGE = 0.4238
+CHARGES = np.array([-0.8476, 0.4238, 0.4238])
 
 
 class SPCE:
@@ -46,7 +46,7 @@ class SPCE:
         *,
         epsilon: float = EPSILON,
         sigma: float = SIGMA,
-        charge: float = CHARGE,
+        charge: float = CHARGES[1],
     ) -> None:
         if not (cutoff > 0 and (alpha is None or alpha > 0) and squared_index_limit > 0):
             raise ValueError("cutoff, alpha and squared_index_limit must be positive")

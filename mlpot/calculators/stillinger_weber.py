@@ -31,8 +31,7 @@ SILICON = {
     "q": 0.0,
     "tol": 0.0,
 }
-PAIR_NAMES = ("sigma", "a", "gamma", "A", "B", "p", "q")
-TRIPLET_NAMES = ("epsilon", "lambda", "costheta0")
+PAIR_NAMES = ("epsilon", "sigma", "a", "gamma", "A", "B", "p", "q")
 
 
 class StillingerWeber(SitePotential):
@@ -41,8 +40,9 @@ class StillingerWeber(SitePotential):
     `labels` picks a file's entries and maps chemical symbols to their labels, as in {"Si": "Si(a)"}.
 
     Attributes:
-        pairs: sigma, a, gamma, A, B, p and q, each (elements, elements) with the center first.
-        triplets: epsilon, lambda and costheta0, each (elements, elements, elements).
+        pairs: epsilon, sigma, a, gamma, A, B, p and q, each (elements, elements) with the center first.
+        angle_strength: lambda times epsilon, (elements, elements, elements).
+        ideal_cosine: costheta0, likewise.
     """
 
     def __init__(self, path: str | Path | None = None, labels: Mapping[str, str] | None = None) -> None:
@@ -52,7 +52,8 @@ class StillingerWeber(SitePotential):
             elements, triplets = read_triplets(path, list(SILICON), _find_fault, labels)
         self.pairs = {name: np.einsum("ijj->ij", triplets[name]).copy() for name in PAIR_NAMES}
         self.tolerances = np.einsum("ijj->ij", triplets["tol"]).copy()
-        self.triplets = {name: triplets[name] for name in TRIPLET_NAMES}
+        self.angle_strength = triplets["lambda"] * triplets["epsilon"]
+        self.ideal_cosine = triplets["costheta0"]
         super().__init__(self._reach(), elements, str(path or "the default Stillinger-Weber set"))
 
     def _reach(self) -> float:
@@ -64,7 +65,6 @@ class StillingerWeber(SitePotential):
         """One atom's energy, from the (K, 3) vectors to its neighbors and their (K,) atomic numbers."""
         center, neighbors = self.rows[number][..., None], self.rows[neighbor_numbers]
         pair = {name: table[center, neighbors] for name, table in self.pairs.items()}
-        pair["epsilon"] = self.triplets["epsilon"][center, neighbors, neighbors]
         r = np.linalg.norm(vectors, axis=-1)
         inside = r < _pair_cutoffs(self.pairs, self.tolerances)[center, neighbors]
         # Past the cutoff the exponent would change sign and overflow, so it gets a harmless gap there.
@@ -77,8 +77,7 @@ class StillingerWeber(SitePotential):
         directions = vectors / r[..., None]
         cosines = directions @ np.swapaxes(directions, -1, -2)
         fade = np.where(inside, np.exp(pair["gamma"] * exponent), 0.0)
-        strength = (self.triplets["lambda"] * self.triplets["epsilon"])[triplet]
-        bending = strength * (cosines - self.triplets["costheta0"][triplet]) ** 2
+        bending = self.angle_strength[triplet] * (cosines - self.ideal_cosine[triplet]) ** 2
         distinct = ~np.eye(r.shape[-1], dtype=bool)
         three_body = np.where(distinct, bending * fade[..., :, None] * fade[..., None, :], 0.0)
         return (two_body.sum(axis=-1) + three_body.sum(axis=(-2, -1))) / 2

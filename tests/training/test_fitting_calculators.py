@@ -84,7 +84,8 @@ def silica():
 def silicon(module, kind, names, whole=False):
     model = kind()
     wrapped = partial(mlpot.wrap, model.energy) if whole else partial(mlpot.wrap_site, model.site_energy, 4.0)
-    published = {name: module.SILICON[name.partition(".")[2]] for name in names.split()}
+    values = module.SILICON | {"angle_strength[0, 0, 0]": 21.0 * 2.1683, "ideal_cosine[0, 0, 0]": -1 / 3}
+    published = {name: values[name.rpartition(".")[2]] for name in names.split("; ")}
     return Case(wrapped, published, total(kind()), bulk("Si", a=5.43).repeat((2, 1, 1)))
 
 
@@ -146,15 +147,15 @@ def ase_silicon():
 
 
 ARGON, COPPER = {"epsilon": 0.0104, "sigma": 3.4}, {"depth": 0.3429, "stiffness": 1.3588, "distance": 2.866}
-WEBER = "pairs.A pairs.B pairs.sigma pairs.gamma triplets.lambda triplets.costheta0"
-BOND_ORDER = "pairs.A pairs.B pairs.lambda1 pairs.lambda2 pairs.beta triplets.d"
+WEBER = "pairs.A; pairs.B; pairs.sigma; pairs.gamma; angle_strength[0, 0, 0]; ideal_cosine[0, 0, 0]"
+BOND_ORDER = "pairs.A; pairs.B; pairs.lambda1; pairs.lambda2; pairs.beta; triplets.d"
 CASES = {
     "lennard_jones": lambda: pair_case(lennard_jones.pair_energy, ARGON, bulk("Ar", cubic=True)),
     "morse": lambda: pair_case(morse.pair_energy, COPPER, bulk("Cu", cubic=True)),
     "buckingham": silica,
     "stillinger_weber": partial(silicon, stillinger_weber, stillinger_weber.StillingerWeber, WEBER),
     "stillinger_weber, whole": partial(
-        silicon, stillinger_weber, stillinger_weber.StillingerWeber, "pairs.a triplets.epsilon", whole=True
+        silicon, stillinger_weber, stillinger_weber.StillingerWeber, "pairs.a; pairs.epsilon", whole=True
     ),
     "tersoff": partial(silicon, tersoff, tersoff.Tersoff, BOND_ORDER),
     "eam": tables,

@@ -218,12 +218,15 @@ def test_a_calculator_is_made_again_only_if_that_gives_the_same_one(tmp_path):
 def test_fitted_parts_reach_the_kernels():
     model, atoms = stillinger_weber.StillingerWeber(), silicon_carbide()
     atoms.numbers[:] = 14
-    potential = mlpot.wrap_site(model.site_energy, 4.0, trainable=["pairs.sigma", "triplets.lambda[0, 0, 0]"])
+    potential = mlpot.wrap_site(model.site_energy, 4.0, trainable=["pairs.sigma", "angle_strength[0, 0, 0]"])
     for tensor in potential.parameters():
         tensor.data *= 1.04
     calculator = mlpot.MLPotCalculator(potential, compile=True)
     calculator.get_forces(atoms)
-    model.pairs["sigma"], model.triplets["lambda"] = np.full((1, 1), 2.0951 * 1.04), np.full((1, 1, 1), 21.84)
+    model.pairs["sigma"], model.angle_strength = (
+        np.full((1, 1), 2.0951 * 1.04),
+        np.full((1, 1, 1), 21.84 * 2.1683),
+    )
     assert_same(calculator.results, evaluate(mlpot.wrap(model.energy), atoms))
     assert used_kernels(calculator)
 
