@@ -97,6 +97,7 @@ class _Expansion:
         if statement.is_plain:
             _view(contents, target.offset, shape, target.strides)[...] = self.value(statement.value, shape)
             return
+        operands: Any
         name, kind, operands = statement.value  # type: ignore[misc]
         if name.startswith("matmul"):
             self._multiply(statement, *operands)
@@ -151,9 +152,8 @@ class _Expansion:
         return self.nodes.add("lookup", table.buffer.kind, self.value(offset, shape), detail=tables)
 
     def _multiply(self, statement: Statement, *operands: Any) -> None:
-        row, column, left, left_row, left_column, right, right_row, right_column, rows, columns, depth = (
-            x.value if isinstance(x, Literal) else x for x in operands
-        )
+        plain: list[Any] = [x.value if isinstance(x, Literal) else x for x in operands]
+        row, column, left, left_row, left_column, right, right_row, right_column, rows, columns, depth = plain
 
         def spread(access: Access, *strides: int) -> Access:
             return Access(access.buffer, access.offset, (*access.strides, *strides))

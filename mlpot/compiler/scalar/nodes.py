@@ -22,7 +22,8 @@ class Nodes:
     def __init__(self, limit: int) -> None:
         self.tables: list[np.ndarray] = []
         self._limit = limit
-        self._columns = np.empty(0, np.uint8), np.empty(0, np.uint8), np.empty((0, 3), np.int32), np.empty(0)
+        layouts = (0, np.uint8), (0, np.uint8), ((0, 3), np.int32), (0, float)
+        self._columns: list[np.ndarray] = [np.empty(shape, dtype) for shape, dtype in layouts]
         # Where each call of `add` began, and the number of nodes. None depends on another of its call.
         self._starts = [0]
         self._literals: dict[tuple[str, str], np.ndarray] = {}
@@ -52,7 +53,7 @@ class Nodes:
 
     def _reserve(self, size: int) -> None:
         used = self.columns()
-        self._columns = tuple(np.empty((size, *old.shape[1:]), old.dtype) for old in used)  # type: ignore[assignment]
+        self._columns = [np.empty((size, *old.shape[1:]), old.dtype) for old in used]
         for new, old in zip(self._columns, used, strict=True):
             new[: len(old)] = old
 

@@ -190,7 +190,7 @@ def _assembled(steps: _Steps, results: list[_Value], sloped: list[int]) -> Routi
             order.append(result := _Value(steps, "copy", (result,), 0))
         places[result] = place
     last_uses = {operand: step for step in order for operand in step.operands}
-    rows, free, count = [], [], 0
+    rows, free, count = [], list[int](), 0
     for step in order:
         operands = [places[x] for x in step.operands]
         free += {places[x] for x in step.operands if last_uses[x] is step and places[x] >= first_register}
