@@ -190,7 +190,7 @@ class Tape:
         key = (shape, entries.kind, ids.tobytes()) if shape else ids
         if key not in self._gathered:
             flat = ids.ravel() if shape else np.array([ids])
-            with torch.set_grad_enabled(self._with_gradients):
+            with torch.set_grad_enabled(self._with_gradients or torch.is_grad_enabled()):
                 self._run(flat[flat >= 0].tolist())
                 self._gathered[key] = self._gather(flat, entries.kind, shape)
         return self._gathered[key]

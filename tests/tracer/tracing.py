@@ -3,6 +3,9 @@
 import numpy as np
 import torch
 
+from mlpot.compiler.scalar.graph import record_graph
+from mlpot.compiler.scalar.library import Status, load_interpreter
+from mlpot.compiler.scalar.plan import Plan
 from mlpot.compiler.tracing import Trace
 from mlpot.errors import NotOneGraphError
 from mlpot.tracer.call import tracing
@@ -52,8 +55,21 @@ def in_a_loop(function, x, weights):
     return found.detach(), *torch.autograd.grad(found @ torch.tensor(weights) + 0 * leaf.sum(), leaf)
 
 
+def by_a_plan(function, x, weights):
+    """Value and gradient from a scalar graph that was recorded nearby, unless a guard fails."""
+    near = x + 1e-6 * np.arange(1, 13).reshape(4, 3)
+    graph = record_graph(
+        lambda y: traced(function, y) * torch.tensor(weights), [torch.tensor(near)], may_call=True
+    )
+    plan = Plan(load_interpreter(), graph, [near])
+    if (status := plan.run(x.tobytes())) == Status.GUARD_FAILED:
+        return []
+    assert status == Status.DONE
+    return [(plan.results / weights, -plan.descent.reshape(4, 3))]
+
+
 def agrees(function, seed, graph="if it has one"):
-    """Eagerly, for one seed in a loop, and as a graph if it has one or `graph` is "required"."""
+    """Eagerly, for one seed in a loop and by a plan, and as a graph if it has one or `graph` is "required"."""
     random = np.random.default_rng(seed)
     x = random.uniform(0.1, 0.9, (4, 3))
     with np.errstate(all="ignore"):
@@ -64,7 +80,7 @@ def agrees(function, seed, graph="if it has one"):
     found = traced(function, leaf)
     results = [(found.detach(), *torch.autograd.grad(found @ torch.tensor(weights) + 0 * leaf.sum(), leaf))]
     if seed == 0:
-        results.append(in_a_loop(function, x, weights))
+        results += [in_a_loop(function, x, weights), *by_a_plan(function, x, weights)]
     try:
         results.append(graph_of(function, torch.tensor(weights))(torch.tensor(x)))
     except NotOneGraphError as error:

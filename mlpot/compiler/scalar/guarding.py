@@ -27,6 +27,8 @@ _PLACE_OF_INDICES = {
 _WITH_VECTORS = {"_linalg_eigh": ("L",), "_linalg_svd": (False,)}
 # Other operations of `torch.linalg` are on matrices, and are calls at once.
 _ON_VECTORS = ("linalg_cross", "linalg_vector_norm")
+# The interpreter lacks these, which NumPy code meets only within a solver's derivatives.
+_OF_NETWORKS = ("silu", "silu_backward", "sigmoid_backward", "tanh_backward")
 # Along a longer one, a call is quicker than work for each two entries.
 _LONG_AXIS = 64
 
@@ -127,7 +129,13 @@ class GuardingRecorder(Recorder):
         elif name in _WITH_VECTORS:
             args, kwargs = (*args, *_WITH_VECTORS[name])[:2] + (True,), {}
         is_long = self._may_call and name in ("sort", "cumsum") and max(args[0].shape, default=0) > _LONG_AXIS
-        if is_long or func.namespace == "aten" and "linalg" in name and name not in _ON_VECTORS:
+        if (
+            is_long
+            or name in _OF_NETWORKS
+            or func.namespace == "aten"
+            and "linalg" in name
+            and name not in _ON_VECTORS
+        ):
             return self.call(name, func, *args, **kwargs)
         try:
             return super().__torch_dispatch__(func, types, args, kwargs)
