@@ -21,6 +21,7 @@ from mlpot.compiler.lanes.kernel import Kernel, record
 from mlpot.errors import CompileError, NotOneGraphError
 from tests.helpers import (
     ROOT,
+    Gaussians,
     assert_same,
     evaluate,
     morse_pair,
@@ -220,7 +221,7 @@ def test_an_old_compiler_is_told_what_inductor_needs(tmp_path, monkeypatch):
     fake_compiler(tmp_path, monkeypatch, "-std=c++20")
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda *_, **__: 1 / 0)
     with pytest.raises(CompileError, match=r"Inductor needs g\+\+ 10"):
-        mlpot.MLPotCalculator(mlpot.wrap(lambda x: np.sum(x**2)), compile=True).get_forces(silicon_carbide())
+        mlpot.MLPotCalculator(Gaussians(4.0), compile=True).get_forces(silicon_carbide())
 
 
 @pytest.mark.skipif(not os.environ.get("MLPOT_TEST_OLD_CXX"), reason="MLPOT_TEST_OLD_CXX names no g++ 8")
@@ -230,6 +231,8 @@ def test_the_oldest_compiler(folder, monkeypatch):
     calculator = mlpot.MLPotCalculator(potential, compile=True)
     assert_same(served(calculator, atoms), evaluate(potential, atoms))
     assert used_kernels(calculator)
+    field = mlpot.MLPotCalculator(mlpot.wrap(lambda x: np.sum(np.sin(x))), compile=True)
+    assert field.get_forces(atoms) == pytest.approx(-np.cos(atoms.positions))
 
 
 def test_a_wrapped_compiler_with_flags(folder, monkeypatch):

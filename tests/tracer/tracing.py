@@ -69,7 +69,7 @@ def by_a_plan(function, x, weights):
 
 
 def agrees(function, seed, graph="if it has one"):
-    """Eagerly, for one seed in a loop and by a plan, and as a graph if it has one or `graph` is "required"."""
+    """Eagerly, for one seed in a loop and a plan, and as a graph if it has one or `graph` is "required"."""
     random = np.random.default_rng(seed)
     x = random.uniform(0.1, 0.9, (4, 3))
     with np.errstate(all="ignore"):

@@ -59,6 +59,7 @@ static bool apply(int code, int detail, int count, V *out, const V *a, const V *
         EACH(op_finite_or_zero, v_abs(x) < INF ? x : real(0))
         EACH(op_share, x > y ? real(1) : x == y ? real(0.5) : real(0))
     case op_fixed_pow:
+        if (detail == 2) return apply(op_mul, 0, count, out, a, a, a, tables);
         for (int k = 0; k < count; k++) {
             V base = a[k], power = real(1);
             for (int rest = detail < 0 ? -detail : detail; rest; rest /= 2, base *= base)

@@ -1,8 +1,4 @@
 // Simplifies a graph, and cuts it into terms and sums. It follows interpreter.cpp.
-// Each pass runs once for a graph, and so is not worth the compiler's time.
-#ifndef __clang__
-#pragma GCC optimize("Og")
-#endif
 
 struct Node { uint8_t code, kind; int operands[3]; double detail; };
 enum { FLOAT, INTEGER, FLAG_KIND, NONE = -1 };

@@ -82,7 +82,7 @@ def _regular(slope: _Value) -> _Value:
 
 def _of_power(y: _Value, x: _Value) -> Any:
     if y.detail < 0:
-        return y / x * y.detail
+        return y * (1 / x) * y.detail
     return x ** (y.detail - 1) * y.detail if y.detail else 0
 
 
@@ -110,7 +110,7 @@ _SLOPES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "where": (None, lambda y, flag, a, b: flag, lambda y, flag, a, b: 1 - flag),
     "fmod": (lambda *_: 1, lambda y, a, b: -a.then("trunc_divide", b)),
     "remainder": (lambda *_: 1, lambda y, a, b: -a.then("floor_divide", b)),
-    "sqrt": (lambda y, x: _regular(0.5 / y),),
+    "sqrt": (lambda y, x: _regular(1 / y) * 0.5,),
     "rsqrt": (lambda y, x: y**3 * -0.5,),
     "exp": (lambda y, x: y,),
     "exp2": (lambda y, x: y * math.log(2),),
