@@ -21,6 +21,11 @@ from mlpot.tracer.context import is_users_file
 from mlpot.wrapping.binding import BOXES
 from mlpot.wrapping.user_function import UserFunction
 
+_SEARCHES = frozenset(
+    ["neighbor_list", "neighbour_list", "primitive_neighbor_list", "build_neighbor_list", "ase_neighbor_list"]
+    + ["NeighborList", "PrimitiveNeighborList", "NewPrimitiveNeighborList", "KDTree", "cKDTree"]
+)
+
 Sources = dict[str, str]
 # The energies, with these sources and this structure. The text is `np.errstate`'s answer to a NaN.
 Attempt = Callable[[Sources, Structure, str], np.ndarray]
@@ -185,6 +190,11 @@ def _counts_in_threes(function: UserFunction) -> bool:
             ) == 3:
                 return True
     return False
+
+
+def names_a_search(function: UserFunction) -> bool:
+    """Whether its code, or that of a helper, names a library's neighbor list or tree."""
+    return any(_SEARCHES.intersection(code.co_names) for code in _reachable_code(function.function, set()))
 
 
 def _reachable_code(value: Any, seen: set[int]) -> Iterator[CodeType]:

@@ -5,6 +5,7 @@ If it is more, it is lifted to a sum over sites.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations_with_replacement
 from typing import Any
@@ -20,7 +21,7 @@ from mlpot.core.local import AtomEnvironment, LocalPotential
 from mlpot.core.results import Results
 from mlpot.errors import InputError, LiftError, WrapError
 from mlpot.wrapping.binding import BOXES, Binding
-from mlpot.wrapping.forms import Sources, choose_sources
+from mlpot.wrapping.forms import Sources, choose_sources, names_a_search
 from mlpot.wrapping.liftable import WHY_EAGER, LiftableFunction
 from mlpot.wrapping.pair import Facts, PairSum
 from mlpot.wrapping.pair_proof import DIAGONAL, NotPairSumError, PairProof, small_cluster
@@ -40,6 +41,8 @@ class WrappedPairSum(PairSum, LiftableFunction):
         )
         # What a box argument gets: large enough for any pair, and small enough to cost float32 few digits.
         self._cell = np.eye(3) * 2.0 ** np.ceil(np.log2(4 * self.cutoff))
+        # A search cannot be traced for many dimers at once, and ASE's takes minutes in the proof's huge cell.
+        self._searches = names_a_search(self.function)
 
     @property
     def may_read_charges(self) -> bool:
@@ -76,19 +79,28 @@ class WrappedPairSum(PairSum, LiftableFunction):
     def _examine(self, batch: Batch) -> None:
         if self.is_only_lifted:
             return self._lift(batch)
+        if self._searches and not self._shift and not self.verifier.verified:
+            with suppress(LiftError):
+                return self._lift_for_good(batch)
         try:
             self._examine_pairs(batch)
         except NotPairSumError as error:
             if self._shift:
                 raise
             try:
-                self.is_only_lifted = True
-                self._lift(batch)
+                self._lift_for_good(batch)
             except LiftError as cause:
-                self.is_only_lifted = False
                 raise NotPairSumError(f"{error}. Nor can it be lifted to sites: {cause.__cause__}") from cause
-            self.why_eager, self.verifier.opaque_reason, self.verifier.has_own_forces = WHY_EAGER, None, False
-            self.verifier.version += 1
+
+    def _lift_for_good(self, batch: Batch) -> None:
+        try:
+            self.is_only_lifted = True
+            self._lift(batch)
+        except LiftError:
+            self.is_only_lifted = False
+            raise
+        self.why_eager, self.verifier.opaque_reason, self.verifier.has_own_forces = WHY_EAGER, None, False
+        self.verifier.version += 1
 
     def _lift(self, batch: Batch) -> None:
         for structure in batch.structures:
@@ -184,7 +196,8 @@ class WrappedPairSum(PairSum, LiftableFunction):
         options, errors = self._options_for(structure), []
         # The second is for code that fails where atoms overlap.
         for diameter in (self.cutoff, 2.5 * self.cutoff):
-            cluster = small_cluster(structure, 7, diameter, self._proof.cell, seed=0)
+            cell = 2 * self._cell if self._searches else self._proof.cell
+            cluster = small_cluster(structure, 7, diameter, cell, seed=0)
             try:
                 return choose_sources(self.function, options, cluster, self._attempt)[0]
             except WrapError as error:

@@ -5,12 +5,15 @@ import pytest
 import torch
 import vesin
 from ase import Atoms
+from ase.build import bulk
 from ase.neighborlist import NeighborList, NewPrimitiveNeighborList, neighbor_list
 from scipy.spatial import KDTree, cKDTree
 
+import mlpot
 from mlpot.compiler.scalar.graph import record_graph
 from mlpot.tracer.call import tracing
 from tests.compiler.test_scalar_graph import evaluated
+from tests.helpers import used_kernels
 from tests.tracer.tracing import agrees
 
 CELL = np.array([[1.0, 0, 0], [0.2, 0.9, 0], [0, 0.1, 1.1]])
@@ -128,3 +131,22 @@ def test_a_pair_from_far_away_is_noticed():
         assert len(neighbor_list("d", atoms_at(x), 0.12)) > 2
         values = evaluated(graph, torch.tensor(x))
         assert any(values[node] != value for node, value in graph.guards)
+
+
+def over_a_list(atoms):
+    return np.sum((3.2 - neighbor_list("d", atoms, 3.2)) ** 3) / 2
+
+
+def over_a_tree(x):
+    i, j = cKDTree(x).query_pairs(3.2, output_type="ndarray").T
+    return np.sum((3.2 - np.linalg.norm(x[i] - x[j], axis=1)) ** 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [over_a_list, over_a_tree])
+def test_with_a_cutoff_a_search_gives_way_to_a_kernel(function):
+    atoms = bulk("Cu", cubic=True)
+    atoms.rattle(0.05)
+    calculator = mlpot.MLPotCalculator(mlpot.wrap(function, cutoff=3.2), compile=True)
+    assert calculator.get_potential_energy(atoms) == pytest.approx(over_a_list(atoms), rel=1e-12)
+    assert used_kernels(calculator)
