@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mlpot.errors import NotOneGraphError, TraceError, ValuesNeededError
+from mlpot.errors import NotOneGraphError, TooManyOperationsError, TraceError, ValuesNeededError
 from mlpot.tracer.array import TracedArray
 from mlpot.tracer.dispatch import Tracer
 from mlpot.tracer.namespace import Rebinder
@@ -36,6 +36,9 @@ def tracing(
     except Exception as error:
         cause = tracer.failure or error
         place, reason = place_of(error) or place_of(cause), str(cause).partition("\n")[0]
+        if isinstance(cause, TooManyOperationsError) and tracer.has_jitted_source:
+            # Long source does not make such a function slow, so it is not refused.
+            raise TraceError(reason + place) from cause
         if isinstance(cause, TraceError | NotOneGraphError):
             raise type(cause)(reason + place) from cause
         if isinstance(cause, AttributeError) and isinstance(cause.obj, TracedArray):

@@ -87,6 +87,8 @@ class Context:
         self.wrote_text = False
         # While the arguments of `print` or of a log are computed. That text needs no guard.
         self.shows_text = False
+        # Whether the real function runs some of the traced source as machine code.
+        self.has_jitted_source = False
         # The cell of the `Atoms` that the code is given, and which of its three vectors are not zero.
         self.cell: tuple[Tensor, np.ndarray] | None = None
         self.positions: Tensor | None = None

@@ -69,7 +69,7 @@ class JittedCode:
         return partial(self._compiled, value) if hasattr(value, "nin") else value
 
     def _function(self, jitted: Any) -> Callable[..., Any]:
-        source = self._rebind(jitted.py_func)
+        source, self._tracer.has_jitted_source = self._rebind(jitted.py_func), True
 
         def search(*args: Any, **kwargs: Any) -> Any:
             """Far quicker than its source, and indices have no gradient."""

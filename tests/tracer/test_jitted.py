@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from ase import Atoms
 
 import mlpot
+from mlpot.tracer import context
 from tests.helpers import evaluate, silicon_carbide
 from tests.tracer.tracing import agrees
 
@@ -69,3 +71,19 @@ def test_source_that_no_longer_is_what_was_compiled_is_not_used():
     with pytest.warns(UserWarning, match="finite differences"):
         forces = evaluate(mlpot.wrap(function), atoms)["forces"]
     assert forces[0, 0] == pytest.approx(2 * (atoms.positions[1, 0] - atoms.positions[0, 0]))
+
+
+@numba.njit
+def cubes(x):
+    total = 0.0
+    for row in x:
+        total += (row**3).sum()
+    return total
+
+
+def test_source_that_is_too_long_to_trace_is_not_refused(monkeypatch):
+    monkeypatch.setattr(context, "MAXIMUM_OPERATIONS", 5)
+    atoms = Atoms("H101", np.random.default_rng(0).uniform(0, 9, (101, 3)))
+    with pytest.warns(UserWarning, match="finite differences"):
+        forces = evaluate(mlpot.wrap(cubes), atoms)["forces"]
+    assert forces == pytest.approx(-3 * atoms.positions**2, abs=1e-4)
