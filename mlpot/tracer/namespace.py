@@ -269,10 +269,10 @@ class Rebinder:
                     lambda: setattr(copy, "default_factory", self._stand_in(value.default_factory))
                 )
             add = copy.update if type(copy) is type(value) else partial(dict.update, copy)
-            self._unfinished.append(lambda: add(map(self._stand_in, item) for item in items))
+            self._unfinished.append(lambda: add((self._stand_in(k), self._stand_in(v)) for k, v in items))
         else:
-            add = partial(list.extend, copy) if isinstance(value, list) else None
-            add = add or (copy.update if isinstance(value, set) else copy.extend)
+            add = copy.update if isinstance(value, set) else copy.extend
+            add = partial(list.extend, copy) if isinstance(value, list) else add
             self._unfinished.append(lambda: add([self._stand_in(item) for item in value]))
         return copy
 

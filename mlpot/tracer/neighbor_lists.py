@@ -33,7 +33,7 @@ def is_compiled_search(function: Any) -> bool:
 def search_form(function: Any) -> Callable[..., Any] | None:
     """The traced form of a function that searches for neighbors. It takes the tracer and the function."""
     if is_compiled_search(function):
-        return {"neighbour_list": _matscipy_pairs, "triplet_list": _matscipy_triplets}.get(function.__name__)
+        return _MATSCIPY_FORMS.get(function.__name__)
     return _ASE_FORMS.get(function) if inspect.isfunction(function) else None
 
 
@@ -145,4 +145,8 @@ def _built(tracer: Context, method: Any, copy: Any, *args: Any, **kwargs: Any) -
 _ASE_FORMS: dict[Any, Callable[..., Any]] = {
     neighborlist.primitive_neighbor_list: _ase_pairs,
     **{method: _built for kind in KEPT_LISTS for method in (kind.build, kind.update)},
+}
+_MATSCIPY_FORMS: dict[str, Callable[..., Any]] = {
+    "neighbour_list": _matscipy_pairs,
+    "triplet_list": _matscipy_triplets,
 }

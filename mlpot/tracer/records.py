@@ -246,7 +246,8 @@ def _blank(value: Any) -> Any:
 
 def _moved(tracer: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The real function moves the records' numbers."""
-    dtype, pool = next(_records_in((args, list(kwargs.values())))).dtype, []
+    dtype = next(_records_in((args, list(kwargs.values())))).dtype
+    pool: list[Records] = []
 
     def numbered(value: Any) -> Any:
         if not isinstance(value, Records):

@@ -109,7 +109,7 @@ class _WholeAtoms(Deferred):
     def traced(self, tracer: Tracer, rebind: Rebinder) -> Any:
         atoms = rebind(self.structure.to_atoms())
         atoms.arrays["positions"], atoms.cell.array = tracer.wrap((self.positions, self.cell))
-        tracer.cell = self.cell, self.structure.cell.any(axis=1)
+        tracer.cell = self.cell, np.asarray(self.structure.cell.any(axis=1))
         tracer.positions = self.positions
         return atoms
 

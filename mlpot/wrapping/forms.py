@@ -160,7 +160,8 @@ class _Trial:
 
 def _users_steps(error: WrapError) -> list[TracebackType]:
     """Where the user's code was when it failed, from the outermost call."""
-    step, steps = error.__cause__ and error.__cause__.__traceback__, []
+    step = None if error.__cause__ is None else error.__cause__.__traceback__
+    steps: list[TracebackType] = []
     while step is not None:
         steps += [step] * is_users_file(step.tb_frame.f_code.co_filename)
         step = step.tb_next
