@@ -146,9 +146,9 @@ class TracedArray(NDArrayOperatorsMixin):
         if not self.tracer.defers or type(key) is not int and holds_traced(key):
             return None
         if (own := self._deferred()) is None and self.is_plain and type(self.size) is int and self.ndim:
-            # A large part is taken more cheaply from the tensor.
-            is_small = self.tracer.is_small(np.broadcast_to(0, self.shape)[key].size)
-            own = self._own_entries() if is_small else None
+            # A large share of a large array is taken more cheaply from the tensor.
+            size = np.broadcast_to(0, self.shape)[key].size
+            own = self._own_entries() if self.tracer.is_small(size) or 16 * size < self.size else None
         return None if own is None or type(own.ids) is int else own
 
     def as_laid_out(self) -> Tensor:
@@ -294,10 +294,14 @@ class TracedArray(NDArrayOperatorsMixin):
             if self.tracer.mask is not None:
                 value = np.where(self.tracer.mask.flag, value, self[key])
             try:
-                own.ids[key] = self.tracer.entries(value, own.kind).ids
-                return
+                entries = self.tracer.entries(value, own.kind)
             except NotImplementedError:
-                pass
+                values = self.tracer.tensor(value)
+                entries = self.tracer.tape.of_tensor(
+                    _fitted(values, values.shape, self.tracer.dtypes[own.kind])
+                )
+            own.ids[key] = entries.ids
+            return
         if holds_traced(key) and self.tracer.assign_selected(self, key, value):
             return
         if key is ... or (isinstance(key, slice) and _is_whole(key) and self.ndim):

@@ -136,6 +136,9 @@ class Deferral:
         shape = self._shape(ids)
         if not shape or self._tape.operations[code].kind != "b":
             return self._tape.note_each(code, ids, shape)
+        if all(self._tape.is_one_tensor(operand) for operand in operands if operand.shape):
+            # The same mask may have been made before the loop was found.
+            raise NotImplementedError
         key = code, shape, *(tuple(listed(each, shape)) for each in ids)
         if key not in self._masks:
             self._masks[key] = self._tape.note_each(code, ids, shape)

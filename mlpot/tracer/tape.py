@@ -202,6 +202,13 @@ class Tape:
         key = entries.shape, np.asarray(entries.ids).tobytes()
         return self._frozen.setdefault(key, entries.copy())
 
+    def is_one_tensor(self, entries: Entries) -> bool:
+        """Whether they are all of a tensor that exists, in its own shape and order."""
+        if (first := int(np.ravel(entries.ids)[0])) >= 0:
+            return False
+        tensor = self._tensors[~first >> _PLACE_BITS]
+        return tensor.shape == entries.shape and np.array_equal(self.of_tensor(tensor).ids, entries.ids)
+
     def is_computed(self, entries: Entries) -> bool:
         """Whether any is the result of an operation on the tape."""
         return any(node >= 0 and self.nodes[node][0] != _NUMBER for node in _flat(entries.ids))

@@ -158,6 +158,21 @@ def views_from_before_and_within(x):
     return y, column, backward, first, x, copy
 
 
+def a_mask_from_before_the_loop(x):
+    squares, near = np.zeros_like(x), x[x < 1]
+    total = sum(x[i] for i in range(len(x)))
+    squares[x < 1] = near**2
+    return squares * total
+
+
+def rows_that_are_too_long_to_defer(x):
+    grid, table = np.linspace(0, 2, 1100), np.ones((20, 1100))
+    for i, row in enumerate(x):
+        table[2 * i] = np.cos(grid - row[0])
+        table[2 * i, ::2] *= row[1]
+    return table[:, ::100] ** 2
+
+
 def constants_that_change_later(x):
     weights, terms = np.ones(3), []
     for row in x:
@@ -208,6 +223,8 @@ def steered_by_values(x):
 OTHERS = [
     recurrence,
     views_from_before_and_within,
+    rows_that_are_too_long_to_defer,
+    a_mask_from_before_the_loop,
     constants_that_change_later,
     integers_and_flags,
     an_array_that_is_one_of_two,
