@@ -131,13 +131,13 @@ def test_auto_starts_eagerly_and_compiles_once_the_work_adds_up(without_inductor
 
 def test_a_branching_term_runs_eagerly_and_does_not_stop_the_others(without_inductor):
     def branching(positions):
-        if positions[0, 0] > 1:
-            return np.sum(positions**2)
-        return np.sum(positions)
+        while positions[0, 0] > 1:
+            positions = positions / 2
+        return np.sum(positions**2)
 
     potential, atoms = mlpot.wrap(branching) + morse_pair(), silicon_carbide()
     calculator = MLPotCalculator(potential, compile=True)
-    with pytest.warns(UserWarning, match=r"branching stays in eager mode.*if positions\[0, 0\] > 1"):
+    with pytest.warns(UserWarning, match=r"branching stays in eager mode.*while positions\[0, 0\] > 1"):
         calculator.get_forces(atoms)
     atoms.positions += 2
     assert_same(served(calculator, atoms), evaluate(potential, atoms))
