@@ -171,10 +171,13 @@ class Algebra:
     def closed(self, terms: Sum) -> Node:
         key = "sum", *terms.items()
         if key not in self._nodes:
-            low = high = 0.0
-            for (node, _), factor in terms.items():
-                ends = (node.low, node.high) if factor > 0 else (node.high, node.low)
-                low, high = low + factor * ends[0], high + factor * ends[1]
+            # Terms of several bonds may be a loop, which is longer or shorter than in this cluster.
+            low, high, is_loop = 0.0, 0.0, len({edges for _, edges in terms} - {NO_EDGES}) > 1
+            for (node, edges), factor in terms.items():
+                least, most = sorted([factor * node.low, factor * node.high])
+                if is_loop and edges:
+                    least, most = (0 if least >= 0 else -math.inf), (0 if most <= 0 else math.inf)
+                low, high = low + least, high + most
             operands = tuple(node for node, _ in terms)
             detail = tuple((edges, factor) for (_, edges), factor in terms.items())
             span = (low, high) if low <= high else _ANY

@@ -4,28 +4,30 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist
 
 from mlpot.core.geometry import Structure, compact_basis
 
 # In Å, for a structure with one atom and no images.
 _USUAL_SPACING = 2.4
-_SIZES = (2, 3, 3, 4, 5, 5, 7, 9, 9, 13, 13, 20, 35, 60, 100)
+_SIZES = (2, 3, 3, 4, 5, 5, 7, 9, 9, 13, 13, 20)
 
 
 class Clusters:
     """With the elements, details and distances of a structure, in the middle of a box too large to matter.
 
+    Args:
+        reach: The code's range in Å, if known. However thin the structure, its clusters have bonds.
+
     Attributes:
         spacing: A usual distance to the nearest atom, in Å.
     """
 
-    def __init__(self, structure: Structure, is_periodic: bool, seed: int = 0) -> None:
+    def __init__(self, structure: Structure, is_periodic: bool, reach: float = np.inf, seed: int = 0) -> None:
         self.structure, self.elements, self._is_periodic = structure, structure.elements, is_periodic
         self._random = np.random.default_rng(seed)
         nearest = [np.linalg.norm(self._around(2)[1][-1]) for _ in range(5)]
-        self.spacing = float(np.median(nearest)) or _USUAL_SPACING
+        self.spacing = min(float(np.median(nearest)) or _USUAL_SPACING, 0.8 * reach)
 
     def bare(self, numbers: Sequence[int], vectors: np.ndarray, edge: float) -> Structure:
         """Atoms at these vectors from the middle, with no details of their own but zero charges."""
@@ -33,16 +35,13 @@ class Clusters:
         box = np.eye(3) * edge, np.full(3, self._is_periodic)
         return Structure(vectors + edge / 2, np.array(numbers), *box, charges, {}, self.structure.info)
 
-    def coordination(self, radius: float) -> int:
-        """Of some atom, up to the largest cluster."""
-        return int((np.linalg.norm(self._around(_SIZES[-1])[1], axis=1) < radius).sum()) - 1
-
     def compact(self, numbers: Sequence[int], diameter: float, edge: float) -> Structure:
         """As far apart as they can be, with no two further than `diameter`."""
         candidates = self._in_ball(50 * len(numbers), diameter / 2)
-        chosen = [0]
+        chosen, gaps = [0], np.full(len(candidates), np.inf)
         while len(chosen) < len(numbers):
-            chosen.append(int(KDTree(candidates[chosen]).query(candidates)[0].argmax()))
+            gaps = np.minimum(gaps, np.linalg.norm(candidates - candidates[chosen[-1]], axis=1))
+            chosen.append(int(gaps.argmax()))
         return self.bare(numbers, candidates[chosen], edge)
 
     def piece(self, size: int, radius: float, edge: float, scale: float = 1.0) -> Structure:
@@ -56,12 +55,16 @@ class Clusters:
         """Pieces that are squeezed or stretched, and gases, from the smallest up."""
         for size in _SIZES:
             yield self.piece(size, radius, edge, self._random.uniform(0.85, 1.3))
-            if size <= 20:
-                yield self._gas(size, radius * self._random.uniform(0.5, 1), edge)
+            yield self._gas(size, radius * self._random.uniform(0.5, 1), edge)
             if 2 < size <= 9:
                 # For code that fails where an atom has few bonds.
-                dense = self.compact([0] * size, min(2 * radius, 0.75 * self.spacing * np.cbrt(size)), 0.0)
-                yield self._made_of(self._unlike_atoms(size), dense.positions, edge)
+                yield self.crowd(size, min(radius, 0.375 * self.spacing * np.cbrt(size)), edge)
+
+    def crowd(self, size: int, radius: float, edge: float) -> Structure:
+        """Atoms of all kinds, spread through a ball."""
+        return self._made_of(
+            self._unlike_atoms(size), self.compact([0] * size, 2 * radius, 0.0).positions, edge
+        )
 
     def in_cell(self, least_height: float, is_skewed: bool, radius: float, gap: float) -> Structure:
         """A gas across the corner of a cell, which is periodic as the structure is. `gap` is in spacings."""
@@ -111,9 +114,10 @@ class Clusters:
             members[spare[-1:]] = np.argmax(numbers == element)
         order = self._random.permutation(len(members))
         box = self.bare(numbers[members], vectors[order], edge)
-        return replace(
-            self.structure.part(members[order]), positions=box.positions, cell=box.cell, pbc=box.pbc
-        )
+        # Anywhere in the box, in case the code sorts atoms into bins.
+        room = max(0.0, edge / 2 - np.abs(vectors).max() - 1e-6)
+        positions = box.positions + self._random.uniform(-room, room, 3)
+        return replace(self.structure.part(members[order]), positions=positions, cell=box.cell, pbc=box.pbc)
 
     def _around(self, size: int) -> tuple[np.ndarray, np.ndarray]:
         """The indices of a random atom and its nearest, which may be images, and the vectors to them."""

@@ -16,6 +16,7 @@ class Code(NamedTuple):
     run: Callable[[Structure], tuple[np.ndarray, np.ndarray | None]]
     # The total, at these positions, with all trainable numbers in one vector.
     trace: Callable[[Structure, Tensor, Tensor], Tensor]
+    warn: Callable[[str], None]
     parameters: Tensor
     # Whether it deals with the cell itself, so that it must be matched there too.
     owns_images: bool

@@ -1,6 +1,7 @@
 """From traces of small clusters to the formula of a site's energy."""
 
 import math
+from collections.abc import Iterator
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from mlpot.compiler.lanes.program import COMPARISONS
 from mlpot.compiler.scalar.graph import ScalarGraph, record_graph
 from mlpot.core.geometry import Structure
 from mlpot.errors import NotOneGraphError, WrapError
-from mlpot.lifting.algebra import Algebra, Node, Sum, constant, scaled, terms_of, value_of
+from mlpot.lifting.algebra import Algebra, Node, Sum, constant, is_absolute, scaled, value_of
 from mlpot.lifting.clusters import Clusters, edge_for
 from mlpot.lifting.code import Code
 from mlpot.lifting.formula import Formula
@@ -45,8 +46,8 @@ class Extraction:
         self._elements, self._extent = clusters.elements, 2 * max(ranges.values())
         self._graphs: dict[tuple[int, ...], ScalarGraph] = {}
 
-    def formulas(self, copies: int, uses_ranges: bool, ranges: Ranges) -> SiteFormulas:
-        """A guess, which remains to be proved.
+    def formulas(self, copies: int, uses_ranges: bool, ranges: Ranges) -> Iterator[SiteFormulas]:
+        """Guesses, which remain to be proved.
 
         Args:
             copies: Of each element in the cluster. Four show most loops, and five all.
@@ -54,20 +55,19 @@ class Extraction:
                 those between two neighbors. That drops the code's own tests of its cutoff.
             ranges: Beyond these, the formulas leave neighbors out.
         """
-        algebra, numbers = (
-            Algebra(edge_for(self._extent) / 2, self._extent),
-            np.repeat(self._elements, copies).tolist(),
-        )
-        shares, rest = self._terms(algebra, numbers, uses_ranges)
+        algebra = Algebra(edge_for(self._extent) / 2, self._extent)
+        numbers = np.repeat(self._elements, copies).tolist()
+        shares, rest, short = self._terms(algebra, numbers, uses_ranges)
         alone = {number: self._energy_alone(algebra, number) for number in self._elements}
         for_atoms, for_pairs = self._constants(algebra, copies, uses_ranges, rest, alone)
         templates, masks = Templates(numbers), ranges if len(set(ranges.values())) > 1 else {}
 
-        def formula(sites: dict[int, Sum]) -> Formula:
-            found = {
-                number: templates.of_site(terms, numbers.index(number)) for number, terms in sites.items()
-            }
-            return Formula(found, algebra.tables, masks)
+        def formula(*parts: tuple[dict[int, Sum], Ranges]) -> Formula:
+            found = [
+                ({z: templates.of_site(terms, numbers.index(z)) for z, terms in sites.items()}, limits)
+                for sites, limits in parts
+            ]
+            return Formula(found, algebra.tables)
 
         sites = {}
         for number in self._elements:
@@ -80,11 +80,26 @@ class Extraction:
         is_plain = len(offsets) == len(alone) and all(
             _are_close(algebra, for_atoms[k], alone[k]) for k in alone
         )
-        if is_plain and (pairs := formula(sites)).pair_step() is not None:
-            return SiteFormulas(pairs, formula(alone), offsets)
-        return SiteFormulas(formula({k: sites[k] | for_atoms[k] for k in sites}), formula(alone), None)
+        lone, whole = formula((alone, {})), {z: sites[z] | for_atoms[z] for z in sites}
+        if is_plain and (pairs := formula((sites, masks))).pair_step() is not None:
+            yield SiteFormulas(pairs, lone, offsets)
+        else:
+            yield SiteFormulas(formula((whole, masks)), lone, None)
+        if short:
+            # A shorter list mostly serves the terms of several bonds, and may be all that ends them.
+            plain, others = (
+                {
+                    z: {term: x for term, x in whole[z].items() if (len(term[1]) > 1) == has_several}
+                    for z in whole
+                }
+                for has_several in (False, True)
+            )
+            yield SiteFormulas(formula((plain, masks), (others, ranges | short)), lone, None)
 
-    def _terms(self, algebra: Algebra, numbers: list[int], uses_ranges: bool) -> tuple[dict[int, Sum], Sum]:
+    def _terms(
+        self, algebra: Algebra, numbers: list[int], uses_ranges: bool
+    ) -> tuple[dict[int, Sum], Sum, Ranges]:
+        """Each atom's, those that depend on no position, and the ranges of any shorter neighbor list."""
         if (key := tuple(numbers)) not in self._graphs:
             cluster = self._clusters.compact(numbers, self._diameter, edge_for(self._extent))
             self._graphs[key] = graph_of(self._code, cluster)
@@ -92,22 +107,25 @@ class Extraction:
         longest = np.array([[max(ranges[a, b], ranges[b, a]) for a in numbers] for b in numbers])
         longest = np.where(uses_ranges & (longest > 0), longest * (1 - 1e-9), self._extent)
         sums = algebra.read(graph, longest)
-        total = sums[int(graph.outputs[0])]
-        for node, value in graph.guards:
-            total = algebra.add(total, _penalty(algebra, sums[node], value))
-        return split_by_center(algebra, total)
+        total, short = sums[int(graph.outputs[0])], Ranges()
+        for node in (
+            each for read, value in graph.guards for each in _other_paths(algebra, sums[read], value)
+        ):
+            if (fraction := _end_of_list(node)) is None:
+                total = algebra.add(total, algebra.where({(node, node.edges): 1.0}, constant(math.nan), {}))
+            else:
+                ((i, j),) = node.edges
+                short |= dict.fromkeys(
+                    [(numbers[i], numbers[j]), (numbers[j], numbers[i])], fraction * longest[i, j]
+                )
+        return *split_by_center(algebra, total), short
 
     def _energy_alone(self, algebra: Algebra, number: int) -> Sum:
         """NaN if the code has none."""
+        atom = self._clusters.bare([number], np.zeros((1, 3)), edge_for(self._extent))
         try:
-            energy = self._code.run(self._clusters.bare([number], np.zeros((1, 3)), edge_for(self._extent)))[
-                0
-            ]
-            return (
-                self._terms(algebra, [number], False)[1]
-                if len(self._code.parameters)
-                else constant(energy.sum())
-            )
+            energy = constant(self._code.run(atom)[0].sum())
+            return self._terms(algebra, [number], False)[1] if len(self._code.parameters) else energy
         except (WrapError, NotOneGraphError):
             return constant(math.nan)
 
@@ -141,34 +159,34 @@ def _are_close(algebra: Algebra, a: Sum, b: Sum) -> bool:
     return not _combined(algebra, (1, a), (-1, b))
 
 
-def _penalty(algebra: Algebra, read: Sum, value: float) -> Sum:
-    """NaN wherever the code would have read another value, and so taken a path that was not traced.
+def _other_paths(algebra: Algebra, read: Sum, value: float) -> list[Node]:
+    """The conditions under which the code would have read another value, and taken an untraced path.
 
-    A real number, the order of two, or the pairs in a short list differ in nearly every cluster. If that
-    matters, the proof fails.
+    Real numbers, the order of two, and an atom's bin are left out. They differ in nearly every cluster, so
+    if that matters the proof fails.
     """
-    if isinstance(value, float):
-        return {}
+    is_bin = not isinstance(value, bool) and any(is_absolute(edges) for _, edges in read)
+    if isinstance(value, float) or is_bin:
+        return []
     if isinstance(value, bool):
         differs = algebra.apply("not", read) if value else read
     else:
         differs = algebra.apply("ne", read, constant(value))
     nodes = [node for node, _ in differs]
-    cases = terms_of(nodes[0].operands[0]) if [node.name for node in nodes] == ["any"] else differs
-    total: Sum = {}
-    for (node, edges), factor in cases.items():
-        if not _is_order(node) and not _is_beyond_list(node):
-            total = algebra.add(total, algebra.where({(node, edges): factor}, constant(math.nan), {}))
-    return total
+    nodes = list(nodes[0].operands[0].operands) if [node.name for node in nodes] == ["any"] else nodes
+    return [node for node in nodes if not _is_order(node)]
 
 
-def _is_beyond_list(node: Node) -> bool:
-    """Whether it says that a pair has left a neighbor list that is clearly shorter than the range."""
+def _end_of_list(node: Node) -> float | None:
+    """If it says that a pair has left a list that is clearly shorter than the range: at what part of that."""
+    tests = ("lt", "le") if node.name == "not" else ("gt", "ge")
     test = node.operands[0].operands[0] if node.name == "not" else node
-    if test is node or test.name != "lt" or len(test.edges) != 1:
-        return False
+    if test.name not in tests or len(test.edges) != 1:
+        return None
     distance, limit = test.operands
-    return distance.low > 0 and limit.low == limit.high < 0.98 * distance.high
+    power = {("sqrt",): 1.0, ("squared_distance",): 0.5}.get(tuple(each.name for each in distance.operands))  # type: ignore[arg-type]
+    is_shorter = distance.low > 0 and limit.low == limit.high < 0.98 * distance.high
+    return (limit.low / distance.high) ** power if power and is_shorter else None
 
 
 def _is_order(node: Node) -> bool:

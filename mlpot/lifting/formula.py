@@ -33,19 +33,25 @@ class Formula:
     """A site's energy in eV. A value has one axis for each loop that it is in, the innermost first.
 
     Args:
-        sites: By the center's atomic number.
-        tables: Those of the scalar graph.
-        ranges: In Å, by the elements of center and neighbor, where they are not all the same.
+        parts: What it is the sum of. Each has a template for each atomic number of the center, and the
+            ranges in Å of its loops by the elements of center and neighbor, or none if the cutoff ends all.
+        tables: Those that the templates name.
     """
 
     def __init__(
-        self, sites: Mapping[int, Template], tables: Sequence[np.ndarray], ranges: Mapping[Case, float]
+        self,
+        parts: Sequence[tuple[Mapping[int, Template], Mapping[Case, float]]],
+        tables: Sequence[np.ndarray],
     ) -> None:
-        self._elements = sorted(sites)
         self._steps: dict[Step, int] = {}
         self._arrays: list[Tensor] = []
-        merger = _Merger(self, self._elements, tables, ranges)
-        self._result = merger.merged({(number,): (site, ()) for number, site in sites.items()})
+        results = [
+            _Merger(self, sorted(sites), tables, ranges).merged(
+                {(z,): (site, ()) for z, site in sites.items()}
+            )
+            for sites, ranges in parts
+        ]
+        self._result = reduce(lambda a, b: self.step("add", a, b), results)
         self._program = list(self._steps)
         self._join_entries()
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import cycle
 from typing import Any
 
 import torch
+from ase.data import covalent_radii
 
 from mlpot.core.geometry import Structure
 from mlpot.errors import CompileError, LiftError, WrapError
@@ -52,7 +54,7 @@ class Lifter:
         self._lifts: dict[tuple[int, ...], _Lift | str] = {}
         # Where a lift has failed in a run. Unless the code had changed, the next fails there too.
         self._doubtful: dict[tuple[int, ...], Structure] = {}
-        self._rechecks, self.same_shares = 0, set[bool]()
+        self._proofs, self._sizes, self.same_shares = 0, cycle([13, 50, 100]), set[bool]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Lifter, (self._name, self._cutoff)
@@ -60,7 +62,7 @@ class Lifter:
     def forget(self) -> None:
         self._lifts = {}
 
-    def potential_for(self, code: Code, structure: Structure, warn: Callable[[str], None]) -> Lifted:
+    def potential_for(self, code: Code, structure: Structure) -> Lifted:
         """The same object, for as long as it holds. Raises `LiftError` with the reason if there is none."""
         elements = tuple(structure.elements)
         lift = self._lifts.get(elements)
@@ -72,7 +74,9 @@ class Lifter:
             except (WrapError, CompileError) as error:
                 lift = str(error)
             if isinstance(lift, _Lift) and lift.reach > lift.served.cutoff * (1 + 1e-9):
-                warn(f"reaches beyond its cutoff of {self._cutoff:g} Å, and the neighbors there are left out")
+                code.warn(
+                    f"reaches beyond its cutoff of {self._cutoff:g} Å, and the neighbors there are left out"
+                )
         self._lifts[elements] = lift
         if isinstance(lift, str):
             raise LiftError(lift)
@@ -80,7 +84,7 @@ class Lifter:
         checks = {("details", charges, *structure.details()): Proof.on_structure}
         if code.owns_images:
             checks["size", len(structure.numbers).bit_length()] = Proof.on_structure
-            if structure.pbc.any():
+            if structure.pbc.any() or structure.volume:
                 checks["cell", *kind_of_cell(structure, lift.whole.cutoff)] = Proof.on_cells
         faults: dict[Any, str | None] = {}
         for key, check in checks.items():
@@ -97,10 +101,9 @@ class Lifter:
         lift = self._lifts.get(tuple(structure.elements))
         if not isinstance(lift, _Lift):
             return True
-        self._rechecks += 1
-        proof = self._proof(code, lift.whole, Clusters(structure, code.needs_box, self._rechecks))
+        proof = self._proof(code, lift.whole, structure)
         try:
-            proof.on(piece := proof.piece())
+            proof.on(piece := proof.piece(next(self._sizes)))
         except LiftError:
             self._doubtful[tuple(structure.elements)] = piece
             return False
@@ -109,16 +112,22 @@ class Lifter:
     def _fault(
         self, check: Callable[[Proof], None], lift: _Lift, code: Code, structure: Structure
     ) -> str | None:
-        self._rechecks += 1
-        proof = self._proof(code, lift.whole, Clusters(structure, code.needs_box, self._rechecks))
+        proof = self._proof(code, lift.whole, structure)
         try:
             check(proof)
         except LiftError as error:
             return str(error)
         self.same_shares |= proof.same_shares
+        if proof.force_gap > 1e-6:
+            code.warn(
+                f"has forces of its own that differ from its energy's gradient by {proof.force_gap:.0e} of "
+                "the largest. Now that it is lifted, the forces are that gradient"
+            )
         return None
 
-    def _proof(self, code: Code, whole: Lifted, clusters: Clusters) -> Proof:
+    def _proof(self, code: Code, whole: Lifted, structure: Structure) -> Proof:
+        self._proofs += 1
+        clusters = Clusters(structure, code.needs_box, whole.cutoff, self._proofs)
         # Code that still reaches at the limit can be matched only where all atoms are within it.
         radius = 0.499 * self._limit if whole.cutoff >= self._limit else 1.2 * whole.cutoff
         return Proof(code, whole, clusters, radius)
@@ -127,12 +136,15 @@ class Lifter:
         clusters = Clusters(structure, code.needs_box)
         # Before any real call, since those of code that cannot be traced may be dear.
         graph_of(
-            code, clusters.compact(clusters.elements[:1] * 3, 1.3 * clusters.spacing, edge_for(self._limit))
+            code,
+            clusters.compact(
+                clusters.elements[:1] * 3, 1.3 * min(clusters.spacing, 3.0), edge_for(self._limit)
+            ),
         )
         errors: list[LiftError] = []
         for whole, ranges in self._guesses(code, clusters, errors):
             try:
-                (proof := self._proof(code, whole, clusters)).on_clusters()
+                (proof := self._proof(code, whole, structure)).on_clusters()
                 if (piece := self._doubtful.get(tuple(clusters.elements))) is not None:
                     proof.on(piece)
             except LiftError as error:
@@ -149,6 +161,8 @@ class Lifter:
         dimers = RangeFinder(code, clusters, self._limit, is_bonded=False).ranges({})
         if self._cutoff is None and max(dimers.values()) == self._limit:
             raise LiftError(f"its atoms still interact {self._limit:g} Å apart")
+        reach = max(dimers.values()) or 2.5 * covalent_radii[clusters.elements].max()
+        clusters = Clusters(clusters.structure, code.needs_box, reach)
         bonded = RangeFinder(code, clusters, self._limit, is_bonded=True).ranges(dimers)
         if not any(bonded.values()):
             raise LiftError("its atoms do not interact")
@@ -161,27 +175,23 @@ class Lifter:
         self, ranges: Ranges, code: Code, clusters: Clusters, errors: list[LiftError]
     ) -> Iterator[tuple[Lifted, Ranges]]:
         wide = dict.fromkeys(ranges, min(self._limit, _MARGIN * max(ranges.values())))
+        ways = [(False, wide) if len(code.parameters) else (True, ranges), (False, ranges)]
+        may_need_more = False
         # The narrow cluster is for code that has a second, shorter list.
         for copies, width in [(4, 0.9), (5, 0.9), (4, 0.35)]:
-            extraction, may_need_more = Extraction(code, clusters, ranges, width), False
-            for uses_ranges, limits in [
-                (False, wide) if len(code.parameters) else (True, ranges),
-                (False, ranges),
-            ]:
+            extraction = Extraction(code, clusters, ranges, width)
+            for uses_ranges, limits in ways if copies == 4 or may_need_more else []:
                 try:
-                    formulas = extraction.formulas(copies, uses_ranges, limits)
+                    for formulas in extraction.formulas(copies, uses_ranges, limits):
+                        yield (
+                            lifted(self._name, formulas, limits, max(limits.values()), code.parameters),
+                            ranges,
+                        )
+                        # A loop over all neighbors but one has two terms, here taken for two more bonds.
+                        may_need_more |= formulas.bonded.depth > 2
                 except LiftError as error:
                     errors.append(error)
                     may_need_more = True
-                    continue
-                yield (
-                    lifted(self._name, formulas, limits, max(limits.values()), code.parameters),
-                    ranges,
-                )
-                # A loop over all neighbors but one has two terms, which were taken for two more bonds.
-                may_need_more |= formulas.bonded.depth > 2
-            if not may_need_more:
-                return
 
     def _served(self, whole: Lifted, code: Code) -> Lifted:
         cutoff = min(whole.cutoff, self._cutoff or whole.cutoff)
@@ -189,7 +199,9 @@ class Lifter:
 
     def _at_new_values(self, lift: _Lift, code: Code, structure: Structure) -> _Lift | None:
         """The formulas take any values, but a range may have moved with them."""
-        finder = RangeFinder(code, Clusters(structure, code.needs_box), self._limit, is_bonded=True)
+        finder = RangeFinder(
+            code, Clusters(structure, code.needs_box, lift.reach), self._limit, is_bonded=True
+        )
         is_sharp = lift.whole.ranges == lift.ranges
         for pair, distance in lift.whole.ranges.items():
             if is_sharp and distance and not finder.ends_at(pair, distance):

@@ -1,5 +1,6 @@
 """How far each element's atoms feel another's, found from calls of the code itself."""
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -11,7 +12,9 @@ from mlpot.lifting.code import Code
 # In Å, by the elements of a center and a neighbor.
 Ranges = dict[tuple[int, ...], float]
 # Relatively. Where an energy fades, rounding moves its end by less.
-_ALIKE = 1e-3
+_ALIKE = 3e-5
+# In Å. Elements that do not interact at this distance are taken never to.
+_SHORTEST = 0.5
 _DIRECTION = np.array([0.55, 0.58, 0.6]) / np.linalg.norm([0.55, 0.58, 0.6])
 
 
@@ -64,17 +67,32 @@ class RangeFinder:
         inside = outside = self._limit
         while not self.is_felt(pair, inside):
             inside, outside = 0.88 * inside, inside
-            if inside < 0.4 * self._clusters.spacing:
+            if inside < min(0.4 * self._clusters.spacing, _SHORTEST):
                 return 0.0
         while outside - inside > 1e-13 * inside:
             middle = (inside + outside) / 2
             inside, outside = (middle, outside) if self.is_felt(pair, middle) else (inside, middle)
+        if abs((rounded := float(f"{outside:.9g}")) - outside) < 1e-12 * outside:
+            # A perfect lattice may have a shell right there, which counts if the code counts it.
+            return rounded * (1 + 1e-13) if self._is_felt_at_exactly(pair, rounded) else rounded
         # An energy that ends as a square is lost in rounding while its force is not, but its root is a line.
         step = 1e-5
         near, far = (self._effect(pair, outside - k * step)[0] ** 0.5 for k in (1, 2))
         if 0 < 1.8 * near < far < 2.02 * near:
             return max(outside, outside - step + step * near / (far - near))
         return outside
+
+    def _is_felt_at_exactly(self, pair: tuple[int, ...], distance: float) -> bool:
+        """Along an axis from the origin, where no rounding moves the distance."""
+        dimer = self._clusters.bare(pair, np.zeros((2, 3)), edge_for(1.25 * self._limit))
+        try:
+            near, at, far = (
+                self._code.run(replace(dimer, positions=np.outer([0, distance * scale], [1, 0, 0])))[0].sum()
+                for scale in (1 - 1e-9, 1, 1 + 1e-9)
+            )
+        except WrapError:
+            return False
+        return abs(at - near) < abs(at - far)
 
     def _effect(self, pair: tuple[int, ...], distance: float) -> tuple[float, float]:
         """On the energy, and on the code's own force. Some code fails for a lone bond, which is one too."""

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import combinations, product
 from typing import Any, NamedTuple
 
 from mlpot.errors import LiftError
@@ -148,7 +148,22 @@ class Templates:
                 atoms = tuple(sorted({atom for edge in edges for atom in edge} - {center}))
             key = template, _rounded(factor), *(self._numbers[atom] for atom in atoms)
             groups[key].append(_Part(factor, template, atoms))
-        return self._summed([part for group in groups.values() for part in self._as_loops(group, center)])
+        self._join_orders(groups)
+        return self._summed(
+            [part for group in groups.values() if group for part in self._as_loops(group, center)]
+        )
+
+    def _join_orders(self, groups: dict[tuple[Any, ...], list[_Part]]) -> None:
+        """Code that takes each pair of unlike neighbors once may take them in either order."""
+        for first, second in combinations([key for key in groups if len(key) == 4 and key[2] != key[3]], 2):
+            if first[2:] == second[:1:-1] and first[0].shape == second[0].shape and groups[first]:
+                turned = [groups[first][0]._replace(atoms=part.atoms[::-1]) for part in groups[second]]
+                if (
+                    len({part.atoms for part in groups[first] + turned})
+                    == len(groups[first]) + len(turned)
+                    > 2
+                ):
+                    groups[first], groups[second] = groups[first] + turned, []
 
     def _as_loops(self, group: list[_Part], center: int) -> Iterator[_Part]:
         """Like terms as one, if they cover the neighbors. Two alone may be a pair of bonds, spelled out."""

@@ -38,7 +38,7 @@ class LiftableFunction(BoundFunction):
         verifier, calls = self.verifier, self.function.calls
         try:
             with outside_transforms():
-                return verifier.lifter.potential_for(self._code(), structure, verifier.warn)
+                return verifier.lifter.potential_for(self._code(), structure)
         except LiftError as error:
             raise LiftError(f"{self.name} cannot be lifted to a sum over sites: {error}") from error
         finally:
@@ -68,7 +68,9 @@ class LiftableFunction(BoundFunction):
         flat = np.concatenate([np.zeros(0), *(value.ravel() for value in values.values())])
         sources = {each[0] for each in self._options.values()}
         needs_box = bool(sources & set(BOXES)) and "pbc" not in sources
-        return Code(run, trace, torch.from_numpy(flat), not self.is_only_lifted, needs_box)
+        return Code(
+            run, trace, self.verifier.warn, torch.from_numpy(flat), not self.is_only_lifted, needs_box
+        )
 
     def _lifted_energies(self, batch: Batch) -> Tensor:
         """(atoms,) eV. The range is not known when a batch is made, so the search is made here."""

@@ -1,8 +1,11 @@
 """Many-body energies as people write them, for whole structures. The parameters are made up."""
 
 import math
+from collections import defaultdict
+from itertools import combinations, product
 
 import numpy as np
+from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist, squareform
 
 METALS = {"Cu": (0.0855, 1.224, 2.556), "Ag": (0.1028, 1.178, 2.889), "Au": (0.2061, 1.790, 2.884)}
@@ -154,3 +157,45 @@ def stretched_pairs(positions):
 def needs_neighbors(positions):
     density = fade(squareform(pdist(positions)) + 50 * np.eye(len(positions))).sum(1)
     return np.sum(density * np.log(density))
+
+
+def distances(positions):
+    return squareform(pdist(positions)) + 50 * np.eye(len(positions))
+
+
+def linear_at_high_density(positions):
+    """Three neighbors cannot reach the bend."""
+    density = np.minimum(fade(distances(positions)), 0.5).sum(1)
+    return np.where(density < 2.0, -(density**2), 4 - 4 * density)
+
+
+def keeps_sixty_neighbors(positions):
+    weight = fade(distances(positions))
+    return sum(-np.sqrt(0.1 + row[np.flatnonzero(row)[:60]].sum()) for row in weight)
+
+
+def angles_from_a_short_list(positions):
+    total, bonds = 0.0, [[] for _ in positions]
+    for i, j in KDTree(positions).query_pairs(5.0):
+        vector = positions[j] - positions[i]
+        r = np.linalg.norm(vector)
+        total += (5 - r) ** 3
+        if r < 3.0:
+            bonds[i].append((vector, r))
+            bonds[j].append((-vector, r))
+    for own in bonds:
+        for (u, a), (v, b) in combinations(own, 2):
+            total += ((3 - a) * (3 - b)) ** 3 * (u @ v / (a * b) + 0.3) ** 2
+    return total
+
+
+def in_bins(positions):
+    bins, density = defaultdict(list), np.full(len(positions), 0.1)
+    for index, position in enumerate(positions):
+        bins[tuple(np.floor(position / 4.5).astype(int))].append(index)
+    for place, members in list(bins.items()):
+        for step in product([-1, 0, 1], repeat=3):
+            for i, j in product(members, bins.get(tuple(np.add(place, step)), [])):
+                if i != j:
+                    density[i] += fade(np.linalg.norm(positions[i] - positions[j]))
+    return -np.sqrt(density)

@@ -150,6 +150,9 @@ def small_silicon():
         (functions.mean_bond_order, small_silicon, lambda atoms: {}),
         (functions.counts_other_bonds, small_silicon, lambda atoms: {}),
         (functions.needs_neighbors, lambda: free(copper(2)), lambda atoms: {}),
+        (functions.linear_at_high_density, lambda: free(copper(2)), lambda atoms: {}),
+        (functions.angles_from_a_short_list, small_silicon, lambda atoms: {}),
+        (functions.in_bins, small_silicon, lambda atoms: {}),
         (functions.stretched_pairs, small_silicon, lambda atoms: {}),
     ],
 )
@@ -179,6 +182,32 @@ def test_an_energy_that_ends_as_a_square_has_its_exact_range():
     assert lifted(mlpot.wrap(energy, cutoff="auto"), copper()).cutoff == pytest.approx(4.321, abs=2e-9)
 
 
+@pytest.mark.parametrize("is_inside", [np.less, np.less_equal])
+def test_a_shell_right_at_the_cutoff_counts_as_in_the_code(is_inside):
+    def energy(positions):
+        r = functions.distances(positions)
+        return -np.sqrt(0.1 + (is_inside(r, 4.0) * np.exp(-r)).sum(1))
+
+    atoms = free(bulk("Au", a=4.0, cubic=True) * 2)
+    found = served(mlpot.wrap(energy, cutoff="auto"), compile=False).get_potential_energy(atoms)
+    assert found == pytest.approx(energy(atoms.positions).sum(), abs=1e-10)
+
+
+def test_a_curve_may_start_from_atoms_that_are_far_apart():
+    def energy(positions, numbers):
+        radii = np.where(numbers == 1, 1.0, 2.6)
+        return -np.sqrt(
+            0.1 + (np.maximum(radii[:, None] + radii - functions.distances(positions), 0) ** 3).sum(1)
+        )
+
+    found = served(mlpot.wrap(energy, cutoff="auto"), compile=False)
+    for distance in (10.0, 3.0, 1.6):
+        atoms = Atoms("PdH", [[0, 0, 0], [0, 0, distance]])
+        assert found.get_potential_energy(atoms) == pytest.approx(
+            energy(atoms.positions, atoms.numbers).sum()
+        )
+
+
 def test_a_cutoff_that_leaves_neighbors_out_is_announced():
     atoms = free(copper(1))
     with pytest.warns(UserWarning, match="reaches beyond its cutoff of 6 Å"):
@@ -198,6 +227,7 @@ def test_a_cutoff_that_leaves_neighbors_out_is_announced():
         functions.first_atom_apart,
         functions.seventh_atom_apart,
         functions.six_nearest,
+        functions.keeps_sixty_neighbors,
         functions.in_a_field,
         functions.above_a_distant_wall,
         functions.with_a_tail,
@@ -237,6 +267,28 @@ def test_a_calculator_is_lifted_only_for_the_cells_and_details_on_which_it_is_a_
     for atoms in (copper(), tagged[48:53], copper()):
         np.testing.assert_allclose(found.get_forces(atoms), NearestImages().get_forces(atoms), atol=1e-9)
     assert route_of(found).linear
+
+
+def test_a_calculator_that_folds_into_a_cell_that_is_not_periodic_is_not_lifted():
+    class Folding(NearestImages):
+        def calculate(self, atoms, *arguments):
+            periodic = atoms.copy()
+            periodic.pbc = bool(atoms.cell.rank)
+            super().calculate(periodic, *arguments)
+
+    atoms = Atoms("Cu3", [[4, 5, 5], [6, 5, 5], [5, 7, 5]], cell=[10, 10, 10])
+    assert lifted(mlpot.wrap(Folding()), atoms) is None
+    assert lifted(mlpot.wrap(NearestImages()), atoms) is not None
+
+
+def test_own_forces_that_are_not_the_gradient_are_announced():
+    class Rough(NearestImages):
+        def calculate(self, *arguments):
+            super().calculate(*arguments)
+            self.results["forces"] = 1.003 * self.results["forces"]
+
+    with pytest.warns(UserWarning, match="differ from its energy's gradient by 3e-03"):
+        lifted(mlpot.wrap(Rough()), copper())
 
 
 def test_a_calculator_that_cannot_be_traced_is_not_probed(tmp_path):
