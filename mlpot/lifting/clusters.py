@@ -62,6 +62,7 @@ class Clusters:
 
     def crowd(self, size: int, radius: float, edge: float) -> Structure:
         """Atoms of all kinds, spread through a ball."""
+        size = max(size, len(self.elements))
         return self._made_of(
             self._unlike_atoms(size), self.compact([0] * size, 2 * radius, 0.0).positions, edge
         )

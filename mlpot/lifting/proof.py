@@ -59,10 +59,8 @@ class Proof:
         self.on_piece()
         done = [self._compared(each, "a cluster") for each in self._clusters.varied(self._radius, self._edge)]
         for pair, distance in self._potential.ranges.items():
-            trimer = self._clusters.compact(
-                [*pair, pair[1]], 0.8 * distance or self._clusters.spacing / 2, self._edge
-            )
-            self._compared(trimer, "a trimer")
+            numbers, width = [*pair, *self._clusters.elements], 0.8 * distance or self._clusters.spacing / 2
+            self._compared(self._clusters.compact(numbers, width, self._edge), "a small cluster")
         # Code may count its neighbors, or keep only so many.
         for size in _CROWDS[: 2 if self._potential.formulas.bonded.depth > 1 else None]:
             start = time.perf_counter()

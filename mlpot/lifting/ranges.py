@@ -69,6 +69,8 @@ class RangeFinder:
             inside, outside = 0.88 * inside, inside
             if inside < min(0.4 * self._clusters.spacing, _SHORTEST):
                 return 0.0
+        if inside == self._limit:
+            return inside
         while outside - inside > 1e-13 * inside:
             middle = (inside + outside) / 2
             inside, outside = (middle, outside) if self.is_felt(pair, middle) else (inside, middle)
