@@ -98,6 +98,11 @@ class Selection(TracedArray):
     def count(self) -> Any:
         return Count.of(np.sum(self.picked), self.rows.shape[0], self.mask)
 
+    @cached_property
+    def _ranks(self) -> Any:
+        """(rows,) the place of each that is picked."""
+        return np.cumsum(self.picked) - 1
+
     def elsewhere(self, fill: Any = False) -> Any:
         """All the rows, with `fill` in those that were not picked."""
         return np.where(self.picked.reshape(-1, *[1] * (self.ndim - 1)), self.rows, fill)
@@ -120,9 +125,13 @@ class Selection(TracedArray):
             return Selection(self.rows[key], self.mask)
         if self._is_own_mask(first):
             result = self._narrowed(first.rows)
-        elif _is_short(self) and (bounds := _bounds(first)) is not None:
-            ranks = np.cumsum(self.picked)
-            result = self._narrowed((ranks > bounds[0]) & (ranks <= min(bounds[1], self.rows.shape[0])))
+        elif _is_short(self) and (bounds := bounds_of(first, self.count, len(self.rows))) is not None:
+            result = self._narrowed((self._ranks >= bounds[0]) & (self._ranks < bounds[1]))
+        elif _is_short(self) and _is_number(first) and self.ndim == 1 and not rest:
+            # A single number is a copy, where a row would be a view.
+            place = from_start(first, self.count)
+            self.tracer.flow.require((place >= 0) & (place < self.count), IndexError("index out of bounds"))
+            return np.sum(np.where(self.picked & (self._ranks == place), self.rows, False)).astype(self.dtype)
         else:
             return super()._get(key)
         return result[(slice(None), *rest)] if rest else result
@@ -177,19 +186,23 @@ def _as_rows(tracer: Context, value: Any, axes: int) -> TracedArray:
 
 
 def _is_short(selection: Selection) -> bool:
-    """Whether comparing each row with each other is cheap, as it is for an atom's neighbors."""
-    return type(rows := selection.rows.shape[0]) is int and rows <= 256
+    """Whether rows may be found by their places."""
+    return type(rows := selection.rows.shape[0]) is int and rows <= selection.tracer.flow.most_indexed
 
 
-def _bounds(part: Any) -> tuple[int, float] | None:
-    """Of a slice that counts from the start."""
+def from_start(place: Any, count: Any) -> Any:
+    """An index or a bound, which if negative counts from the end."""
+    if isinstance(place, TracedArray):
+        return np.where(place < 0, place + count, place)
+    return place + count if place < 0 else place
+
+
+def bounds_of(part: Any, count: Any, limit: int) -> tuple[Any, Any] | None:
+    """Those of a slice without a step, of `count` items that are at most `limit`."""
     if not isinstance(part, slice) or part.step is not None:
         return None
-    if not all(
-        end is None or isinstance(end, int | np.integer) and end >= 0 for end in (part.start, part.stop)
-    ):
-        return None
-    return part.start or 0, np.inf if part.stop is None else part.stop
+    ends = 0 if part.start is None else part.start, limit if part.stop is None else part.stop
+    return (from_start(ends[0], count), from_start(ends[1], count)) if all(map(_is_number, ends)) else None
 
 
 def _is_number(part: Any) -> bool:

@@ -233,7 +233,34 @@ def deeply_nested(x):
     return total
 
 
+def tables_in_lists(x):
+    pieces = [(-0.3, 1, 0.5), (0.4, 2, x[3]), (1.0, 3, -1.5)]
+    for k in range(3):
+        if x[0] < pieces[k][0]:
+            break
+    _, power, factor = pieces[k]
+    return factor * x[0] ** power + [1.0, 4, 9.5, 16][int(x[1] * 3)] * x[2]
+
+
+def returns_containers(x):
+    def parts(r):
+        with np.errstate(all="ignore"):
+            if r < 0:
+                return {"energy": 0, "slope": np.zeros(4)}
+            return {"energy": np.sqrt(r), "slope": x * r}
+
+    def pair(r):
+        if r > 0:
+            return [r, 1]
+        return [0.0, r * r]
+
+    found = pair(x[1])
+    found.append(parts(x[0])["energy"])
+    return parts(x[2])["slope"] @ ROW + found @ ROW[:3]
+
+
 MERGED = [
+    *(tables_in_lists, returns_containers),
     deeply_nested,
     *(early_returns, jumps, expressions, searches, undefined_on_the_other_side, writes_to_arrays),
     *(
@@ -338,7 +365,7 @@ def recursion_and_open_loops(x):
 
 def picks_from_a_list(x):
     k = 0 if x[0] > 0 else 1
-    return [2.0, 3.0][k] * x[1] + len([0] * (k + 1))
+    return [math.sin, math.cos][k](x[1]) + len([0] * (k + 1))
 
 
 def cleans_up(x):

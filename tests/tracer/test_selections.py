@@ -136,7 +136,10 @@ def items_by_their_places(x):
     for j in range(len(bonds) - 1):
         for k in range(j + 1, len(bonds)):
             total += (j + 2 * k) * bonds[j] * bonds[k] ** 2
-    return total + sum(bonds[1:3])
+    near = np.flatnonzero(x < 0.6)
+    for a, j in enumerate(near):
+        total += sum(x[j] * x[k] ** 3 for k in near[a + 1 :]) + x[near[a]] * x[x < 0.6][-1]
+    return total + sum(bonds[1:3]) + sum(bonds[-2:]) ** 2
 
 
 def sorts(x):

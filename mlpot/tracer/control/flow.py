@@ -61,6 +61,11 @@ class Flow:
         self.rounds, self.has_merged = 0, False
         self._refusals: list[Any] | None = None
 
+    @property
+    def most_indexed(self) -> int:
+        """Finding an item that may be absent by its place is work for each item. Guards soon cost less."""
+        return 12 if self._refusals is None else 64
+
     def sides(self, test: Any) -> Any:
         """A traced flag and its negation, or else what `bool` gives."""
         test = test.length() if isinstance(test, OfUnknownLength) else test

@@ -5,7 +5,7 @@ Each form gives NotImplemented, before it has used up anything, where the builti
 
 import heapq
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,8 +14,11 @@ import numpy as np
 from mlpot.tracer.array import TracedArray, holds_traced, traced_in
 from mlpot.tracer.control.flow import Flow, Frame
 from mlpot.tracer.control.merging import as_flag, is_numeric, read, tie
-from mlpot.tracer.control.picked import MOST_INDEXED, Maybe, Picked, all_of, joined, subset
+from mlpot.tracer.control.picked import Maybe, Picked, all_of, joined, subset
 from mlpot.tracer.selection import Count, Selection
+
+# Sorting without values compares each item with all others.
+_MOST_SORTED = 64
 
 
 def is_picked(value: Any) -> bool:
@@ -94,7 +97,12 @@ class Forms:
 
     def _range(self, *bounds: Any) -> Any:
         *start, stop = bounds or (None,)
-        if not isinstance(stop, Count) or stop.limit > MOST_INDEXED or len(start) > 1 or holds_traced(start):
+        if (
+            not isinstance(stop, Count)
+            or stop.limit > self._flow.most_indexed
+            or len(start) > 1
+            or holds_traced(start)
+        ):
             return NotImplemented
         return subset(
             self._flow, ((all_of(stop > k), k) for k in range(start[0] if start else 0, stop.limit))
@@ -133,7 +141,11 @@ class Forms:
         return subset(self._flow, ((flag, (rank + start, value)) for (flag, value), rank in ranked))
 
     def _tuples(self, function: Any, iterable: Any, r: Any = None) -> Any:
-        if not is_picked(iterable) or r is None or len(found := self.items(iterable)) > MOST_INDEXED:
+        if (
+            not is_picked(iterable)
+            or r is None
+            or len(found := self.items(iterable)) > self._flow.most_indexed
+        ):
             return NotImplemented
         return joined(self._flow, function, found, r)
 
@@ -179,7 +191,7 @@ class Forms:
     def _order(self, items: list[Maybe], keys: list[Any], reverse: bool) -> Any:
         """Traced indices, with the absent items last; or None."""
         numbers = (x for x in traced_in([keys, [item.flag for item in items]]) if not x.ndim)
-        if len(keys) > MOST_INDEXED or all(isinstance(self._flow.sides(x), bool) for x in numbers):
+        if len(keys) > _MOST_SORTED or all(isinstance(self._flow.sides(x), bool) for x in numbers):
             return None
         are_tuples = all(type(key) is tuple and len(key) == len(keys[0]) for key in keys)
         # An array can follow in a tuple only if no two are equal before it.
@@ -194,6 +206,17 @@ class Forms:
         for array in arrays[1:]:
             order = order[np.argsort(array[order], kind="stable")]
         return order
+
+    def entry(self, table: Sequence[Any], place: TracedArray) -> Any:
+        """Of a list of numbers, or of tuples of them, at a traced index. Otherwise None."""
+        kinds = set(map(type, table))
+        if kinds == {tuple} and len(set(map(len, table))) == 1:
+            row = tuple(self.entry(column, place) for column in zip(*table, strict=True))
+            return None if any(each is None for each in row) else row
+        if not table or not (kinds <= {int, float, np.float64} or bool not in kinds and _are_real(table)):
+            return None
+        self._flow.has_merged = True
+        return TracedArray(self._tracer, self._tracer.tensor(list(table)))[place]
 
     def _array(self, values: Any) -> Any:
         return self._tracer.wrap(self._tracer.tensor(list(values)))

@@ -14,7 +14,7 @@ from mlpot.tracer.context import is_users_file
 from mlpot.tracer.control.effects import Effects
 from mlpot.tracer.control.flow import Flow, Frame
 from mlpot.tracer.control.forms import Forms, is_picked
-from mlpot.tracer.control.merging import UNBOUND, Flag, read
+from mlpot.tracer.control.merging import UNBOUND, Flag, Returned, read
 from mlpot.tracer.control.picked import Picked
 from mlpot.tracer.control.syntax import HOOKS
 
@@ -24,6 +24,7 @@ Thunk = Callable[[], Any]
 class Hooks:
     """`builtins` are those that the user's code sees."""
 
+    returned = Returned.of
     unbound, read, is_picked = UNBOUND, staticmethod(read), staticmethod(is_picked)
 
     def __init__(self, flow: Flow, builtins: Mapping[str, Any], rebind: Callable[[Any], Any]) -> None:
@@ -86,6 +87,18 @@ class Hooks:
 
     def one(self, first: Any, second: Thunk) -> Any:
         return self.choose(first, lambda: True if isinstance(first, Flag) else first, second)
+
+    def result(self, value: Any) -> Any:
+        """At the end of a function."""
+        value = read(value)
+        return self.made(value.made()) if type(value) is Returned else value
+
+    def item(self, owner: Any, key: Any) -> Any:
+        """`owner[key]`"""
+        if type(owner) not in (list, tuple) or not (isinstance(key, TracedArray) and self._flow.merges):
+            return owner[key]
+        found = None if key.ndim or key.dtype != int else self._forms.entry(owner, key)
+        return owner[key] if found is None else found
 
     def identity(self, value: Any) -> Any:
         """For `value is True`."""

@@ -3,7 +3,7 @@
 import weakref
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,6 +50,20 @@ UNBOUND = Undecided(None, None, None)
 UNBOUND.sides, UNBOUND.value = [], UNBOUND
 
 
+class Returned(NamedTuple):
+    """A list or a dictionary that a `return` has just made. It has no alias, so it merges as a tuple does."""
+
+    keys: tuple[Any, ...] | None
+    values: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, made: Any) -> "Returned":
+        return cls(None, tuple(made)) if type(made) is list else cls(tuple(made), tuple(made.values()))
+
+    def made(self) -> Any:
+        return list(self.values) if self.keys is None else dict(zip(self.keys, self.values, strict=True))
+
+
 def either(flag: Any, first: Any, second: Any) -> Any:
     if first is second or second is UNBOUND:
         return first
@@ -83,6 +97,15 @@ def merged(flag: Any, first: Any, second: Any) -> Any:
     kind = type(first)
     if kind is type(second) and isinstance(first, (*_NUMBERS, str, range)) and first == second:
         return first
+    if kind is type(second) is Returned:
+        is_alike = len(first.values) == len(second.values) and first.keys == second.keys
+        return (
+            first._replace(values=merged(flag, first.values, second.values))
+            if is_alike
+            else first
+            if flag
+            else second
+        )
     if kind is type(second) and isinstance(first, tuple) and len(first) == len(second):
         return tuple.__new__(kind, [merged(flag, *two) for two in zip(first, second, strict=True)])
     if not (is_numeric(first) and is_numeric(second) and _shape(first) == _shape(second)):

@@ -12,10 +12,7 @@ from mlpot.tracer.constants import as_operand
 from mlpot.tracer.control.flow import Flow, OfUnknownLength
 from mlpot.tracer.control.mask import Mask, is_within
 from mlpot.tracer.control.merging import is_numeric, merged
-from mlpot.tracer.selection import Count, Selection
-
-# Finding an item by its place compares it with all others, which pays only for an atom's neighbors.
-MOST_INDEXED = 64
+from mlpot.tracer.selection import Count, Selection, bounds_of, from_start
 
 
 class Maybe(NamedTuple):
@@ -39,6 +36,8 @@ class Picked(OfUnknownLength):
         # The real list, once it has been needed.
         self._list: list[Any] | None = None
         self._ranks: list[Any] = [0]
+        # Items by their places, and the number of items among which they were found.
+        self._found: dict[tuple[int, int], Any] = {}
 
     @classmethod
     def of(cls, flow: Flow, items: "Picked | Selection") -> "Picked":
@@ -64,7 +63,7 @@ class Picked(OfUnknownLength):
             self._flow.settle()
         items = other.items if isinstance(other, Picked) else [Maybe(None, value) for value in other]
         if self._list is None:
-            self._items, self._ranks = items, [0]
+            self._items, self._ranks, self._found = items, [0], {}
         else:
             self._list[:] = other
 
@@ -93,32 +92,21 @@ class Picked(OfUnknownLength):
         return Count.of(self.ranks()[-1], len(self.items))
 
     def __getitem__(self, key: Any) -> Any:
-        if self._list is not None or len(self._items) > MOST_INDEXED:
+        if self._list is not None or len(self._items) > self._flow.most_indexed:
             return self.as_list()[key]
         ranked = list(zip(self._items, self.ranks(), strict=False))
         if isinstance(key, slice):
-            if key.step is not None or not all(
-                end is None or _is_count(end) for end in (key.start, key.stop)
-            ):
+            if (ends := bounds_of(key, self.ranks()[-1], len(ranked))) is None:
                 return self.as_list()[key]
-            start, stop = 0 if key.start is None else key.start, len(ranked) if key.stop is None else key.stop
-            return subset(
-                self._flow,
-                ((all_of(flag, rank >= start, rank < stop), value) for (flag, value), rank in ranked),
-            )
-        place = (
-            np.where(key < 0, key + self.ranks()[-1], key)
-            if isinstance(key, TracedArray)
-            else operator.index(key)
-        )
-        place = place + self.ranks()[-1] if type(place) is int and place < 0 else place
+            kept = ((all_of(flag, rank >= ends[0], rank < ends[1]), value) for (flag, value), rank in ranked)
+            return subset(self._flow, kept)
+        place = from_start(key if isinstance(key, TracedArray) else operator.index(key), self.ranks()[-1])
         self._flow.require((place >= 0) & (place < self.ranks()[-1]), IndexError("list index out of range"))
-        *others, last = ranked[place:] if type(place) is int else ranked
-        result = last[0].value
-        for (flag, value), rank in reversed(others):
-            is_it = all_of(flag, rank == place)
-            result = result if is_it is False else value if is_it is None else merged(is_it, value, result)
-        return result
+        if type(place) is not int:
+            return _at(ranked, place)
+        if (place, len(ranked)) not in self._found:
+            self._found[place, len(ranked)] = _at(ranked[place:], place)
+        return self._found[place, len(ranked)]
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
         tracer, values = self._flow.tracer, [value for _, value in self.items]
@@ -165,8 +153,12 @@ for _name in ("__setitem__", "__delitem__", "__iadd__", "__imul__"):
     setattr(Picked, _name, partialmethod(Picked._changed, _name))
 
 
-def _is_count(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and bool(value >= 0)
+def _at(ranked: list[tuple[Maybe, Any]], place: Any) -> Any:
+    result = ranked[-1][0].value
+    for (flag, value), rank in reversed(ranked[:-1]):
+        if (is_it := all_of(flag, rank == place)) is not False:
+            result = value if is_it is None else merged(is_it, value, result)
+    return result
 
 
 def _is_array_like(value: Any) -> bool:

@@ -103,6 +103,12 @@ def only_appends(name: str, statement: ast.stmt) -> bool:
     return sum(ast.unparse(call.func) == f"{name}.append" for call in calls) == uses(name, statement)
 
 
+def only_silences(node: ast.With) -> bool:
+    """Whether it only sets what to do about warnings, which is the same for all threads."""
+    names = [ast.unparse(item.context_expr).partition("(")[0].rpartition(".")[2] for item in node.items]
+    return all(name in ("errstate", "catch_warnings") for name in names)
+
+
 def may_be_picked(items: ast.expr) -> bool:
     """Whether it can have items that may be absent."""
     if isinstance(items, ast.Call) and getattr(items.func, "id", None) == "range":

@@ -63,7 +63,11 @@ class _Rewriter(ast.NodeTransformer):
         """Otherwise its statements stay as they are, and ask for the values of their conditions."""
         for node in nodes:
             # Such an exit would run once, for one of the threads that pass it.
-            has_exit = isinstance(node, ast.With) or getattr(node, "finalbody", None)
+            has_exit = (
+                isinstance(node, ast.With)
+                and not queries.only_silences(node)
+                or getattr(node, "finalbody", None)
+            )
             if isinstance(node, (*queries.SUSPENSIONS, ast.TryStar)) or has_exit and queries.jumps(node):
                 return False
             if queries.introspects(node) and node.func.id not in ("super", "globals"):  # type: ignore[attr-defined]
@@ -102,7 +106,7 @@ class _Rewriter(ast.NodeTransformer):
             ast.FunctionDef("_mlpot_put", build.arguments("_mlpot_values"), putting, []),
             build.assign([build.FRAME], build.hook("frame", get, build.load("_mlpot_put"))),
             build.region(end, self._block(function.body), catches=self._catches),
-            ast.Return(build.hook("read", build.load(_RESULT))),
+            ast.Return(build.hook("result", build.load(_RESULT))),
         ]
 
     def _new_name(self) -> str:
@@ -226,6 +230,7 @@ class _Rewriter(ast.NodeTransformer):
         if not self._has_frame:
             return self.generic_visit(node)
         value = self.visit(node.value) if node.value else ast.Constant(None)
+        value = build.hook("returned", value) if isinstance(node.value, ast.List | ast.Dict) else value
         return [build.assign([_RESULT], value), build.arrive(self._targets[ast.Return])]
 
     def visit_Break(self, node: ast.stmt) -> ast.stmt:
@@ -382,6 +387,10 @@ class _Rewriter(ast.NodeTransformer):
             node.value = build.hook(
                 "target" if isinstance(node.ctx, ast.Store) else "about_to_change", node.value
             )
+        elif isinstance(node, ast.Subscript) and not isinstance(
+            node.slice, ast.Constant | ast.Slice | ast.Tuple
+        ):
+            return build.hook("item", node.value, node.slice)
         return node
 
     visit_Attribute = visit_Subscript
