@@ -108,11 +108,8 @@ class Effects:
                 writable(owner, tracer)[key] = value
                 return
             value = np.where(mask.flag, value, owner[key])
-            tracer.mask = None
-            try:
+            with self._flow.unmasked():
                 owner[key] = value
-            finally:
-                tracer.mask = mask
         elif type(owner) is list and not isinstance(key, slice) or isinstance(owner, dict) and key in owner:
             owner[key] = self.stored(value, lambda: owner[key])
         else:

@@ -64,7 +64,7 @@ class Flow:
     @property
     def most_indexed(self) -> int:
         """Finding an item that may be absent by its place is work for each item. Guards soon cost less."""
-        return 12 if self._refusals is None else 64
+        return 8 if self._refusals is None else 64
 
     def sides(self, test: Any) -> Any:
         """A traced flag and its negation, or else what `bool` gives."""
@@ -139,6 +139,14 @@ class Flow:
         # A function of one row has no guards.
         if self.tracer.mask is not None and self._refusals is None and self.rounds > _ROUNDS_TO_SPARE:
             self.settle()
+
+    @contextmanager
+    def unmasked(self) -> Iterator[None]:
+        mask, self.tracer.mask = self.tracer.mask, None
+        try:
+            yield
+        finally:
+            self.tracer.mask = mask
 
     @contextmanager
     def apart(self, merges: bool = True) -> Iterator[list[Any]]:

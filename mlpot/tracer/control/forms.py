@@ -13,8 +13,8 @@ import numpy as np
 
 from mlpot.tracer.array import TracedArray, holds_traced, traced_in
 from mlpot.tracer.control.flow import Flow, Frame
-from mlpot.tracer.control.merging import as_flag, is_numeric, read, tie
-from mlpot.tracer.control.picked import Maybe, Picked, all_of, joined, subset
+from mlpot.tracer.control.merging import as_flag, is_numeric, read
+from mlpot.tracer.control.picked import Maybe, Picked, all_of, joined, subset, taken
 from mlpot.tracer.selection import Count, Selection
 
 # Sorting without values compares each item with all others.
@@ -182,7 +182,10 @@ class Forms:
             value if key is None else self._flow.only_if(flag, partial(key, value)) for flag, value in items
         ]
         order = self._order(items, keys, reverse)
-        if order is not None and (ordered := self._taken([value for _, value in items], order)) is not None:
+        if (
+            order is not None
+            and (ordered := taken(self._tracer, [value for _, value in items], order)) is not None
+        ):
             count = Picked(self._flow, items).length()
             return subset(self._flow, ((all_of(count > k), value) for k, value in enumerate(ordered)))
         present = [k for k, (flag, _) in enumerate(items) if flag is None or flag]
@@ -220,17 +223,6 @@ class Forms:
 
     def _array(self, values: Any) -> Any:
         return self._tracer.wrap(self._tracer.tensor(list(values)))
-
-    def _taken(self, values: list[Any], order: Any) -> list[Any] | None:
-        if all(type(value) is tuple and len(value) == len(values[0]) for value in values):
-            columns = [self._taken(list(column), order) for column in zip(*values, strict=True)]
-            return None if any(each is None for each in columns) else list(zip(*columns, strict=True))
-        if all(map(is_numeric, values)) and len({np.shape(value) for value in values}) == 1:
-            rows = self._array(values)[order]
-            for value in values if rows.ndim > 1 else ():
-                tie(rows, value)
-            return list(rows)
-        return None
 
 
 def _are_real(values: Iterable[Any]) -> bool:

@@ -9,9 +9,10 @@ import numpy as np
 
 from mlpot.tracer.array import TracedArray
 from mlpot.tracer.constants import as_operand
+from mlpot.tracer.context import Context
 from mlpot.tracer.control.flow import Flow, OfUnknownLength
 from mlpot.tracer.control.mask import Mask, is_within
-from mlpot.tracer.control.merging import is_numeric, merged
+from mlpot.tracer.control.merging import is_numeric, merged, tie
 from mlpot.tracer.selection import Count, Selection, bounds_of, from_start
 
 
@@ -36,8 +37,9 @@ class Picked(OfUnknownLength):
         # The real list, once it has been needed.
         self._list: list[Any] | None = None
         self._ranks: list[Any] = [0]
-        # Items by their places, and the number of items among which they were found.
-        self._found: dict[tuple[int, int], Any] = {}
+        self._packed: list[Any] | None = None
+        # The length, and how many items there were when it was taken.
+        self._length: tuple[Any, int] = 0, 0
 
     @classmethod
     def of(cls, flow: Flow, items: "Picked | Selection") -> "Picked":
@@ -63,7 +65,7 @@ class Picked(OfUnknownLength):
             self._flow.settle()
         items = other.items if isinstance(other, Picked) else [Maybe(None, value) for value in other]
         if self._list is None:
-            self._items, self._ranks, self._found = items, [0], {}
+            self._items, self._ranks, self._packed, self._length = items, [0], None, (0, 0)
         else:
             self._list[:] = other
 
@@ -89,24 +91,40 @@ class Picked(OfUnknownLength):
         return self._ranks
 
     def length(self) -> Any:
-        return Count.of(self.ranks()[-1], len(self.items))
+        if all(flag is None for flag, _ in self.items):
+            return len(self.items)
+        if self._length[1] != len(self._items):
+            self._length = Count.of(np.sum(self._flags()), len(self._items)), len(self._items)
+        return self._length[0]
 
     def __getitem__(self, key: Any) -> Any:
         if self._list is not None or len(self._items) > self._flow.most_indexed:
             return self.as_list()[key]
-        ranked = list(zip(self._items, self.ranks(), strict=False))
         if isinstance(key, slice):
-            if (ends := bounds_of(key, self.ranks()[-1], len(ranked))) is None:
+            ranked = list(zip(self._items, self.ranks(), strict=False))
+            if (ends := bounds_of(key, self.length(), len(ranked))) is None:
                 return self.as_list()[key]
             kept = ((all_of(flag, rank >= ends[0], rank < ends[1]), value) for (flag, value), rank in ranked)
             return subset(self._flow, kept)
-        place = from_start(key if isinstance(key, TracedArray) else operator.index(key), self.ranks()[-1])
-        self._flow.require((place >= 0) & (place < self.ranks()[-1]), IndexError("list index out of range"))
-        if type(place) is not int:
-            return _at(ranked, place)
-        if (place, len(ranked)) not in self._found:
-            self._found[place, len(ranked)] = _at(ranked[place:], place)
-        return self._found[place, len(ranked)]
+        place = from_start(key if isinstance(key, TracedArray) else operator.index(key), self.length())
+        self._flow.require((place >= 0) & (place < self.length()), IndexError("list index out of range"))
+        if type(place) is int and (packed := self._packed_items()) is not None:
+            return packed[place]
+        ranked = list(zip(self._items, self.ranks(), strict=False))
+        return _at(ranked[place:] if type(place) is int else ranked, place)
+
+    def _flags(self) -> Any:
+        flags = [True if flag is None else flag for flag, _ in self._items]
+        return self._flow.tracer.call(np.array, (flags, int), {})
+
+    def _packed_items(self) -> list[Any] | None:
+        """With those that are there first, if all are numbers."""
+        if len(self._packed or ()) != len(self._items):
+            # It is kept, and may serve under other masks than the one of this moment.
+            with self._flow.unmasked():
+                order = np.argsort(1 - self._flags(), kind="stable")
+                self._packed = taken(self._flow.tracer, [value for _, value in self._items], order)
+        return self._packed
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
         tracer, values = self._flow.tracer, [value for _, value in self.items]
@@ -151,6 +169,19 @@ for _name in ("add", "mul", "contains", "eq", "ne", "lt", "le", "gt", "ge"):
     setattr(Picked, f"__{_name}__", partialmethod(Picked._read, _name))
 for _name in ("__setitem__", "__delitem__", "__iadd__", "__imul__"):
     setattr(Picked, _name, partialmethod(Picked._changed, _name))
+
+
+def taken(tracer: Context, values: list[Any], order: Any) -> list[Any] | None:
+    """`[values[k] for k in order]` for traced indices, if all are like numbers, arrays or tuples of those."""
+    if all(type(value) is tuple and len(value) == len(values[0]) for value in values):
+        columns = [taken(tracer, list(column), order) for column in zip(*values, strict=True)]
+        return None if any(each is None for each in columns) else list(zip(*columns, strict=True))
+    if not all(map(is_numeric, values)) or len({np.shape(value) for value in values}) > 1:
+        return None
+    rows = tracer.wrap(tracer.tensor(values))[order]
+    for value in values if rows.ndim > 1 else ():
+        tie(rows, value)
+    return list(rows)
 
 
 def _at(ranked: list[tuple[Maybe, Any]], place: Any) -> Any:
