@@ -300,7 +300,7 @@ class Algebra:
     def _search(self, name: str, x: Sum, knots: np.ndarray) -> Sum:
         """As an entry for each interval, which among evenly spaced knots is found by a division."""
         if (known := value_of(x)) is not None:
-            return constant(knots.searchsorted(known, "left" if name == "search_left" else "right"))
+            return constant(int(knots.searchsorted(known, "left" if name == "search_left" else "right")))
         if (count := _even_intervals(knots)) is None:
             interval = self._node(name, (self.closed(x),), self._place_of(knots), 0, len(knots))
             return self._entry(self.closed(interval), np.arange(len(knots) + 1))
@@ -325,8 +325,8 @@ class Algebra:
             values.append(next(found) if each.edges else each.low)
         interval = next(part[0] for part in parts if part)
         if node.name == "sum":
-            return interval, sum(
-                value * factor for value, (_, factor) in zip(values, node.detail, strict=True)
+            return interval, np.asarray(
+                sum(value * factor for value, (_, factor) in zip(values, node.detail, strict=True))
             )
         return interval, getattr(np, node.name)(*values)
 
