@@ -102,7 +102,7 @@ class CodeVerifier(Verifier):
         try:
             # Before any comparison, whose real calls may be dear and are in vain if it does not trace.
             with torch.inference_mode(False), torch.no_grad():
-                differentiate_term(self._potential.traced_energies, batch.narrowed(self._potential.cutoff))
+                self._potential.traced_energies(batch.narrowed(self._potential.cutoff))
         except TraceError as error:
             self.eager_watch = watch
             self.stop_tracing(error, batch.largest_size)
