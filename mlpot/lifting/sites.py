@@ -23,6 +23,7 @@ class Template:
             the element of each operand and the places of the neighbors that it passes over.
         shape: The same for templates that differ only in their numbers.
         serial: Gives an order that does not depend on the atoms.
+        is_symmetric: Whether it depends only on the distance between its two neighbors.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Template:
     detail: Any
     shape: int
     serial: int
+    is_symmetric: bool
 
 
 class _Loop(NamedTuple):
@@ -215,18 +217,23 @@ class Templates:
         first_atoms: Atoms = (),
         variable: int | None = None,
     ) -> tuple[Template, Atoms]:
-        every = dict.fromkeys([*first_atoms, *(atom for _, atoms in operands for atom in atoms)])
+        # The two ends of a distance come in the order of their indices, which must not show in a template.
+        telling = sorted(operands, key=lambda operand: operand[0].is_symmetric)
+        every = dict.fromkeys([*first_atoms, *(atom for _, atoms in telling for atom in atoms)])
         own = tuple(atom for atom in every if atom != variable)
+        places = ([-1 if atom == variable else own.index(atom) for atom in atoms] for _, atoms in operands)
         placed = tuple(
-            (each, tuple(-1 if atom == variable else own.index(atom) for atom in atoms))
-            for each, atoms in operands
+            (each, tuple(sorted(where) if each.is_symmetric else where))
+            for (each, _), where in zip(operands, places, strict=True)
         )
+        is_symmetric = len(own) == 2 and name not in ("difference", "loop")
+        is_symmetric &= all(each.is_symmetric or not where for each, where in placed)
         key = name, placed, len(own), tuple(map(_rounded, detail)) if name == "sum" else detail
         if key not in self._known:
             parts = frozenset((each.shape, places) for each, places in placed if each.name != "one")
             outline = name, parts, None if name in ("sum", "loop", "lookup") else detail
             shape = self._shapes.setdefault(outline, len(self._shapes))
-            self._known[key] = Template(name, placed, detail, shape, len(self._known))
+            self._known[key] = Template(name, placed, detail, shape, len(self._known), is_symmetric)
         return self._known[key], own
 
 

@@ -4,6 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations_with_replacement
@@ -170,12 +171,21 @@ class _Examination:
             # What it is proved on must be the true structure.
             with torch.no_grad():
                 Verifiers(term).check(bare_batch(self._given))
-        is_calculator = isinstance(term, WrappedStructure) and term.function.calculator is not None
+        if isinstance(term, WrappedStructure) and term.function.calculator is not None:
+            return self._sample_for_calculator(term)
         # Other code may be written for these very atoms, and could be harmed by fewer.
-        takes_any = len(potentials_in(term)) == 1 and (is_calculator or is_short_ranged(term))
-        # A calculator is traced a few times, and each takes a hundred times as long as a call.
-        seconds = 0.012 if is_calculator else 0.1
-        return affordable_part(self._given, self._energy, seconds) if takes_any else self._given
+        takes_any = len(potentials_in(term)) == 1 and is_short_ranged(term)
+        return affordable_part(self._given, self._energy, 0.1) if takes_any else self._given
+
+    def _sample_for_calculator(self, term: WrappedStructure) -> Structure:
+        """Only copies of it see a part, since it may keep the first structure's bonds or list."""
+        function, sample = term.function, self._given
+        with suppress(WrapError):
+            term.function = function.apart()
+            # It is traced a few times, and each takes a hundred times as long as a call.
+            sample = affordable_part(self._given, self._energy, 0.012)
+        term.function = function if sample is self._given else function.apart()
+        return sample
 
     def _start(self, compile: bool) -> None:
         self._evaluator = Evaluator([self._term], compile)

@@ -62,7 +62,7 @@ class WrappedFunction(Potential):
         self.name = self.function.name
         self._units = Units.named(settings["units"])
         self._returns = Returns(settings.get("returns"), self.name)
-        self.verifier = CodeVerifier(self, self.function, bool(self._returns.sign))
+        self.verifier = CodeVerifier(self, bool(self._returns.sign))
         for name in map(root_of, params or ()):
             if not self.function.takes(name):
                 raise WrapError(f"{self.name} has no parameter {name!r}; {self.function.choices(name)}")

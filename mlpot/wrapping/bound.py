@@ -11,6 +11,7 @@ from mlpot.wrapping.base import WrappedFunction
 from mlpot.wrapping.binding import BOXES, Binding, possible_sources
 from mlpot.wrapping.forms import Sources
 from mlpot.wrapping.results import Outcome
+from mlpot.wrapping.user_function import UserFunction
 
 
 class BoundFunction(WrappedFunction):
@@ -40,13 +41,14 @@ class BoundFunction(WrappedFunction):
         structure: Structure,
         variables: Mapping[str, Any],
         invalid: str = "ignore",
+        function: UserFunction | None = None,
         **options: Any,
     ) -> Outcome:
         """One real call. `variables` has the trainable parameters, and any positions or cell to use."""
         positions = variables.get("positions", structure.positions)
         cell = variables.get("cell", structure.cell)
         arguments = self._params_at(variables) | binding.arguments(structure, positions, cell)
-        result = self.function.run(arguments | options, invalid)
+        result = (function or self.function).run(arguments | options, invalid)
         if isinstance(result, Outcome):
             return result
         return self._returns.of_structure(

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from itertools import accumulate
 
 import numpy as np
@@ -35,27 +36,24 @@ class LiftableFunction(BoundFunction):
 
     def lifted_for(self, structure: Structure) -> Lifted:
         """Raises `LiftError` if it cannot be."""
-        verifier, calls = self.verifier, self.function.calls
         try:
             with outside_transforms():
-                return verifier.lifter.potential_for(self._code(), structure)
+                return self.verifier.lifter.potential_for(self._code(), structure)
         except LiftError as error:
             raise LiftError(f"{self.name} cannot be lifted to a sum over sites: {error}") from error
-        finally:
-            if self.function.calls != calls:
-                verifier.remember()
 
     def lifted_still_holds(self, structure: Structure) -> bool:
-        holds = self.verifier.lifter.still_holds(self._code(), structure)
-        self.verifier.remember()
-        return holds
+        return self.verifier.lifter.still_holds(self._code(), structure)
 
     def _code(self) -> Code:
-        values = self._fitted_values()
+        values, function = self._fitted_values(), cache(self.function.apart)
         ends = list(accumulate(value.size for value in values.values()))
 
         def run(structure: Structure) -> tuple[np.ndarray, np.ndarray | None]:
-            return self._outcome(self._binding_for(structure), structure, values)[:2]
+            try:
+                return self._outcome(self._binding_for(structure), structure, values, function=function())[:2]
+            finally:
+                self.verifier.remember()
 
         def trace(structure: Structure, positions: Tensor, parameters: Tensor) -> Tensor:
             variables = {

@@ -25,7 +25,7 @@ class WrappedWithinRange(WrappedStructure):
         super().__init__(source, **settings)
         self.constructor_call[1]["cutoff"] = cutoff
         self.cutoff = None if cutoff == "auto" else float(cutoff)
-        self.verifier = CodeVerifier(self, self.function, has_own_forces=False)
+        self.verifier = CodeVerifier(self, has_own_forces=False)
         self.has_stress = self.has_atom_energies = True
 
     def _examine(self, batch: Batch) -> None:

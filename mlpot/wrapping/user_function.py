@@ -142,6 +142,15 @@ class UserFunction:
         # By reference where there is one, since pickle cannot find a file that was loaded by its path.
         return UserFunction, (self.reference or self._source, *self._settings)
 
+    def apart(self) -> "UserFunction":
+        """For calls on made-up structures, which a calculator might take for the ones that it is to serve."""
+        if self.calculator is None:
+            return self
+        try:
+            return UserFunction(copy.deepcopy(self._source), *self._settings)
+        except Exception as error:
+            raise WrapError(f"{self.name} cannot be copied: {error}") from error
+
     @property
     def owner(self) -> Any:
         """The object that a method belongs to, or None."""

@@ -19,7 +19,6 @@ from mlpot.core.verifier import RECHECK_RATIO, Engine, Route, Verifier
 from mlpot.errors import GradientError, NotOneGraphError, TooManyOperationsError, TraceError
 from mlpot.lifting.lifter import Lifter
 from mlpot.tracer.watch import Watch
-from mlpot.wrapping.user_function import UserFunction
 from mlpot.wrapping.verification import Probe, repeatable_outcome, verify_own_gradient, verify_trace
 
 if TYPE_CHECKING:
@@ -47,9 +46,9 @@ class CodeVerifier(Verifier):
     table_reason: str | None = None
     may_tabulate = True
 
-    def __init__(self, potential: "WrappedFunction", function: UserFunction, has_own_forces: bool) -> None:
+    def __init__(self, potential: "WrappedFunction", has_own_forces: bool) -> None:
         super().__init__(potential)
-        self._function, self.has_own_forces = function, has_own_forces
+        self.has_own_forces = has_own_forces
         self.opaque_reason: str | None = None
         self.graph_watch = Watch()
         self.eager_watch: Watch | None = None
@@ -68,7 +67,9 @@ class CodeVerifier(Verifier):
     @property
     def _may_use_own_forces(self) -> bool:
         # A calculator has started on them, so its user loses nothing by them.
-        return self.has_own_forces and (self._are_own_forces_exact or self._function.calculator is not None)
+        return self.has_own_forces and (
+            self._are_own_forces_exact or self._potential.function.calculator is not None
+        )
 
     @cached_property
     def lifter(self) -> Lifter:
@@ -214,7 +215,7 @@ class CodeVerifier(Verifier):
 
     def differentiate(self, batch: Batch, engine: Engine) -> Results[Tensor]:
         """By the present route, which is compared with the function itself now and then."""
-        start, traced, calls = self._work(), self.opaque_reason is None, self._function.calls
+        start, traced, calls = self._work(), self.opaque_reason is None, self._potential.function.calls
         results = self._by_present_route(batch, engine)
         if traced == (self.opaque_reason is None):
             self._work_until_recheck -= self._work() - start
@@ -225,7 +226,7 @@ class CodeVerifier(Verifier):
             if not agrees:
                 self.remember()
                 results = self._after_disagreement(batch, engine, results)
-        if self._function.calls != calls:
+        if self._potential.function.calls != calls:
             self.remember()
         return self.limit_stress(batch, results)
 
@@ -241,7 +242,7 @@ class CodeVerifier(Verifier):
 
     def _work(self) -> float:
         """A clock: in seconds, or in calls where those are all the cost."""
-        return time.perf_counter() if self.opaque_reason is None else self._function.calls
+        return time.perf_counter() if self.opaque_reason is None else self._potential.function.calls
 
     def _by_present_route(self, batch: Batch, engine: Engine) -> Results[Tensor]:
         term = self._potential

@@ -78,6 +78,13 @@ def angles_by_the_law_of_cosines(positions):
     return np.sum(weight * (40 / r**4 - 3)) + np.einsum("ij,ik,ijk->", weight, weight, bend)
 
 
+def bond_order_by_the_law_of_cosines(positions):
+    r, unlike = distances(positions), 1 - np.eye(len(positions))
+    a, b, c = r[:, :, None], r[:, None, :], r[None]
+    others = np.sum(fade(b, 3.6) * (1 + ((a**2 + b**2 - c**2) / (2 * a * b)) ** 2) * unlike, axis=2)
+    return -np.sum(fade(r, 3.6) / np.sqrt(1 + others))
+
+
 def mean_bond_order(positions):
     d = positions[None] - positions[:, None]
     r = np.sqrt((d**2).sum(-1) + 900 * np.eye(len(positions)))

@@ -147,6 +147,7 @@ def small_silicon():
         (functions.dipoles, alloy_cluster, lambda atoms: {"numbers": atoms.numbers}),
         (functions.angles_in_loops, small_silicon, lambda atoms: {"cell": 50 * np.eye(3)}),
         (functions.angles_by_the_law_of_cosines, small_silicon, lambda atoms: {}),
+        (functions.bond_order_by_the_law_of_cosines, small_silicon, lambda atoms: {}),
         (functions.mean_bond_order, small_silicon, lambda atoms: {}),
         (functions.counts_other_bonds, small_silicon, lambda atoms: {}),
         (functions.needs_neighbors, lambda: free(copper(2)), lambda atoms: {}),
@@ -289,6 +290,27 @@ def test_own_forces_that_are_not_the_gradient_are_announced():
 
     with pytest.warns(UserWarning, match="differ from its energy's gradient by 3e-03"):
         lifted(mlpot.wrap(Rough()), copper())
+
+
+def test_a_calculator_that_keeps_its_first_structure_never_sees_a_made_up_one():
+    class Bonds(Calculator):
+        implemented_properties, bonds = ["energy", "forces"], None
+
+        def calculate(self, atoms, properties, changes):
+            super().calculate(atoms, properties, changes)
+            d = atoms.positions[:, None] - atoms.positions
+            if self.bonds is None:
+                self.bonds = (d**2).sum(-1) < 9
+            d = d * self.bonds[..., None]
+            self.results = {"energy": (d**2).sum() / 4, "forces": -d.sum(1)}
+
+    atoms, found, expected = alloy_cluster(), served(mlpot.wrap(Bonds())), Bonds()
+    for _ in range(2):
+        np.testing.assert_allclose(found.get_forces(atoms), expected.get_forces(atoms), atol=1e-9)
+        atoms.positions *= 1.2
+    checked, large = Bonds(), free(copper())
+    assert mlpot.check(checked, large).ok
+    np.testing.assert_allclose(checked.get_forces(large), Bonds().get_forces(large), atol=1e-9)
 
 
 def test_a_calculator_that_cannot_be_traced_is_not_probed(tmp_path):

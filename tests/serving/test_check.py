@@ -146,7 +146,7 @@ class SlowField(Calculator):
     def calculate(self, atoms, properties, system_changes):
         super().calculate(atoms)
         assert list(atoms.numbers) == [8, 1, 1] * (len(atoms) // 3)
-        self.parameters["sizes"].add(len(atoms))
+        self.parameters["count"](len(atoms))
         time.sleep(0.03)
         x = np.frombuffer(atoms.positions.tobytes()).reshape(-1, 3)
         self.results = {"energy": np.sum(np.sin(x)), "forces": -self.parameters["factor"] * np.cos(x)}
@@ -156,7 +156,7 @@ class SlowField(Calculator):
 def test_a_slow_calculator_is_checked_on_a_part(factor, monkeypatch):
     monkeypatch.setattr(checking, "_SECONDS", 0.01)
     atoms, sizes = Atoms("OH2" * 100, np.random.default_rng(0).uniform(0, 15, (300, 3))), set()
-    report = mlpot.check(SlowField(factor=factor, sizes=sizes), atoms, compile=False)
+    report = mlpot.check(SlowField(factor=factor, count=sizes.add), atoms, compile=False)
     assert report.ok == (factor == 1) and sizes == {12} and "12 of the 300 atoms" in str(report)
 
 
