@@ -17,7 +17,6 @@ import ase.io
 import numpy as np
 from ase import Atoms, units
 from ase.build import bulk
-from ase.md.velocitydistribution import MaxwellBoltzmannDistribution
 from ase.md.verlet import VelocityVerlet
 
 FRAMES = 200
@@ -59,7 +58,8 @@ def replay(calculator: Any, frames: list[Atoms]) -> tuple[float, np.ndarray]:
 def trajectory(calculator: Any, atoms: Atoms, temperature: float) -> list[Atoms]:
     atoms = atoms.copy()
     atoms.calc = calculator
-    MaxwellBoltzmannDistribution(atoms, temperature_K=temperature, rng=np.random.default_rng(0))
+    spreads = np.sqrt(units.kB * temperature * atoms.get_masses())[:, None]
+    atoms.set_momenta(spreads * np.random.default_rng(0).standard_normal((len(atoms), 3)))
     dynamics = VelocityVerlet(atoms, 4 * units.fs)
     dynamics.run(100)
     return [atoms.copy() for _ in dynamics.irun(FRAMES)]

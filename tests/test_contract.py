@@ -172,7 +172,10 @@ def test_batching(potential):
 def test_saving(potential, tmp_path):
     mlpot.save(potential, tmp_path / "model.mlpot")
     loaded = mlpot.load(tmp_path / "model.mlpot", trust_code=True)
-    assert_same(evaluate(loaded, silicon_carbide()), evaluate(potential, silicon_carbide()), 1e-12)
+    calculators = [mlpot.MLPotCalculator(each, compile=False) for each in (loaded, potential)]
+    for calculator in calculators:
+        calculator.get_stress(silicon_carbide())
+    assert_same(*(calculator.results for calculator in calculators), 1e-12)
 
 
 def test_gradient_of_a_force_loss(potential):

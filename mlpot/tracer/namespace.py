@@ -299,7 +299,9 @@ class Rebinder:
             copy.__defaults__ = self._stand_in(function.__defaults__)
             copy.__kwdefaults__ = self._stand_in(function.__kwdefaults__)
             vars(copy).update({k: self._stand_in(v) for k, v in vars(function).items()})
-            if self._namespace(function.__globals__).is_watched:
+            # Nobody edits ASE's hundreds of functions in place, and each would cost time at every step.
+            is_of_ase = package_of(function.__globals__.get("__name__")) == "ase"
+            if self._namespace(function.__globals__).is_watched and not is_of_ase:
                 self._watch_namespace(function, copy)
                 # A notebook's autoreload replaces the code of a function that is in use.
                 for name in ("__code__", "__defaults__", "__kwdefaults__"):

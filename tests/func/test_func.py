@@ -197,7 +197,7 @@ def test_numerical_chooses_a_sound_step(function, x, gradient):
     [
         (lambda x: scipy.special.zeta(x + 2), "zeta has no known derivative at .*test_func.py.*numerical"),
         (lambda x: x * np.random.default_rng().random(), "random"),
-        (lambda x: x * (type(x) is np.ndarray), "another result"),
+        (lambda x: x * hasattr(x, "tensor"), "another result"),
         (lambda x: "text", "must return numbers or arrays"),
     ],
 )

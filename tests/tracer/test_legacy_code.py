@@ -45,7 +45,7 @@ def served(function, compile, cases):
     return calculator
 
 
-def test_every_idiom_is_exact_at_several_sizes_and_most_trace_to_one_graph(without_inductor):
+def test_every_idiom_is_exact_at_several_sizes_and_compiles(without_inductor):
     eager = set()
     for name, function in idioms().items():
         assert (
@@ -54,7 +54,7 @@ def test_every_idiom_is_exact_at_several_sizes_and_most_trace_to_one_graph(witho
         with warnings.catch_warnings(action="ignore"):
             if not served(function, True, [(8, 0), (8, 1)]).evaluator.runners[0].compilations:
                 eager.add(name)
-    assert eager == {"self_consistent_loop"}
+    assert not eager
 
 
 @pytest.mark.parametrize("name", ["masked_assignment", "reciprocal_ewald", "charge_equilibration"])

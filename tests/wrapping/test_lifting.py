@@ -220,8 +220,9 @@ def test_a_box_of_its_own_must_be_the_cell(function, change):
 
 
 def over_coordination(x):
-    neighbors = np.sum(np.linalg.norm(x[:, None] - x, axis=-1) < 1.45, axis=1) - 1
-    return np.sum(np.exp(-pdist(x))) + np.sum(np.maximum(neighbors - 9, 0))
+    """Of an atom's neighbors, so that it is no sum over sites either."""
+    bonds = (np.linalg.norm(x[:, None] - x, axis=-1) < 1.45) - np.eye(len(x))
+    return np.sum(np.exp(-pdist(x))) + np.sum(np.sqrt(bonds @ np.maximum(bonds.sum(axis=1) - 9, 0)))
 
 
 def without_tagged_pairs(atoms):

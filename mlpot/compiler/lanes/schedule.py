@@ -31,7 +31,7 @@ class Schedule(NamedTuple):
 
 
 def schedule(program: Program) -> Schedule:
-    nests = _fused(_needed(_hoisted(program)))
+    nests = _fused(_starts_first(_needed(_hoisted(program))))
     starts = _allocated(_lives(nests, program.arguments))
     work = max((start + buffer.size for buffer, start in starts.items()), default=0)
     return Schedule(program.arguments, nests, starts, work)
@@ -90,6 +90,14 @@ def _needed(program: Program) -> list[Statement]:
             if is_exact or _jumps(statement):
                 exact.update(access.buffer for access in statement.reads if access.buffer.kind == "f")
     return kept[::-1]
+
+
+def _starts_first(statements: list[Statement]) -> list[Statement]:
+    """With a sum's zero in place from the start, the sum can join the loop that computes its terms."""
+    firsts = {each.target.buffer: each for each in reversed(statements)}
+    return sorted(
+        statements, key=lambda each: bool(each.shape or each.reads) or firsts[each.target.buffer] is not each
+    )
 
 
 def _fused(statements: list[Statement]) -> list[list[Statement]]:
