@@ -18,7 +18,7 @@ def advice_for(term: Potential, route: Route, was_compiled: bool) -> tuple[str, 
     if not was_compiled and (route.backend == "eager" or term.verifier.is_untried):
         advice.append("let it be compiled, as a calculator does once that pays")
     elif is_untried and not term.verifier.is_untried:
-        advice.append("a calculator is compiled only as a term of its own, outside other potentials")
+        advice.append("a calculator is compiled only as a term of its own, or directly in a subset")
     elif any(part.verifier.opaque_route for part in parts):
         advice.append("give it that step in plain NumPy, so that it can be traced and compiled")
         if route.backend == "finite-difference":

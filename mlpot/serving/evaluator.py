@@ -16,6 +16,7 @@ from mlpot.errors import InputError
 from mlpot.networks.base import featured_term
 from mlpot.serving.network_runner import NetworkRunner
 from mlpot.serving.runner import TermRunner
+from mlpot.serving.subset_runner import runner_for
 
 _EAGER_SKIN = 0.5
 
@@ -110,7 +111,7 @@ class Evaluator:
 
     def _runners_for(self, member: Potential, reported: set[str]) -> list[TermRunner]:
         policies = [CompilePolicy(self.mode, term.name, reported) for term in member.terms]
-        runners = [TermRunner(*each, self._skin) for each in zip(member.terms, policies, strict=True)]
+        runners = [runner_for(*each, self._skin) for each in zip(member.terms, policies, strict=True)]
         if (network := featured_term(member)) is not None:
             index = member.terms.index(network)
             runners[index] = NetworkRunner(network, policies[index], self._skin)

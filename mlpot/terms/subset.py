@@ -37,12 +37,13 @@ class Subset(Potential):
 
     Attributes:
         potential: The inner potential.
+        weight: As given.
     """
 
     potential: Potential
     selection: Selection
     _finder: RegionFinder
-    _weight: float
+    weight: float
     _charge_cutoff: float | None
 
     def __new__(cls, potential: Any = None, *arguments: Any, **keywords: Any) -> Any:
@@ -68,7 +69,7 @@ class Subset(Potential):
             raise InputError(f"expected a Potential, not a {type(potential).__name__}: use mlpot.wrap first")
         if not (isinstance(weight, Real) and math.isfinite(weight) and weight):
             raise InputError(f"weight must be a number other than zero, not {weight!r}")
-        self.potential, self._weight = potential, float(weight)
+        self.potential, self.weight = potential, float(weight)
         self.selection = selection = Selection.of(atoms, tags, invert)
         self._charge_cutoff = getattr(potential, "electrostatic_cutoff", None)
         self._finder = RegionFinder(selection, potential.cutoff, self._charge_cutoff)
@@ -76,7 +77,7 @@ class Subset(Potential):
         self.name, self.reads_details = f"{potential.name} on {selection}", selection.tags is not None
         if isinstance(potential, Subset):
             self.why_eager = _DECIDED_OUTSIDE
-        self.constructor_call = (potential,), selection.arguments() | {"weight": self._weight}
+        self.constructor_call = (potential,), selection.arguments() | {"weight": self.weight}
 
     @property
     def dtype(self) -> torch.dtype:
@@ -88,10 +89,10 @@ class Subset(Potential):
 
     @property
     def is_weighted(self) -> bool:
-        return self._weight != 1
+        return self.weight != 1
 
     def extra_repr(self) -> str:
-        return str(self.selection) + f", weight={self._weight:g}" * self.is_weighted
+        return str(self.selection) + f", weight={self.weight:g}" * self.is_weighted
 
     def forward(self, batch: Batch) -> Tensor:
         if is_symbolic(batch.positions) and not isinstance(batch, RegionBatch):
@@ -111,7 +112,7 @@ class Subset(Potential):
         return prepared and prepared.region()
 
     def _placed(self, values: Tensor, rows: Tensor, count: int) -> Tensor:
-        return values.new_zeros((count, *values.shape[1:])).index_add(0, rows, self._weight * values)
+        return values.new_zeros((count, *values.shape[1:])).index_add(0, rows, self.weight * values)
 
     def around(self, potential: Potential) -> "Subset":
         """Another potential on the same atoms."""
@@ -138,7 +139,7 @@ class Subset(Potential):
             if isinstance(given, RegionBatch) or not is_compilable:
                 return differentiate_term(self.potential, given)
             energies, forces, strain = engine(prepared)
-            return Results(*(x / self._weight for x in (energies[members], forces[members], strain)))
+            return Results(*(x / self.weight for x in (energies[members], forces[members], strain)))
 
         energies, forces, strain = results_of(self.potential, region, inner_engine)
         owners = members.new_tensor(prepared.owners or range(structures))

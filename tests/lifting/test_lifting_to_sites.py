@@ -399,6 +399,16 @@ def test_lifted_code_is_saved_copied_and_batched(source, cutoff, tmp_path):
     mlpot.testing.check_batching(potential, atoms)
 
 
+def test_a_calculator_in_a_subset_takes_its_own_route():
+    atoms, members = copper(2), [5, 0, 1, 2, 3, 9]
+    found, part = served(mlpot.Subset(mlpot.wrap(emt.EMT()), members, weight=-0.5)), atoms[members]
+    expected = np.zeros((len(atoms), 3))
+    expected[members] = -0.5 * emt.EMT().get_forces(part)
+    np.testing.assert_allclose(found.get_forces(atoms), expected, atol=1e-10)
+    np.testing.assert_allclose(found.get_stress(atoms), -0.5 * emt.EMT().get_stress(part), atol=1e-10)
+    assert route_of(found).backend == "compiled" and route_of(found).linear
+
+
 def test_lammps_gets_the_lifted_terms():
     atoms = alloy_cluster()
     runnable = with_lifted_terms(mlpot.wrap(emt.EMT()), [29, 47, 79])
