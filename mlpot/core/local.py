@@ -29,13 +29,13 @@ class AtomEnvironment(NamedTuple):
 
 
 class LocalPotential(Potential):
-    """What `PairPotential` and `SitePotential` share."""
+    """What all potentials with kernels share."""
 
     cutoff: float
     # What its one method depends on besides the geometry. Kernels fetch no more than that.
     reads_numbers, reads_charges = True, False
     # True where that method has no masks or branches, so that a few samples show whether a kernel is right.
-    is_smooth = False
+    is_smooth = has_stages = False
 
     def __init__(self, cutoff: float, elements: Iterable[int | str] | None = None) -> None:
         if cutoff is None:
@@ -80,9 +80,14 @@ class LocalPotential(Potential):
             raise InputError(f"{self.name} {fault}")
 
 
-def is_local(term: Potential) -> TypeGuard[LocalPotential]:
-    """Whether its pair or site energy is all there is to it."""
+def has_kernels(term: Potential) -> TypeGuard[LocalPotential]:
+    """Whether its pair energy, its site energy or its stages are all there is to it."""
     return isinstance(term, LocalPotential) and term.is_local
+
+
+def is_local(term: Potential) -> TypeGuard[LocalPotential]:
+    """The same, but not for a term that passes messages."""
+    return has_kernels(term) and not term.has_stages
 
 
 class PairPotential(LocalPotential):

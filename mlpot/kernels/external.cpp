@@ -12,6 +12,7 @@ struct Given {
 
     int atom(int center) const { return center; }
     Point vector(int, long pair) const { return Point{vectors[3 * pair], vectors[3 * pair + 1], vectors[3 * pair + 2], 0}; }
+    auto from(int center) const { return [=](long pair) { return vector(center, pair); }; }
     int number(int center) const { return numbers[center]; }
     int neighbor_number(int pair) const { return neighbor_numbers[pair]; }
 

@@ -19,23 +19,32 @@ template <class Work> static void on_threads(int threads, Work work) {
 struct Loaded { Kernel run = nullptr; const double *numbers; void *const *tables; long work; };
 
 struct Kernels {
-    // By the count of neighbors. A pair kernel is the one for a count of zero.
+    // By the count of neighbors, and within that by pass. A pair kernel is the one for a count of zero.
     std::vector<Loaded> by_count;
+    // A term that passes messages has several stages, and hands on so many numbers for each pair and each site.
+    int stages = 1, pair_width = 0, site_width = 0;
     // Takes the second number that a site's kernel gives; null where it gives none.
     double *auxiliary = nullptr;
 
-    bool has(size_t count) const { return count < by_count.size() && by_count[count].run; }
+    // Forward through all stages but the last, then backward through all.
+    int passes() const { return 2 * stages - 1; }
+    bool has(size_t count) const { return count * passes() < by_count.size() && by_count[count * passes()].run; }
 };
 
 // What a pair kernel reads, then what it writes: the energy, and its derivative by r².
 enum Field { SQUARES, NUMBERS, OTHER_NUMBERS, CHARGES, OTHER_CHARGES, ENERGIES, DERIVATIVES, FIELDS };
 
-// Atoms with one count of neighbors, waiting until there is one for each lane.
-struct Waiting {
-    int filled = 0, centers[LANES];
+// Atoms with one count of neighbors, one for each lane.
+struct Group {
+    int count = 0, filled = 0, centers[LANES];
     std::vector<int> neighbors;  // (lanes, count)
-    std::vector<V> vectors, numbers;
-    V number;
+
+    void add(int center, const int *near) {
+        neighbors.resize(LANES * count + 1);
+        std::copy_n(near, count, &neighbors[filled * count]);
+        centers[filled++] = center;
+    }
+    const int *near(int lane) const { return &neighbors[lane * count]; }
 };
 
 // One for each thread. Aligned, so that no two threads write to one line of the cache.
@@ -72,76 +81,97 @@ struct alignas(64) Feeder {
 
     // Lanes are atoms. The kernel maps (count, 3) vectors and the numbers to the energy and its gradient.
     void start_sites(int longest) {
-        waiting.resize(std::max<size_t>(waiting.size(), longest + 1));
-        near.resize(longest + SPARE), values.resize(4 * longest + 2), missing.assign(longest + 1, -1);
-        fields[SQUARES] = values.data();
+        for (int count = waiting.size(); count <= longest; count++) waiting.emplace_back().count = count;
+        near.resize(longest + SPARE), values.resize(8 * longest + 12), terms.resize(4 * longest), missing.assign(longest + 1, -1);
+        for (Group &group : waiting) group.filled = 0;
+        fields[SQUARES] = &values[7 * longest + 3];
         fault = coincide = false;
     }
 
-    // One atom, whose `count` neighbors are in `near` and their squared distances in field(SQUARES).
-    // `sites` gives their vectors and numbers, and takes the results, now or at a later call.
-    template <class Sites> __attribute__((always_inline)) void add_site(const Kernels &kernels, const Sites sites, int center, int count) {
+    // Whether there is a kernel for an atom whose `count` squared distances are in field(SQUARES).
+    __attribute__((always_inline)) bool admits(const Kernels &kernels, int atom, int count) {
         const R *squares = field(SQUARES);
-        for (int slot = 0; slot < count; slot++) coincide |= squares[slot] < COINCIDENT;
-        if (!kernels.has(count)) {
-            missing[count] = sites.atom(center);
-            return;
-        }
-        Waiting &group = waiting[count];
-        if (group.vectors.empty())
-            group.vectors.resize(3 * count + 1), group.numbers.resize(count + 1), group.neighbors.resize(LANES * count + 1);
-        const int lane = group.filled++, *picked = near.data();
-        group.centers[lane] = center;
-        R *vectors = (R *)group.vectors.data() + lane;
-        int *kept = &group.neighbors[lane * count];
-        for (int slot = 0; slot < count; slot++, vectors += 3 * LANES) {
-            const Point vector = sites.vector(center, kept[slot] = picked[slot]);
-            vectors[0] = vector[0], vectors[LANES] = vector[1], vectors[2 * LANES] = vector[2];
-        }
-        if (sites.numbers) {
-            group.number[lane] = sites.number(center);
-            for (int slot = 0; slot < count; slot++) group.numbers[slot][lane] = sites.neighbor_number(picked[slot]);
-        }
-        if (group.filled == LANES) run_group(kernels, sites, count);
+        I flags = {};
+        int slot = 0;
+        for (; slot + LANES <= count; slot += LANES) flags |= *(const V *)(squares + slot) < COINCIDENT;
+        for (; slot < count; slot++) coincide |= squares[slot] < COINCIDENT;
+        coincide |= any(flags);
+        if (!kernels.has(count)) missing[count] = atom;
+        return kernels.has(count);
     }
 
-    template <class Sites> void finish_sites(const Kernels &kernels, const Sites sites) {
-        for (size_t count = 0; count < missing.size(); count++)
-            if (waiting[count].filled) run_group(kernels, sites, count);
+    // One atom, whose neighbors are in `near`. `sites` gives their vectors and numbers, and takes the results, now
+    // or at a later call.
+    template <class Sites> __attribute__((always_inline)) void add_site(const Kernels &kernels, const Sites &sites, int center, int count) {
+        if (!admits(kernels, sites.atom(center), count)) return;
+        Group &group = waiting[count];
+        group.add(center, near.data());
+        if (group.filled == LANES) run_group(kernels, sites, group);
+    }
+
+    template <class Sites> void finish_sites(const Kernels &kernels, const Sites &sites) {
+        for (Group &group : waiting)
+            if (group.filled) run_group(kernels, sites, group);
+    }
+
+    // What every site kernel reads, and what one that gives a gradient writes.
+    struct Arrays { V *vectors, *number, *numbers, *energy, *gradient, *auxiliary; };
+
+    template <class Sites> Arrays fill(const Sites sites, const Group &group) {
+        const int count = group.count;
+        V *vectors = values.data(), *number = vectors + 3 * count, *numbers = number + 1, *energy = numbers + count;
+        for (int first = 0; first < LANES; first += 4) {
+            int centers[4];
+            const int *rows[4];
+            // Spare lanes repeat a real atom, so that they are as harmless as it is.
+            for (int k = 0; k < 4; k++) {
+                const int lane = first + k < group.filled ? first + k : 0;
+                centers[k] = group.centers[lane], rows[k] = group.near(lane);
+            }
+            const auto a = sites.from(centers[0]), b = sites.from(centers[1]), c = sites.from(centers[2]), d = sites.from(centers[3]);
+            for (int slot = 0; slot < count; slot++)
+                to_rows(a(rows[0][slot]), b(rows[1][slot]), c(rows[2][slot]), d(rows[3][slot]), (R *)(vectors + 3 * slot) + first);
+            for (int k = 0; k < 4 && sites.numbers; k++) {
+                (*number)[first + k] = sites.number(centers[k]);
+                for (int slot = 0; slot < count; slot++) numbers[slot][first + k] = sites.neighbor_number(rows[k][slot]);
+            }
+        }
+        return {vectors, number, numbers, energy, energy + 1, energy + 1 + 3 * count};
+    }
+
+    void run(const Loaded &kernel, V *const *io) {
+        if ((long)work.size() < kernel.work) work.resize(kernel.work);
+        fault |= kernel.run(1, kernel.numbers, kernel.tables, work.data(), io);
+    }
+
+    template <class Sites> void deliver(const Sites sites, const Group &group, Arrays arrays, double *auxiliary) {
+        const int count = group.count;
+        for (int first = 0; first < group.filled; first += 4) {
+            Point *rows = terms.data();
+            for (int slot = 0; slot < count; slot++) from_rows((const R *)(arrays.gradient + 3 * slot) + first, rows + slot, count);
+            for (int lane = first; lane < std::min(first + 4, group.filled); lane++, rows += count) {
+                sites.take(group.centers[lane], group.near(lane), count, (*arrays.energy)[lane], [=](int slot) { return rows[slot]; });
+                if (auxiliary) auxiliary[sites.atom(group.centers[lane])] = (*arrays.auxiliary)[lane];
+            }
+        }
     }
 
   private:
     std::vector<V> work, values;
-    std::vector<Waiting> waiting;
+    std::vector<Point> terms;
+    std::vector<Group> waiting;
     V *fields[FIELDS];
 
-    template <class Sites> void run_group(const Kernels &kernels, const Sites sites, int count) {
-        Waiting &group = waiting[count];
-        const Loaded &kernel = kernels.by_count[count];
-        // Spare lanes repeat a real atom, so that they are as harmless as it is.
-        for (int lane = group.filled; lane < LANES; lane++) {
-            for (V &entry : group.vectors) entry[lane] = entry[0];
-            for (V &entry : group.numbers) entry[lane] = entry[0];
-            group.number[lane] = group.number[0];
-        }
-        if ((long)work.size() < kernel.work) work.resize(kernel.work);
-        V *energy = values.data(), *gradient = energy + 1, *auxiliary = gradient + 3 * count;
-        V *io[] = {group.vectors.data(), &group.number, group.numbers.data(), energy, gradient, auxiliary};
-        fault |= kernel.run(1, kernel.numbers, kernel.tables, work.data(), io);
-        for (int lane = 0; lane < group.filled; lane++) {
-            const int center = group.centers[lane];
-            const R *entries = (const R *)gradient + lane;
-            sites.take(center, &group.neighbors[lane * count], count, (*energy)[lane], [=](int slot) {
-                const R *entry = entries + 3 * LANES * slot;
-                return Point{entry[0], entry[LANES], entry[2 * LANES], 0};
-            });
-            if (kernels.auxiliary) kernels.auxiliary[sites.atom(center)] = (*auxiliary)[lane];
-        }
+    template <class Sites> void run_group(const Kernels &kernels, const Sites &sites, Group &group) {
+        const Arrays arrays = fill(sites, group);
+        V *io[] = {arrays.vectors, arrays.number, arrays.numbers, arrays.energy, arrays.gradient, arrays.auxiliary};
+        run(kernels.by_count[group.count], io);
+        deliver(sites, group, arrays, kernels.auxiliary);
         group.filled = 0;
     }
 };
 
-// What Python holds. Each source of neighbors derives its own.
+// One term at work. Each source of neighbors derives its own.
 struct Loop {
     bool pairs;
     Kernels kernels;
@@ -161,25 +191,3 @@ struct Loop {
         return fault ? NOT_FINITE : DONE;
     }
 };
-
-extern "C" {
-
-void destroy(Loop *loop) { delete loop; }
-
-void set_kernel(Loop *loop, int count, Kernel run, const double *numbers, void *const *tables, long work) {
-    std::vector<Loaded> &all = loop->kernels.by_count;
-    if ((int)all.size() <= count) all.resize(count + 1);
-    all[count] = {run, numbers, tables, work};
-}
-
-void drop_kernels(Loop *loop) { loop->kernels.by_count.clear(); }
-
-// An atom that the last step had no kernel for, and that still has none; or -1.
-int atom_without_kernel(const Loop *loop) {
-    if (loop->pairs) return loop->kernels.has(0) ? -1 : 0;
-    for (const Feeder &feeder : loop->feeders)
-        for (size_t count = 0; count < feeder.missing.size(); count++)
-            if (feeder.missing[count] >= 0 && !loop->kernels.has(count)) return feeder.missing[count];
-    return -1;
-}
-}

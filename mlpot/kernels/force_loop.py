@@ -6,15 +6,20 @@ from typing import Any
 
 import numpy as np
 import torch
+from ase import Atoms
+from scipy.spatial.distance import cdist
 
-from mlpot.core.batch import bare_batch
-from mlpot.core.geometry import compact_basis
+from mlpot.core.batch import bare_batch, search_batch
+from mlpot.core.geometry import Structure, compact_basis
 from mlpot.core.local import AtomEnvironment
 from mlpot.core.neighbors import MAXIMUM_NEIGHBORS
 from mlpot.core.results import Results
 from mlpot.core.snapshot import Snapshot
 from mlpot.kernels.kernel_set import KernelSet
 from mlpot.kernels.loop import Loop, address_of
+
+# In Å, between two ways to one image of an atom.
+_SAME_POINT = 1e-7
 
 
 class ForceLoop(Loop):
@@ -25,7 +30,7 @@ class ForceLoop(Loop):
             energy and one more number. None for other terms, and after a call that gave None.
     """
 
-    _files = ("neighbor_list.h", "forces.cpp")
+    _files = ("sums.h", "stages.h", "neighbor_list.h", "forces.cpp")
     _signatures = {
         "create": (c_void_p, c_double, c_double, c_int, c_int),
         "set_atoms": (None, c_void_p, c_long, *[c_void_p] * 4),
@@ -94,8 +99,7 @@ class ForceLoop(Loop):
         super()._send_kernels()
         numbers = self._numbers if self.kernels.needs_numbers else None
         charges = self._charges if self._term.reads_charges else None
-        has_auxiliary = any(kernel.has_auxiliary for kernel in self._sent.values())
-        self._auxiliary = np.zeros(len(self._numbers)) if has_auxiliary else None
+        self._auxiliary = np.zeros(len(self._numbers)) if self.kernels.has_auxiliary() else None
         arrays = numbers, charges, self._offsets, self._auxiliary
         self._library.set_atoms(self._handle, len(self._numbers), *map(address_of, arrays))
 
@@ -105,12 +109,31 @@ class ForceLoop(Loop):
         self._library.set_cell(self._handle, basis.astype(float).tobytes(), pbc.astype(bool).tobytes())
         self._cell_told = snapshot.state.cell
 
-    def _surroundings(self, atom: int) -> AtomEnvironment:
-        """By a search without the list, so that a comparison checks the list too."""
-        room, numbers, charges = 2 * MAXIMUM_NEIGHBORS, self._numbers, self._charges
+    def _search(self, atom: int) -> tuple[np.ndarray, np.ndarray]:
+        """The vectors to its neighbors, and which atoms those are. A search without the list checks that too."""
+        room = 2 * MAXIMUM_NEIGHBORS
         vectors, others = np.empty((room, 3)), np.empty(room, np.dtype(c_long))
         count = self._library.surroundings(self._handle, atom, room, vectors.ctypes.data, others.ctypes.data)
-        vectors, others = vectors[:count].copy(), others[:count]
+        return vectors[:count].copy(), others[:count].copy()
+
+    def _surroundings(self, atom: int) -> AtomEnvironment:
+        (vectors, others), numbers, charges = self._search(atom), self._numbers, self._charges
         return AtomEnvironment(
             vectors, int(numbers[atom]), numbers[others].astype(np.int64), charges[atom], charges[others]
         )
+
+    def _own_energy(self, atom: int) -> float:
+        """Messages need all atoms that are as many pairs away as there are stages."""
+        if not self._term.has_stages:
+            return super()._own_energy(atom)
+        positions, atoms, done = np.zeros((1, 3)), np.array([atom]), 0
+        for _ in range(self.kernels.sizes[0]):
+            shell, done = range(done, len(atoms)), len(atoms)
+            for member in shell:
+                vectors, others = self._search(int(atoms[member]))
+                is_new = cdist(found := positions[member] + vectors, positions).min(axis=1) > _SAME_POINT
+                positions, atoms = np.vstack([positions, found[is_new]]), np.append(atoms, others[is_new])
+        cluster = Structure.from_atoms(Atoms(self._numbers[atoms].astype(int), positions))
+        with torch.no_grad():
+            energy = self._term(search_batch(cluster, [self._term.cutoff]))[0].item()
+        return energy - (0.0 if self._offsets is None else self._offsets[atom])

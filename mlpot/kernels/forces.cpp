@@ -1,43 +1,24 @@
 // A term's kernels over our own neighbor list, with their gradients summed into forces and virial.
-// It follows lanes.h, points.h, feeding.h and neighbor_list.h in one translation unit.
+// It follows sums.h, stages.h and neighbor_list.h in one translation unit.
 
-// Reads four indices ahead, so that the CPU knows early where `work` will write.
-template <class Work> INLINE void in_fours(const int *indices, int k, int end, Work work) {
-    for (; k + 4 <= end; k += 4) {
-        const int a = indices[k], b = indices[k + 1], c = indices[k + 2], d = indices[k + 3];
-        work(k, a), work(k + 1, b), work(k + 2, c), work(k + 3, d);
-    }
-    for (; k < end; k++) work(k, indices[k]);
-}
-
-// Aligned, so that no two threads write to one line of the cache.
-struct alignas(64) Worker {
-    // Minus the force in x, y and z, and the energy, of each image that its share touches.
-    std::vector<Point> sums;
-    std::vector<double> squares;
-    Point virial[3];
-    double energy;
-};
-
-// For a `Feeder`. Centers and neighbors are both images.
-struct ImageSites {
+// For the functions of sums.h: one thread's atoms. Its points are images.
+struct ImageRows {
     const Point *points;
     const Image *images;
-    const double *numbers;
-    Point *sums;
+    const double *numbers, *charges;
+    const Share &share;
+    double limit;
 
-    int atom(int center) const { return images[center].atom; }
-    Point vector(int center, int other) const { return points[other] - points[center]; }
-    double number(int center) const { return numbers[atom(center)]; }
-    double neighbor_number(int other) const { return number(other); }
+    long size() const { return share.centers.size(); }
+    int longest() const { return share.longest; }
+    int center(long row) const { return share.centers[row]; }
+    int atom(int image) const { return images[image].atom; }
+    static constexpr double weight(int) { return 1; }
+    static constexpr Virial *virials = nullptr;
 
-    template <class Gradient> __attribute__((always_inline)) void take(int center, const int *near, int count, double energy, Gradient gradient) const {
-        Point own = {0, 0, 0, energy};
-        in_fours(near, 0, count, [&](int slot, int other) {
-            const Point term = gradient(slot);
-            sums[other] += term, own -= term;
-        });
-        sums[center] += own;
+    __attribute__((always_inline)) int inside(long row, Worker &worker, int *near, R *squares) const {
+        const long start = row ? share.ends[row - 1] : 0;
+        return worker.inside(points, center(row), &share.neighbors[start], share.ends[row] - start, limit, near, squares);
     }
 };
 
@@ -46,57 +27,10 @@ struct ForceLoop : Loop {
     // For each atom; null where the kernels do not read them.
     const double *numbers = nullptr, *charges = nullptr, *offsets = nullptr;
     std::vector<Worker> workers;
+    Stages stages;
 
-    // The neighbors of one center that are inside the cutoff, and their squared distances.
-    __attribute__((always_inline)) int inside(const Share &share, long k, Worker &worker, int *near, R *squares) const {
-        const long start = k ? share.ends[k - 1] : 0, count = share.ends[k] - start;
-        const int *listed = &share.neighbors[start];
-        measure(list.points.data(), listed, count, list.points[share.centers[k]], worker.squares.data());
-        return keep_below(list.cutoff * list.cutoff, listed, worker.squares.data(), count, near, squares);
-    }
-
-    void run_pairs(const Share &share, Worker &worker, Feeder &feeder) const {
-        feeder.start_pairs(kernels, share.longest);
-        R *squares = feeder.field(SQUARES), *energies = feeder.field(ENERGIES), *derivatives = feeder.field(DERIVATIVES);
-        const Point *points = list.points.data();
-        Point *sums = worker.sums.data() - share.low;
-        int *near = feeder.near.data(), ends[Feeder::ENOUGH];
-        for (long first = 0, total = share.centers.size(); first < total;) {
-            int used = 0, atoms = 0;
-            while (used < Feeder::ENOUGH && atoms < Feeder::ENOUGH && first + atoms < total) {
-                int found = inside(share, first + atoms, worker, near + used, squares + used);
-                for (int field : {NUMBERS, CHARGES})
-                    if (const double *facts = field == NUMBERS ? numbers : charges)
-                        for (int k = used; k < used + found; k++) {
-                            feeder.field(field)[k] = facts[list.images[share.centers[first + atoms]].atom];
-                            feeder.field(field + 1)[k] = facts[list.images[near[k]].atom];
-                        }
-                ends[atoms++] = used += found;
-            }
-            feeder.run_pairs(kernels, used);
-            for (int atom = 0, k = 0; atom < atoms; atom++) {
-                const int center = share.centers[first + atom];
-                // The fourth entry of a difference is then what the pair's energy is multiplied by.
-                const Point here = points[center] - Point{0, 0, 0, 0.25};
-                Point own = {};
-                in_fours(near, k, ends[atom], [&](int pair, int other) {
-                    const double derivative = derivatives[pair];
-                    Point term = (points[other] - here) * Point{derivative, derivative, derivative, energies[pair]};
-                    sums[other] += term + term, own += term;
-                });
-                k = ends[atom];
-                sums[center] += own * Point{-2, -2, -2, 2};
-            }
-            first += atoms;
-        }
-    }
-
-    void run_sites(const Share &share, Worker &worker, Feeder &feeder) const {
-        const ImageSites sites = {list.points.data(), list.images.data(), numbers, worker.sums.data() - share.low};
-        feeder.start_sites(share.longest);
-        for (long k = 0, total = share.centers.size(); k < total; k++)
-            feeder.add_site(kernels, sites, share.centers[k], inside(share, k, worker, feeder.near.data(), feeder.field(SQUARES)));
-        feeder.finish_sites(kernels, sites);
+    ImageRows rows(int thread) const {
+        return {list.points.data(), list.images.data(), numbers, charges, list.shares[thread], list.cutoff * list.cutoff};
     }
 
     // `results` takes the energy, six strain gradients, (atoms, 3) forces and (atoms,) energies.
@@ -104,13 +38,18 @@ struct ForceLoop : Loop {
         if (Status status = list.update(positions, threads)) return status;
         if (pairs && !kernels.has(0)) return NEEDS_KERNELS;
         workers.resize(threads), feeders.resize(threads);
+        if (kernels.stages > 1) stages.start(list.count, threads);
+        on_threads(threads, [&](int thread) {
+            const ImageRows own = rows(thread);
+            workers[thread].start(own.share.low, own.share.high, own.longest());
+            if (pairs) run_pairs(kernels, own, workers[thread], feeders[thread]);
+            else if (kernels.stages == 1) run_sites(kernels, own, workers[thread], feeders[thread]);
+            else stages.pick(kernels, own, 0, thread, workers[thread], feeders[thread]);
+        });
+        if (kernels.stages > 1 && outcome(0) == DONE) stages.run(kernels, rows(0), workers, feeders);
         on_threads(threads, [&](int thread) {
             const Share &share = list.shares[thread];
             Worker &worker = workers[thread];
-            worker.sums.resize(share.high - share.low);
-            std::memset(worker.sums.data(), 0, worker.sums.size() * sizeof(Point));
-            worker.squares.resize(share.longest + SPARE);
-            pairs ? run_pairs(share, worker, feeders[thread]) : run_sites(share, worker, feeders[thread]);
             Point virial[3] = {};
             const Point *sum = worker.sums.data();
             for (const Point *point = list.points.data() + share.low, *end = point + worker.sums.size(); point < end; point++, sum++)

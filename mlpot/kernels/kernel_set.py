@@ -45,7 +45,10 @@ class KernelSet:
         by_count: The kernels. That of a pair has the count zero.
         codes: Each text that it has ever built or loaded.
         is_guarded: Whether new kernels provide for masked infinities, which costs time.
+        sizes: As `StagedPotential.sizes`.
     """
+
+    sizes = 1, 0, 0
 
     def __init__(
         self, term: LocalPotential, order: int = 1, *, may_build: bool = True, names_weights: bool = False
@@ -69,6 +72,10 @@ class KernelSet:
     def needs_numbers(self) -> bool:
         """Whether the kernels read the atomic numbers among their inputs."""
         return self._has_read_numbers and self._only is None
+
+    def has_auxiliary(self) -> bool:
+        """Whether the kernels give one more number for each site."""
+        return any(len(kernel.output_shapes) > 2 for kernel in self.by_count.values())
 
     def prepare(self, structure: Structure) -> None:
         """Get ready for the elements and charges of this structure, which may drop the kernels."""
@@ -155,11 +162,13 @@ class KernelSet:
         self._compare(kernel, count, self._compared)
         return kernel
 
+    def _numbers_in(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """The atomic numbers, from a kernel's second and third inputs."""
+        first, second = (x.long() if self._only is None else torch.full(x.shape, self._only) for x in inputs[:2])
+        return first, second
+
     def _function(self, first: Tensor, *others: Tensor, with_numbers: bool = True) -> Any:
-        numbers: list[Any] = [_NoNumbers()] * 2
-        if with_numbers:
-            only = self._only
-            numbers = [x.long() if only is None else torch.full(x.shape, only) for x in others[:2]]
+        numbers: tuple[Any, Any] = self._numbers_in(others) if with_numbers else (_NoNumbers(), _NoNumbers())
         if isinstance(self.term, PairPotential):
             energy = self.term.energies_of_squares(first, *numbers, *others[2:4])
         else:

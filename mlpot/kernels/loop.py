@@ -20,6 +20,7 @@ from mlpot.kernels.recheck import Recheck
 
 _SIGNATURES = {
     "destroy": (None, c_void_p),
+    "set_stages": (None, c_void_p, c_int, c_int, c_int),
     "set_kernel": (None, c_void_p, c_int, c_void_p, c_void_p, c_void_p, c_long),
     "drop_kernels": (None, c_void_p),
     "atom_without_kernel": (c_int, c_void_p),
@@ -53,12 +54,13 @@ class Loop:
 
     def __init__(self, kernels: KernelSet, *settings: float) -> None:
         self.kernels, self._term, self._verifiers = kernels, kernels.term, kernels.verifiers
-        self._library = load_library(source_of(kernels.real, *self._files), kernels.may_build)
+        self._library = load_library(source_of(kernels.real, "loop.cpp", *self._files), kernels.may_build)
         for name, (result, *arguments) in {**_SIGNATURES, **self._signatures}.items():
             function = getattr(self._library, name)
             function.restype, function.argtypes = result, arguments
         self._handle = self._library.create(*settings)
         weakref.finalize(self, self._library.destroy, self._handle)
+        self._library.set_stages(self._handle, *kernels.sizes)
         self._atoms_per_thread = _PAIR_ATOMS_PER_THREAD if kernels.is_pair else _SITES_PER_THREAD
         self._failures, self._recheck = 0, Recheck(kernels.term)
         # Kept alive, since C++ has pointers into them.
@@ -67,6 +69,10 @@ class Loop:
     def _surroundings(self, atom: int) -> AtomEnvironment:
         """Of an atom of the last step."""
         raise NotImplementedError
+
+    def _own_energy(self, atom: int) -> float:
+        """In eV, by the term's own code, less `offsets_beside_kernel`."""
+        return self._term.energy_without_kernel(self._surroundings(atom))
 
     def _send_kernels(self) -> None:
         if self._sent == self.kernels.by_count:
@@ -103,7 +109,7 @@ class Loop:
     def _agrees(self, energies: np.ndarray, offsets: np.ndarray | None = None) -> bool:
         """`energies` include any `offsets`."""
         energies = energies if offsets is None else energies - offsets
-        mismatch = self._recheck.mismatch(len(energies), energies.__getitem__, self._surroundings)
+        mismatch = self._recheck.mismatch(len(energies), energies.__getitem__, self._own_energy)
         if not self._term.verifier.compared(mismatch is None):
             raise CompileError(f"its kernel {mismatch}")
         return mismatch is None

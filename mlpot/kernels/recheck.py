@@ -66,12 +66,12 @@ class Recheck:
         self.rounding = 0.0
 
     def mismatch(
-        self, atoms: int, energy_of: Callable[[int], float], surroundings: Callable[[int], AtomEnvironment]
+        self, atoms: int, energy_of: Callable[[int], float], own_energy_of: Callable[[int], float]
     ) -> str | None:
         """What is wrong with one atom's energy, less `offsets_beside_kernel`. Another each time."""
         start, self._comparisons = time.perf_counter(), self._comparisons + 1
         atom = self._comparisons * 7919 % atoms
-        found, expected = energy_of(atom), self._term.energy_without_kernel(surroundings(atom))
+        found, expected = energy_of(atom), own_energy_of(atom)
         tolerance = 1e-8 + self.rounding if self._term.dtype == torch.float64 else 1e-3
         if abs(found - expected) <= tolerance * (abs(expected) + 0.1):
             self.seconds_left = RECHECK_RATIO * (time.perf_counter() - start)

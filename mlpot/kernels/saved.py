@@ -1,130 +1,126 @@
-"""A complete set of kernels as a folder: `model.cpp`, which builds on its own, its tables, and a manifest."""
+"""All the kernels that a sum of terms may need, as one C++ source and its tables, which need no Python."""
 
-import json
-import tempfile
-import weakref
+import math
+import re
 from collections.abc import Sequence
-from ctypes import c_long, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from ase.data import chemical_symbols, covalent_radii
 
-from mlpot.compiler.cache import load_library
-from mlpot.core.local import AtomEnvironment, LocalPotential, is_local
-from mlpot.errors import CompileError, InputError
-from mlpot.files import naming_errors, write_atomically
-from mlpot.kernels.external import ExternalNeighbors
+from mlpot.core.local import has_kernels
+from mlpot.core.potential import Potential
+from mlpot.errors import InputError
 from mlpot.kernels.kernel_set import KernelSet
-from mlpot.kernels.loop import Status, source_of
+from mlpot.kernels.loop import source_of
 from mlpot.kernels.samples import made_up_cluster, made_up_site
+from mlpot.kernels.staged import kernels_of
+from mlpot.terms.offsets import Offsets
 
-FORMAT_VERSION = 1
-_REFERENCE_NEIGHBORS = 6
+__all__ = ["SavedModel", "has_kernels", "saved_model"]
 
+_INCLUDE = re.compile(r"^#include <(.*)>\n", re.MULTILINE)
+_HEAD = """// Written by mlpot. Define MLPOT_TARGET, which names its namespace, and build it with -fno-strict-aliasing.
+#include <stdint.h>
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <memory>
+#include <vector>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+#include "particles.h"
 
-def save(term: LocalPotential, elements: Sequence[int], max_neighbors: int, folder: Path) -> None:
-    """Build all the kernels that a run may need, and write them to a new folder. Pairs have no limit."""
-    if not is_local(term) or folder.exists():
-        reason = "it exists already" if is_local(term) else f"{term.name} is no pair or site potential"
-        raise InputError(f"cannot save kernels as {folder}: {reason}")
-    kernels, elements = KernelSet(term), sorted(set(map(int, elements)))
-    kernels.is_guarded = True
-    # This refuses a term that reads charges, since the cluster has none.
-    kernels.prepare(made_up_cluster(elements, 0.55 * term.cutoff))
-    for count in range(max_neighbors + 1):
-        kernels.kernel_for(made_up_site(count, elements, term.cutoff))
-    offsets = term.offsets_beside_kernel(np.array(elements))
-    energies = {z: 0.0 if offsets is None else float(offsets[k]) for k, z in enumerate(elements)}
-    count = _REFERENCE_NEIGHBORS if kernels.is_pair else min(max_neighbors, _REFERENCE_NEIGHBORS)
-    site = made_up_site(count, elements, term.cutoff)
-    rounding = max(kernel.rounding for kernel in kernels.by_count.values())
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "units": {"energy": "eV", "length": "Angstrom"},
-        "dtype": np.dtype(kernels.real).name,
-        "cutoff": term.cutoff,
-        "max_neighbors": None if kernels.is_pair else max_neighbors,
-        "elements": elements,
-        "element_energies": list(energies.values()),
-        "tolerance": 1e-8 + rounding if kernels.real == np.float64 else 1e-3,
-        "references": [_reference(kernels, site._replace(number=z), energies[z]) for z in elements],
-    }
-    source, tables = _rendered(kernels, energies)
-    with naming_errors(folder), tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
-        written = Path(scratch, folder.name)
-        write_atomically(written / "model.cpp", source.encode())
-        write_atomically(written / "tables.bin", tables)
-        write_atomically(written / "manifest.json", json.dumps(manifest, indent=1, allow_nan=False).encode())
-        written.rename(folder)
-
-
-def _reference(kernels: KernelSet, atom: AtomEnvironment, offset: float) -> dict[str, Any]:
-    """One site, with the results of the term itself."""
-    if kernels.is_pair:
-        squares, numbers = np.square(atom.vectors).sum(1), np.full_like(atom.numbers, atom.number)
-        gradients = kernels.eager(squares, numbers, atom.numbers)[1][:, None] * atom.vectors
-    else:
-        gradients = kernels.eager(atom.vectors, atom.number, atom.numbers)[1]
-    if not np.isfinite(gradients).all():
-        raise InputError(f"{kernels.term.name} has a NaN or infinite gradient at a made-up site")
-    site = {"number": atom.number, "neighbors": atom.numbers.tolist(), "vectors": atom.vectors.tolist()}
-    return site | {
-        "energy": kernels.term.energy_without_kernel(atom) + offset,
-        "gradients": gradients.tolist(),
-    }
-
-
-def _rendered(kernels: KernelSet, energies: dict[int, float]) -> tuple[str, bytes]:
-    """Counts of neighbors share most of their code and tables, and each is written once."""
-    codes, entries, tables = list(dict.fromkeys(each.code for each in kernels.by_count.values())), [], b""
-    offsets: dict[bytes, int] = {}
-    for kernel in kernels.by_count.values():
-        contents = [array.tobytes() for array in (kernel.numbers, *kernel.tables)]
-        for content in contents:
-            if content not in offsets:
-                offsets[content], tables = len(tables), tables + content + bytes(-len(content) % 64)
-        places = ", ".join(str(offsets[content]) for content in contents)
-        entries.append(f"    {{kernel_{codes.index(kernel.code)}, {kernel.work}, {{{places}}}}},\n")
-    by_number = ", ".join(str(energies.get(number, "NAN")) for number in range(max(energies) + 1))
-    functions = "".join(f"#define kernel kernel_{k}\n{code}#undef kernel\n" for k, code in enumerate(codes))
-    constants = f"""
-const double CUTOFF = {kernels.term.cutoff}, ELEMENT_ENERGIES[] = {{{by_number}}};
-const long ELEMENTS = {max(energies) + 1}, TABLE_BYTES = {len(tables)};
-const bool PAIRS = {int(kernels.is_pair)}, NEEDS_NUMBERS = {int(kernels.needs_numbers)};
-// By the count of neighbors. The offsets are of its numbers and then its tables, in bytes.
-const struct {{ Kernel run; long work; std::vector<long> offsets; }} KERNELS[] = {{\n{"".join(entries)}}};
+namespace MLPOT_TARGET {
 """
-    ending = Path(__file__).with_name("saved.cpp").read_text("utf-8")
-    return source_of(kernels.real, "external.cpp") + functions + constants + ending, tables
+# Atoms/Å³. Diamond has 0.18, and water 0.10.
+_DENSEST = 0.25
 
 
-class SavedKernels:
-    """Loads a folder and compares it with its reference results. This runs its C++, so it must be trusted."""
+class SavedModel(NamedTuple):
+    # Includes particles.h, and defines `Model *MLPOT_TARGET::create(const char *tables)`.
+    source: str
+    tables: bytes  # to be given at a multiple of 64 bytes, for as long as the model lives
+    cutoff: float  # Å, of the neighbor list
+    reach: float  # Å
+    max_neighbors: int | None  # within any term's cutoff. Pairs have no limit
 
-    def __init__(self, folder: Path) -> None:
-        self.manifest = json.loads((folder / "manifest.json").read_text("utf-8"))
-        if (version := self.manifest["format_version"]) > FORMAT_VERSION:
-            raise InputError(f"{folder} has format version {version}, which is too new: upgrade mlpot")
-        self._library = load_library((folder / "model.cpp").read_text("utf-8"))
-        self._library.open_model.restype = c_void_p
-        self._handle = c_void_p(self._library.open_model(bytes(folder / "tables.bin")))
-        if not self._handle:
-            raise InputError(f"{folder / 'tables.bin'} is missing or damaged")
-        weakref.finalize(self, self._library.destroy, self._handle)
-        for site in self.manifest["references"]:
-            whole = [len(site["neighbors"])], [site["number"]], site["neighbors"]
-            counts, numbers, neighbors = (np.array(values, np.intc) for values in whole)
-            found = self(ExternalNeighbors(counts, numbers, neighbors, np.reshape(site["vectors"], (-1, 3))))
-            errors = np.append(found[0] - site["energy"], found[1].ravel() - np.ravel(site["gradients"]))
-            if np.abs(errors).max() > self.manifest["tolerance"] * np.abs(site["gradients"]).max(initial=1):
-                raise CompileError(f"the kernels in {folder} do not give their reference results")
 
-    def __call__(self, pairs: ExternalNeighbors) -> tuple[np.ndarray, np.ndarray]:
-        """(atoms,) energies in eV, and their sum's (pairs, 3) gradient in eV/Å."""
-        results = np.empty(len(pairs.counts)), np.empty_like(pairs.vectors)
-        arrays = pairs.counts, pairs.numbers, pairs.neighbor_numbers, pairs.vectors, *results
-        addresses = (c_void_p(array.ctypes.data) for array in arrays)
-        if status := self._library.evaluate(self._handle, c_long(len(pairs.counts)), 1, *addresses):
-            raise InputError(f"the saved kernels cannot do these atoms: {Status(status).name}")
-        return results
+def saved_model(
+    terms: Sequence[Potential], elements: Sequence[int], max_neighbors: int | None = None
+) -> SavedModel:
+    """Of terms that have kernels, and any `Offsets`. The default limit allows for strong compression."""
+    numbers = np.unique(elements)
+    energies, sets, limits = np.zeros(len(numbers)), [], []
+    for term in terms:
+        if isinstance(term, Offsets):
+            energies += term.offsets[term.species_of].detach().numpy()[numbers]
+            continue
+        if not has_kernels(term):
+            raise InputError(f"{term.name} is no sum over pairs or sites")
+        sets.append(kernels := kernels_of(term))
+        # There is no eager step to fall back on. A network has no masks to guard.
+        kernels.is_guarded = not term.is_smooth
+        # This refuses a term that reads charges, since the cluster has none.
+        kernels.prepare(made_up_cluster(numbers.tolist(), 0.55 * term.cutoff))
+        if not kernels.is_pair:
+            limits.append(_most_neighbors(numbers, term.cutoff) if max_neighbors is None else max_neighbors)
+        for count in range(1 if kernels.is_pair else limits[-1] + 1):
+            kernels.kernel_for(made_up_site(count, numbers.tolist(), term.cutoff))
+        if (offsets := term.offsets_beside_kernel(numbers)) is not None:
+            energies += offsets
+    if not sets:
+        raise InputError("it has no term that depends on the positions")
+    source, tables = _rendered(sets, dict(zip(numbers.tolist(), energies.tolist(), strict=True)))
+    cutoff, reach = (max(each.term.cutoff * each.sizes[0] ** power for each in sets) for power in (0, 1))
+    return SavedModel(source, tables, cutoff, reach, max(limits, default=None))
+
+
+def _most_neighbors(numbers: np.ndarray, cutoff: float) -> int:
+    """In a close packing of the smallest element, squeezed to two thirds of its volume."""
+    density = min(_DENSEST, 1.5 * math.sqrt(2) / (2 * covalent_radii[numbers].min()) ** 3)
+    return 12 + math.ceil(density * 4 / 3 * math.pi * cutoff**3)
+
+
+def _rendered(sets: Sequence[KernelSet], energies: dict[int, float]) -> tuple[str, bytes]:
+    """Counts of neighbors share most of their code and tables, and each is written once."""
+    tables, parts, terms = bytearray(), [_HEAD, Path(__file__).with_name("model.cpp").read_text("utf-8")], []
+    offsets: dict[bytes, int] = {}
+    for real in dict.fromkeys(kernels.real for kernels in sets):
+        own, space = [kernels for kernels in sets if kernels.real == real], np.dtype(real).name
+        codes = list(dict.fromkeys(each.code for kernels in own for each in kernels.by_count.values()))
+        parts += [
+            f"namespace {space} {{\n",
+            _INCLUDE.sub("", source_of(real, "sums.h", "stages.h", "saved.cpp")),
+            *(code.replace('extern "C" int kernel', f"static int kernel_{k}") for k, code in enumerate(codes)),
+            "#undef MLPOT_REAL\n#undef MLPOT_REAL_BYTES\n}\n",
+        ]
+        for kernels in own:
+            entries = []
+            for _, kernel in sorted(kernels.by_count.items()):
+                contents = [array.tobytes() for array in (kernel.numbers, *kernel.tables)]
+                for content in contents:
+                    if content not in offsets:
+                        offsets[content] = len(tables)
+                        tables += content + bytes(-len(content) % 64)
+                places = [len(contents), *(offsets[content] for content in contents)]
+                name = f"{space}::kernel_{codes.index(kernel.code)}"
+                entries.append(f"        {{{name}, {kernel.work}, {len(tables)}}},\n")
+                tables += (row := np.array(places, np.int64).tobytes()) + bytes(-len(row) % 64)
+            flags = f"{int(kernels.is_pair)}, {int(kernels.needs_numbers)}"
+            sizes = ", ".join(map(str, kernels.sizes))
+            terms.append(
+                f"    sum->terms.emplace_back(new {space}::SavedTerm({kernels.term.cutoff!r}, {flags}, "
+                f"{{{sizes}}}, tables, {{\n{''.join(entries)}    }}));\n"
+            )
+    elements = ", ".join(f'{{"{symbol}", {energies.get(z, "NAN")}}}' for z, symbol in enumerate(chemical_symbols))
+    parts += [
+        "\nModel *create(const char *tables) {\n    std::unique_ptr<Sum> sum(new Sum);\n",
+        f"    sum->elements = {{{elements}}};\n",
+        *terms,
+        "    return sum.release();\n}\n}\n",
+    ]
+    return "".join(parts), bytes(tables)

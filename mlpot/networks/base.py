@@ -1,6 +1,6 @@
 """What the networks share: elements, offsets, the repulsive core, and a linear readout."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
@@ -146,7 +146,7 @@ class Network(Potential):
     def forward(self, batch: Batch) -> Tensor:
         self._check_if_eager(batch)
         sites = self.sites(batch)
-        return self.offsets[sites.species] + self._above_offsets(sites).double()
+        return self.offsets[sites.species] + self._above_offsets(sites, self.features).double()
 
     def sites(self, batch: Batch) -> Sites:
         neighbors, species = batch.neighborhood(self.radius, self.dtype), self.species_of[batch.numbers]
@@ -169,13 +169,23 @@ class Network(Potential):
         table = table.to(self.dtype)
         return table[sites.species[:, None], sites.neighbor_species] if len(table) > 1 else table
 
-    def _above_offsets(self, sites: Sites) -> Tensor:
+    def offsets_beside_kernel(self, numbers: np.ndarray) -> np.ndarray:
+        return self.offsets[self.species_of].numpy()[numbers]
+
+    def _one_site(self, vectors: Tensor, number: Tensor, neighbor_numbers: Tensor) -> Sites:
+        """From the arguments of `site_energy`."""
+        components = vectors[None].unbind(-1)
+        distances = sum((x * x for x in components[1:]), components[0] * components[0]).sqrt()
+        species, neighbor_species = (self.species_of[each[None]] for each in (number, neighbor_numbers))
+        return Sites(components, distances, None, species, neighbor_species)
+
+    def _above_offsets(self, sites: Sites, features: Callable[[Sites, Pairs], Tensor]) -> Tensor:
         tables = self.core_distances, self.zbl_strengths, self.zbl_inverse_lengths
         core, *zbl = (self._of_pairs(table, sites) for table in tables)
         switch = envelope((sites.distances / core.clamp(max=self.radius)) ** 3)
         repulsion = sites.masked(switch * zbl_energy(sites.distances, *zbl)).sum(1) / 2
         pairs = self.pairs(sites)
-        learned = (self._readout_input(self.features(sites, pairs)) * self.readout[sites.species]).sum(-1)
+        learned = (self._readout_input(features(sites, pairs)) * self.readout[sites.species]).sum(-1)
         # An atom with no neighbors has exactly its isolated energy; the shift is gone once it has a bond.
         shift = self.isolated_shifts[sites.species] * torch.exp(-16 * pairs.weights.sum(1))
         return shift + (self.energy_scale * learned + repulsion)

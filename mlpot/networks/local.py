@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -61,10 +60,4 @@ class LocalNetwork(Network, SitePotential):
 
     def site_energy(self, vectors: Tensor, number: Tensor, neighbor_numbers: Tensor) -> Tensor:
         """Less its element's offset, which `offsets_beside_kernel` has."""
-        components = vectors[None].unbind(-1)
-        distances = sum((x * x for x in components[1:]), components[0] * components[0]).sqrt()
-        species, neighbor_species = (self.species_of[each[None]] for each in (number, neighbor_numbers))
-        return self._above_offsets(Sites(components, distances, None, species, neighbor_species))[0]
-
-    def offsets_beside_kernel(self, numbers: np.ndarray) -> np.ndarray:
-        return self.offsets[self.species_of].numpy()[numbers]
+        return self._above_offsets(self._one_site(vectors, number, neighbor_numbers), self.features)[0]

@@ -2,18 +2,27 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from mlpot.core.staged import Handed, StagedPotential
 from mlpot.networks.base import Network, Pairs, Sites, random_weights
 from mlpot.networks.basis import PRODUCT_DEGREE
 from mlpot.networks.correlation import Correlated, Correlation, transform
 
 
-class MessagePassingNetwork(Network):
+class _Geometry(NamedTuple):
+    """The last axis is the features', so that compiled loops are vectorized along it."""
+
+    lobes: Tensor  # (atoms, slots, 16)
+    radial: Tensor  # (atoms, slots, radial)
+    fading: Tensor  # the same, but zero at the cutoff
+
+
+class MessagePassingNetwork(Network, StagedPotential):
     """Layers of the local network's correlation, joined by features on the pairs.
 
     Each pair has invariant features, from which its atom's density is summed. Between layers, both of its
@@ -30,6 +39,8 @@ class MessagePassingNetwork(Network):
         layers: How many densities are summed, one after another.
         seed: For the initial weights; the global generator is left alone.
     """
+
+    cutoff: float
 
     def __init__(
         self,
@@ -62,28 +73,88 @@ class MessagePassingNetwork(Network):
     def reach(self) -> float:
         return len(self.correlations) * self.radius
 
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """A site's state is its gated tensors, and the scalars of each layer but the last."""
+        layers, first = len(self.correlations), self._layers(0)[0]
+        tensors = len(first.from_lobes) * first.product_weights.shape[-1]
+        return layers, self.pair_weights.shape[-1], tensors + (layers - 1) * len(first.hidden_weights)
+
     def features(self, sites: Sites, pairs: Pairs) -> Tensor:
-        # Here the last axis is the features', so that compiled loops are vectorized along it.
-        correlation: Any = self.correlations[0]
-        lobes = correlation.lobes(pairs.directions, axis=2)  # (atoms, slots, 16)
+        geometry, last = self._geometry(pairs), len(self.correlations) - 1
+        # As a message, since an index's gradient is a scatter.
+        sent = self.neighbor_embedding[sites.species][:, None].expand(-1, geometry.radial.shape[1], -1)
+        state = self._first_state(sites, geometry, _Mirror.apply(sent, sites.mirrors))
+        state, atoms = self._layer(0, sites, geometry, state)
+        scalars = [atoms.scalars]
+        for layer in range(last):
+            atoms, sent = self._sent(layer, geometry, atoms)
+            state, atoms = self._layer(layer + 1, sites, geometry, state, atoms, _Mirror.apply(sent, sites.mirrors))
+            scalars.append(atoms.scalars)
+        return torch.cat(scalars, dim=-1)
+
+    def site_stage(
+        self, stage: int, vectors: Tensor, number: Tensor, neighbor_numbers: Tensor, given: Handed | None
+    ) -> Handed | Tensor:
+        """One layer. The energy is less its element's offset, which `offsets_beside_kernel` has."""
+        sites, layers = self._one_site(vectors, number, neighbor_numbers), len(self.correlations)
+        geometry, hidden = self._geometry(self.pairs(sites)), self.readout.shape[1] // layers
+        scalars: list[Tensor] = []
+        if given is None:
+            state = self._first_state(sites, geometry, self.neighbor_embedding[sites.neighbor_species])
+            state, atoms = self._layer(0, sites, geometry, state)
+        else:
+            *scalars, tensors = given.site_state[None].tensor_split([hidden * k for k in range(1, layers)], 1)
+            scalars = scalars[:stage]
+            before = Correlated(scalars[-1], tensors.reshape(geometry.lobes.shape[-1], 1, -1))
+            state, atoms = self._layer(stage, sites, geometry, given.pair_state[None], before, given.messages[None])
+        scalars.append(atoms.scalars)
+        if stage == layers - 1:
+            return self._above_offsets(sites, lambda *_: torch.cat(scalars, dim=-1))[0]
+        atoms, sent = self._sent(stage, geometry, atoms)
+        unused = vectors.new_zeros(1, hidden * (layers - 2 - stage))
+        return Handed(sent[0], state[0], torch.cat([*scalars, unused, atoms.tensors.reshape(1, -1)], 1)[0])
+
+    def _layers(self, layer: int) -> tuple[Correlation, "_Messages"]:
+        """A layer's own modules: the second is what it takes from the layer before."""
+        return cast(Correlation, self.correlations[layer]), cast(_Messages, layer and self.messages[layer - 1])
+
+    def _geometry(self, pairs: Pairs) -> _Geometry:
+        lobes = self._layers(0)[0].lobes(pairs.directions, axis=2)
         orders = torch.arange(len(self.radial_weights), dtype=self.dtype, device=lobes.device)
         radial = torch.cos(pairs.fractions[..., None] * (math.pi * orders))
-        sent = self.neighbor_embedding[sites.species][:, None].expand(-1, radial.shape[1], -1)
-        species = self.center_embedding[sites.species][:, None] + _Mirror.apply(sent, sites.mirrors)
-        state = silu(radial @ self.radial_weights + species)  # (atoms, slots, width)
-        radial = radial * pairs.weights[..., None]
+        return _Geometry(lobes, radial, radial * pairs.weights[..., None])
 
-        found: list[Correlated] = []
-        for layer, correlation in enumerate(self.correlations):
-            update, kept = state @ self.pair_weights[layer], 0
-            if layer:
-                on_lobes, kept = self.messages[layer - 1](found[-1], correlation)
-                own, sent = torch.bmm(lobes, on_lobes.transpose(0, 1)).chunk(2, dim=-1)
-                update = update + own + _Mirror.apply(sent, sites.mirrors)
-            state = state + silu(update)
-            sums = torch.bmm(lobes.mT, state * (radial @ self.filter_weights[layer])).transpose(0, 1)
-            found.append(correlation(transform(correlation.from_lobes, sums) + kept, sites.species))
-        return torch.cat([each.scalars for each in found], dim=-1)
+    def _first_state(self, sites: Sites, geometry: _Geometry, neighbors: Tensor) -> Tensor:
+        """(atoms, slots, width), as is the embedding of the `neighbors`."""
+        species = self.center_embedding[sites.species][:, None] + neighbors
+        return silu(geometry.radial @ self.radial_weights + species)
+
+    def _layer(
+        self,
+        layer: int,
+        sites: Sites,
+        geometry: _Geometry,
+        state: Tensor,
+        before: Correlated | None = None,
+        received: Tensor | None = None,
+    ) -> tuple[Tensor, Correlated]:
+        """The pairs' next state, and the atoms' features. The last two arguments are from `_sent`."""
+        (correlation, messages), update = self._layers(layer), state @ self.pair_weights[layer]
+        if before is not None:
+            update = update + messages.along_pairs(before, correlation, geometry.lobes, 0) + received
+        state = state + silu(update)
+        sums = torch.bmm(geometry.lobes.mT, state * (geometry.fading @ self.filter_weights[layer]))
+        density = transform(correlation.from_lobes, sums.transpose(0, 1))
+        if before is not None:
+            density = density + torch.bmm(before.tensors, correlation.by_harmonic(messages.kept_weights))
+        return state, correlation(density, sites.species)
+
+    def _sent(self, layer: int, geometry: _Geometry, atoms: Correlated) -> tuple[Correlated, Tensor]:
+        """What the atoms keep for the next layer, and what they send along each pair."""
+        correlation, messages = self._layers(layer + 1)
+        gated = atoms._replace(tensors=atoms.tensors * (1 + atoms.scalars @ messages.gate_weights))
+        return gated, messages.along_pairs(gated, correlation, geometry.lobes, 1)
 
 
 class _Messages(nn.Module):
@@ -97,13 +168,12 @@ class _Messages(nn.Module):
         self.tensor_weights = random_weights(generator, degrees, channels, 2 * width, fan_in=32 * channels)
         self.kept_weights = random_weights(generator, degrees, channels, width, fan_in=channels)
 
-    def forward(self, atoms: Correlated, sphere: Correlation) -> tuple[Tensor, Tensor]:
-        """Functions on the sphere by their lobes, (16, atoms, 2 width), and a part of the next density."""
-        tensors = atoms.tensors * (1 + atoms.scalars @ self.gate_weights)
-        functions = torch.bmm(tensors, sphere.by_harmonic(self.tensor_weights))
-        functions = torch.cat([functions[:1] + atoms.scalars @ self.scalar_weights, functions[1:]])
-        kept = torch.bmm(tensors, sphere.by_harmonic(self.kept_weights))
-        return transform(sphere.from_lobes.T, functions), kept
+    def along_pairs(self, atoms: Correlated, sphere: Correlation, lobes: Tensor, half: int) -> Tensor:
+        """(atoms, slots, width) values of functions on the sphere: half 0 for the atom, or 1 for its neighbor."""
+        scalar, tensor = (each.chunk(2, dim=-1)[half] for each in (self.scalar_weights, self.tensor_weights))
+        functions = torch.bmm(atoms.tensors, sphere.by_harmonic(tensor))
+        functions = torch.cat([functions[:1] + atoms.scalars @ scalar, functions[1:]])
+        return torch.bmm(lobes, transform(sphere.from_lobes.T, functions).transpose(0, 1))
 
 
 class _Mirror(torch.autograd.Function):

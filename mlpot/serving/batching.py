@@ -13,7 +13,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from mlpot.compiler.policy import CompileMode
 from mlpot.core.batch import Batch
 from mlpot.core.geometry import volume_of
-from mlpot.core.local import is_local
+from mlpot.core.local import has_kernels, is_local
 from mlpot.core.placement import placed_copy
 from mlpot.core.potential import Potential, device_of, differentiate
 from mlpot.core.results import Results
@@ -136,14 +136,14 @@ class _TermPredictor:
     def __init__(self, term: Potential, compile: CompileMode, wants_stress: bool, estimates: bool) -> None:
         self._estimates = estimates
         self._term, self._compile, self._wants_stress = placed_copy(term), compile, wants_stress
-        has_kernels = is_local(term) and compile is not False and device_of(term).type == "cpu"
+        runs_kernels = is_local(term) and compile is not False and device_of(term).type == "cpu"
         # A user's torch model may sum over a whole structure without saying so, so its `reach` is no proof.
         is_confined = is_local(term) or isinstance(term, Network)
         self._spreads = is_confined and not any(part.reads_details for part in potentials_in(term))
         # A function of a whole structure is called once for each anyway, and only then can it be compiled.
         is_whole = isinstance(term, WrappedStructure) or isinstance(innermost(term), OwnResults)
-        self._joins = not has_kernels and not is_whole
-        self._most_atoms = _ATOMS_PER_KERNEL_CALL if has_kernels else _ATOMS_PER_TORCH_CALL
+        self._joins = not runs_kernels and not is_whole
+        self._most_atoms = _ATOMS_PER_KERNEL_CALL if runs_kernels else _ATOMS_PER_TORCH_CALL
         self._evaluators: dict[tuple[int, bool], Evaluator] = {}
 
     def __call__(self, frames: Sequence[Atoms]) -> list[Found]:
@@ -177,7 +177,7 @@ class _TermPredictor:
     def _alone(self, atoms: Atoms) -> Results[np.ndarray]:
         # Kernels have a lone element built in, and would be made again whenever the next frame had another.
         numbers = atoms.numbers
-        only = int(numbers[0]) if is_local(self._term) and (numbers == numbers[:1]).all() else 0
+        only = int(numbers[0]) if has_kernels(self._term) and (numbers == numbers[:1]).all() else 0
         key = only, "initial_charges" in atoms.arrays
         if key not in self._evaluators:
             self._evaluators[key] = Evaluator([placed_copy(self._term)], self._compile)

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from mlpot.compiler.policy import CompilePolicy
 from mlpot.core.batch import Batch
-from mlpot.core.local import AtomEnvironment, SitePotential
+from mlpot.core.local import AtomEnvironment, LocalPotential, SitePotential
 from mlpot.core.results import Results
 from mlpot.core.snapshot import Snapshot, State
+from mlpot.core.staged import StagedPotential
 from mlpot.networks.base import Network
 from mlpot.networks.last_layer import Calibration
-from mlpot.networks.local import LocalNetwork
 from mlpot.serving.runner import TermRunner
 
 # In eV/Å. A kernel is compared with eager relative to each output's size, and whitening amplifies float32
@@ -36,8 +36,9 @@ class NetworkRunner(TermRunner):
     def start_estimating(self) -> None:
         """Have the kernels compute the uncertainties too, from now on."""
         assert self.calibration is not None
-        if isinstance(self._local_term, LocalNetwork):
-            self._local_term = _WithUncertainty(self._local_term, self.calibration)
+        if self._local_term is self.term:
+            kind = _StagesWithUncertainty if isinstance(self.term, StagedPotential) else _SiteWithUncertainty
+            self._local_term = kind(self.term, self.calibration)
             # The cache may have this kernel, although it lacked the plain one.
             self.local, self._has_tried_cache = None, False
 
@@ -71,12 +72,12 @@ class NetworkRunner(TermRunner):
         return super()._received(outputs[:-1])
 
 
-class _WithUncertainty(SitePotential):
+class _WithUncertainty(LocalPotential):
     """Only for recording kernels, whose auxiliary output is then the uncertainty."""
 
     is_smooth = True
 
-    def __init__(self, network: LocalNetwork, calibration: Calibration) -> None:
+    def __init__(self, network: Any, calibration: Calibration) -> None:
         super().__init__(network.cutoff)
         self.to(network.dtype)
         self.network, self.name, self._calibration = network, network.name, calibration
@@ -87,8 +88,28 @@ class _WithUncertainty(SitePotential):
     def energy_without_kernel(self, atom: AtomEnvironment) -> float:
         return self.network.energy_without_kernel(atom)
 
-    def site_energy(self, vectors: Tensor, number: Tensor, neighbor_numbers: Tensor) -> Any:
+    def _with_uncertainty(self, energy: Callable[[], Any], number: Tensor) -> Any:
+        """Unless it is a stage before the last, which reads no features out."""
         with self.network.watching_features() as seen:
-            energy = self.network.site_energy(vectors, number, neighbor_numbers)
+            result = energy()
+        if not seen:
+            return result
         species = self.network.species_of[number[None]]
-        return energy, _KERNEL_OFFSET + self._calibration.site_uncertainty(seen[-1], species)
+        return result, _KERNEL_OFFSET + self._calibration.site_uncertainty(seen[-1], species)
+
+
+class _SiteWithUncertainty(_WithUncertainty, SitePotential):
+    def site_energy(self, vectors: Tensor, number: Tensor, neighbor_numbers: Tensor) -> Any:
+        return self._with_uncertainty(lambda: self.network.site_energy(vectors, number, neighbor_numbers), number)
+
+
+class _StagesWithUncertainty(_WithUncertainty, StagedPotential):
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return self.network.sizes
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.network(batch)
+
+    def site_stage(self, stage: int, vectors: Tensor, number: Tensor, *others: Any) -> Any:
+        return self._with_uncertainty(lambda: self.network.site_stage(stage, vectors, number, *others), number)

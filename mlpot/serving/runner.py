@@ -17,14 +17,15 @@ from mlpot.core.batch import Batch
 from mlpot.core.derivatives import differentiate_term
 from mlpot.core.geometry import refuse_coincident_atoms
 from mlpot.core.graphs import TermGraphs
-from mlpot.core.local import LocalPotential, is_local
+from mlpot.core.local import LocalPotential, has_kernels, is_local
 from mlpot.core.potential import Potential, device_of, results_of
 from mlpot.core.results import Results
 from mlpot.core.snapshot import Snapshot
+from mlpot.core.staged import StagedPotential
 from mlpot.core.verifier import Route, Verifiers, potentials_in
 from mlpot.errors import CompileError, InputError, NotOneGraphError, TraceError
 from mlpot.kernels.force_loop import ForceLoop
-from mlpot.kernels.kernel_set import KernelSet
+from mlpot.kernels.staged import kernels_of
 from mlpot.serving.lifted import LiftedChoice
 from mlpot.serving.scalar_loop import ScalarLoop
 from mlpot.serving.speed_trial import SpeedTrial
@@ -58,13 +59,14 @@ class TermRunner:
         self.local: ForceLoop | None = None
         # What the kernels are recorded from, or None if there will be none.
         self._local_term: LocalPotential | None = None
-        if policy.may_compile and is_local(term) and self._device.type == "cpu":
+        if policy.may_compile and has_kernels(term) and self._device.type == "cpu":
             self._local_term = term
         self._scalar: ScalarLoop | None = None
         is_fast = policy.may_compile and self._device.type == "cpu"
         if is_fast and isinstance(term, WrappedStructure) and not term.is_only_lifted:
             self._scalar = ScalarLoop(term, policy)
-        self._kernel_cost, self._has_tried_cache = Cost(KERNEL_SECONDS), False
+        passes = 2 * term.sizes[0] - 1 if isinstance(term, StagedPotential) else 1
+        self._kernel_cost, self._has_tried_cache = Cost(passes * KERNEL_SECONDS), False
         may_lift = policy.may_compile and term.verifier.may_be_lifted and self._device.type == "cpu"
         self._choice = LiftedChoice(term.verifier) if may_lift else None
         # What stands for the term now, and whether finding that has been found to pay.
@@ -133,7 +135,7 @@ class TermRunner:
         return self._lifts
 
     def _kernels_pay(self, snapshot: Snapshot) -> bool:
-        ahead = KERNEL_SECONDS * len(snapshot.numbers) / _ATOMS_TO_COMPILE_AT_ONCE
+        ahead = self._kernel_cost.build_seconds * len(snapshot.numbers) / _ATOMS_TO_COMPILE_AT_ONCE
         return self.policy.should_build(self._kernel_cost, ahead)
 
     def _locally(self, term: LocalPotential, snapshot: Snapshot) -> Results[np.ndarray] | None:
@@ -145,7 +147,7 @@ class TermRunner:
                     return None
                 # What an earlier process has built is used from the first call.
                 self._has_tried_cache = True
-                local = ForceLoop(KernelSet(term, may_build=pays), self._skin)
+                local = ForceLoop(kernels_of(term, may_build=pays), self._skin)
             with self._lock:
                 results = local(snapshot)
             self.local, local.kernels.may_build = local, True

@@ -1,6 +1,5 @@
-"""A saved set of kernels, in a C++ program that has no Python, against the eager potential."""
+"""A saved model, in a C++ program that has no Python, against the eager potential."""
 
-import json
 import subprocess
 
 import numpy as np
@@ -10,22 +9,21 @@ from ase import Atoms
 from ase.neighborlist import neighbor_list
 
 import mlpot
-from mlpot.adapters.lammps.eager import eager_results
 from mlpot.compiler.cache import find_compiler
-from mlpot.core.geometry import Structure
-from mlpot.errors import CompileError, InputError
-from mlpot.kernels.external import ExternalNeighbors
-from mlpot.kernels.loop import Status
-from mlpot.kernels.saved import SavedKernels, save
+from mlpot.errors import InputError
+from mlpot.kernels.saved import saved_model
+from mlpot.networks.message_passing import MessagePassingNetwork
+from mlpot.terms.offsets import Offsets
 from tests.adapters.lammps_functions import with_charges
-from tests.helpers import Gaussians, evaluate, network
+from tests.helpers import ROOT, Gaussians, evaluate, network
 from tests.user_terms import Yukawa, embedded
 
 pytestmark = pytest.mark.slow
 
 PROGRAM = r"""
+#define MLPOT_TARGET plain
 #include "model.cpp"
-#include <cstdio>
+#include <fstream>
 #include <iostream>
 
 template <class T> std::vector<T> next() {
@@ -37,72 +35,100 @@ template <class T> std::vector<T> next() {
 }
 
 int main() {
-    Model *model = open_model("tables.bin");
-    const auto counts = next<int>(), numbers = next<int>(), others = next<int>();
-    const auto vectors = next<double>();
-    std::vector<double> results(counts.size() + vectors.size());
-    std::printf("%d", evaluate(model, counts.size(), 1, counts.data(), numbers.data(), others.data(),
-                               vectors.data(), results.data(), results.data() + counts.size()));
+    alignas(64) static char tables[1 << 22];
+    std::ifstream("tables.bin", std::ios::binary).read(tables, sizeof tables);
+    const auto positions = next<double>();
+    const auto numbers = next<int>(), contributing = next<int>();
+    const int count = numbers.size();
+    std::vector<std::vector<int>> rows(count);
+    for (auto &row : rows) row = next<int>();
+    auto neighbors = [](void *context, int particle, int *length, const int **list) {
+        const auto &row = ((std::vector<int> *)context)[particle];
+        *length = row.size(), *list = row.data();
+        return true;
+    };
+    std::vector<double> results(7 + 10 * count, 1.0);
+    double *all = results.data(), *each = all + 7;
+    const Particles particles = {count, positions.data(), numbers.data(), contributing.data(), neighbors,
+                                 rows.data(), all, each, each + count, all + 1, each + 4 * count};
+    std::unique_ptr<Model> model(plain::create(tables));
+    model->compute(particles);
+    std::cout << model->compute(particles) << "\n";
     for (double result : results) std::printf(" %.17g", result);
-    destroy(model);
 }
 """
 MAX_NEIGHBORS = 5
 
 
-def pairs_of(atoms):
-    """Out to beyond any cutoff, as with a skin."""
-    first, second, vectors = neighbor_list("ijD", atoms, 5.5)
-    whole = np.bincount(first, minlength=len(atoms)), atoms.numbers, atoms.numbers[second]
-    return ExternalNeighbors(*(values.astype(np.intc) for values in whole), vectors)
-
-
 def molecules():
-    """Clusters of one to six atoms, far apart, so that every count of neighbors occurs."""
+    """Clusters of one to six atoms, so that every count of neighbors occurs, and a chain, for messages."""
     random = np.random.default_rng(0)
     corners = 1.3 * np.concatenate([np.eye(3), -np.eye(3)])
-    positions = np.concatenate([corners[:size] + [5.0 * size**1.5, 0, 0] for size in range(1, 7)])
-    return Atoms(random.choice([6, 14], 21), positions + random.normal(0, 0.1, positions.shape))
+    clusters = [corners[:size] + [5.0 * size**1.5, 0, 0] for size in range(1, 7)]
+    positions = np.concatenate([np.outer(range(-13, -5), [0, 2.6, 0]), *clusters])
+    return Atoms(random.choice([6, 14], 29), positions + random.normal(0, 0.1, positions.shape))
 
 
-def built_program(folder):
+def built_program(terms, elements, folder):
+    saved = saved_model(terms, elements, MAX_NEIGHBORS)
+    (folder / "model.cpp").write_text(saved.source)
+    (folder / "tables.bin").write_bytes(saved.tables)
     (folder / "main.cpp").write_text(PROGRAM)
-    flags = "-std=c++17", "-O1", "-fno-strict-aliasing", "-Wno-psabi"
+    flags = "-std=c++17", "-O1", "-fno-strict-aliasing", "-Wno-psabi", f"-I{ROOT / 'mlpot/kernels'}"
     subprocess.run([*find_compiler(), *flags, "main.cpp", "-o", "main"], cwd=folder, check=True)
 
-    def run(atoms):
-        pairs = pairs_of(atoms)
-        arrays = pairs.counts, pairs.numbers, pairs.neighbor_numbers, pairs.vectors.ravel()
+    def run(atoms, contributing=True):
+        """The message, and the results."""
+        first, second = neighbor_list("ij", atoms, saved.cutoff + 1)
+        flags, count = np.broadcast_to(contributing, len(atoms)).astype(int), len(atoms)
+        arrays = atoms.positions.ravel(), atoms.numbers, flags, *(second[first == k] for k in range(count))
         text = " ".join(str(value) for array in arrays for value in [len(array), *array.tolist()])
-        process = subprocess.run("./main", input=text, cwd=folder, env={}, capture_output=True, text=True)
-        assert process.returncode == 0
-        status, *results = map(float, process.stdout.split())
-        assert np.isnan(results).all() if status else np.isfinite(results).all()
-        return status, np.array(results[: len(atoms)]), np.reshape(results[len(atoms) :], (-1, 3))
+        done = subprocess.run("./main", input=text, cwd=folder, env={}, capture_output=True, text=True)
+        assert done.returncode == 0
+        message, numbers = done.stdout.split("\n")
+        parts = np.split(np.array(numbers.split(), float), [1, 7, 7 + count, 7 + 4 * count])
+        return message, dict(zip(["energy", "virial", "energies", "forces", "virials"], parts, strict=True))
 
     return run
 
 
-@pytest.mark.parametrize(
-    ("make", "tolerance"),
-    [(lambda: Yukawa().double(), 1e-10), (lambda: mlpot.wrap_site(embedded, 4.0), 1e-10), (network, 1e-4)],
-    ids=["pair", "wrapped site", "network"],
-)
-def test_a_program_without_python_gives_the_eager_results_or_an_error(make, tolerance, tmp_path):
-    term, atoms = make(), molecules()
-    save(term, [14, 6], MAX_NEIGHBORS, tmp_path / "written")
-    run = built_program((tmp_path / "written").rename(tmp_path / "moved"))
-    status, energies, gradients = run(atoms)
-    expected = eager_results(term, term, pairs_of(atoms), Structure.from_atoms(atoms))[1]
-    assert status == Status.DONE and np.abs(expected).max() > 0.01
-    np.testing.assert_allclose(energies, evaluate(term, atoms)["energies"], rtol=0, atol=tolerance)
-    np.testing.assert_allclose(gradients, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+def three_layers():
+    model = MessagePassingNetwork([6, 14], cutoff=4.0, radial=6, width=9, channels=13, hidden=10, layers=3)
+    model.energy_scale.fill_(30.0)
+    return model.double()
 
-    for symbol in ("H", "Ge"):
-        assert run(atoms + Atoms(symbol))[0] == Status.UNKNOWN_ELEMENT
-    assert run(Atoms("C2"))[0] == Status.BAD_STRUCTURE
-    crowded = atoms + Atoms("C", [atoms.positions[-6:].mean(0)])
-    assert run(crowded)[0] == (Status.DONE if isinstance(term, Yukawa) else Status.NEEDS_KERNELS)
+
+def mixed_precisions():
+    offsets = Offsets([1, 6, 14])
+    offsets.offsets.data += torch.tensor([1.0, -20.0, 300.0])
+    return Yukawa().double() + mlpot.wrap_site(embedded, 4.0) + network() + offsets
+
+
+@pytest.mark.parametrize(("make", "tolerance"), [(mixed_precisions, 1e-4), (three_layers, 1e-10)])
+def test_a_program_without_python_gives_the_eager_results_or_names_the_atom(make, tolerance, tmp_path):
+    potential, atoms = make(), molecules()
+    run = built_program(potential.terms, [14, 6], tmp_path)
+    boxed = Atoms(atoms, cell=[200] * 3, pbc=True)
+    expected = evaluate(potential, boxed)
+    expected["virial"] = expected["stress"] * boxed.get_volume()
+    expected["virials"] = mlpot.MLPotCalculator(potential, compile=False).get_stresses(boxed) * 200**3
+    assert np.abs(expected["forces"]).max() > 0.01
+
+    # As on two ranks, each with the other's atoms as ghosts. Then one's own atoms need not come first.
+    for own in (np.arange(29) >= 0, np.arange(29) < 3, np.arange(29) % 5 == 1):
+        (message, found), (other_message, rest) = run(atoms, own), run(atoms, ~own)
+        assert message == other_message == "" and not found["energies"][~own].any()
+        for name, values in found.items():
+            allowed = tolerance * np.abs(expected["forces"]).max() * 10
+            np.testing.assert_allclose(values + rest[name], np.ravel(expected[name]), rtol=0, atol=allowed)
+
+    for extra, words in [
+        (Atoms("H", [[0, 50, 0]]), "H atom at (0, 50, 0) Angstrom, of local index 29, is of an element"),
+        (Atoms("Ge", [[0, 50, 0]]), "Ge atom at (0, 50, 0) Angstrom, of local index 29, is of an element"),
+        (Atoms("C2", [[0, 50, 0]] * 2), "local index 29, is at"),
+        (Atoms("C", [atoms.positions[-6:].mean(0)]), "has 6 neighbors, and the limit is 5"),
+    ]:
+        assert words in run(atoms + extra)[0]
 
 
 def with_a_core(r):
@@ -111,50 +137,24 @@ def with_a_core(r):
     return core or np.sqrt(abs(r - 0.05) - 0.02)
 
 
-def test_loading_needs_no_potential_and_gives_no_number_that_it_cannot_vouch_for(tmp_path, monkeypatch):
-    save(mlpot.wrap_pair(with_a_core, 3.0), [6], 0, folder := tmp_path / "model")
-    monkeypatch.setattr("mlpot.kernels.kernel_set.record", None)
-    loaded = SavedKernels(folder)
+def test_it_gives_no_number_that_it_cannot_vouch_for(tmp_path):
+    run = built_program([mlpot.wrap_pair(with_a_core, 3.0)], [6], tmp_path)
 
     def dimer(distance):
-        pairs = pairs_of(Atoms("C2", [[0, 0, 0], [0, 0, 1]]))
-        pairs.vectors[:, 2] *= distance
-        return loaded(pairs)
+        return run(Atoms("C5", [[9, 0, 0], [20, 0, 0], [0, 0, 0], [0, 0, distance], [30, 0, 0]]))
 
-    assert dimer(1.07)[0] == pytest.approx([0.5, 0.5])
-    assert dimer(1.07)[1] == pytest.approx(np.array([[0, 0, 0.25], [0, 0, -0.25]]))
-    for distance, status in [(0.005, "NOT_FINITE"), (0.05, "NOT_FINITE"), (np.nan, "BAD_STRUCTURE")]:
-        with pytest.raises(InputError, match=status):
-            dimer(distance)
-
-    manifest = json.loads((folder / "manifest.json").read_text())
-    manifest["references"][0]["energy"] += 1e-6
-    for changes, error, message in [
-        ({}, CompileError, "reference"),
-        ({"format_version": 2}, InputError, "new"),
-    ]:
-        (folder / "manifest.json").write_text(json.dumps(manifest | changes))
-        with pytest.raises(error, match=message):
-            SavedKernels(folder)
-    (folder / "manifest.json").write_text(json.dumps(manifest))
-    (folder / "tables.bin").write_bytes(b"short")
-    with pytest.raises(InputError, match="tables.bin is missing or damaged"):
-        SavedKernels(folder)
+    assert dimer(1.07)[1]["energies"] == pytest.approx([0, 0, 0.5, 0.5, 0])
+    assert dimer(1.07)[1]["forces"][6:12] == pytest.approx([0, 0, 0.5, 0, 0, -0.5])
+    for distance in (0.005, 0.05):
+        assert "local index 2, gets an energy or a force that is not finite" in dimer(distance)[0]
 
 
-class Undefined(Yukawa):
-    def pair_energy(self, r, numbers_i, numbers_j):
-        return torch.sqrt(-r)
-
-
-def test_what_cannot_be_saved_leaves_nothing_behind(tmp_path):
-    for term, folder, message in [
-        (Yukawa(), tmp_path, "exists already"),
-        (Gaussians(4.0), tmp_path / "new", "no pair or site potential"),
-        (mlpot.wrap_pair(with_charges, 4.0), tmp_path / "new", "takes charges"),
-        (network([6, 8]), tmp_path / "new", "Si, an element"),
-        (Undefined(), tmp_path / "new", "NaN"),
+def test_what_cannot_be_saved_is_refused():
+    for term, message in [
+        (Gaussians(4.0), "no sum over pairs or sites"),
+        (mlpot.wrap_pair(with_charges, 4.0), "takes charges"),
+        (network([6, 8]), "Si, an element"),
+        (Offsets([6, 14]), "no term that depends on the positions"),
     ]:
         with pytest.raises(InputError, match=message):
-            save(term, [6, 14], 2, folder)
-    assert not list(tmp_path.iterdir())
+            saved_model([term], [6, 14], 2)

@@ -54,8 +54,11 @@ class EagerRunner:
         def energy_of(atom: int) -> float:
             return eager_results(part, part, pairs.part(atom, atom + 1), sample)[0][0]
 
+        def own_energy_of(atom: int) -> float:
+            return part.energy_without_kernel(surroundings(atom))
+
         is_due = part.verifier.wraps_code and not part.verifier.opaque_route and recheck.seconds_left < 0
-        if is_due and (mismatch := recheck.mismatch(len(pairs.counts), energy_of, surroundings)):
+        if is_due and (mismatch := recheck.mismatch(len(pairs.counts), energy_of, own_energy_of)):
             cast(LocalFunction, part).verifier.stop_tracing(TraceError(f"traced, it {mismatch}"))
 
     def _results(self, pairs: ExternalNeighbors, sample: Structure) -> tuple[np.ndarray, np.ndarray]:

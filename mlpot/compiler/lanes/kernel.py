@@ -40,7 +40,6 @@ def header(real: DTypeLike) -> str:
 class Recording(NamedTuple):
     source: Source
     inputs: list[np.ndarray]
-    # The value, its gradient by the first input, and the auxiliary output if there is one.
     outputs: list[np.ndarray]
     preparation: Preparation
     # How far, relatively, the function may be off by rounding to float32 where the kernel does not.
@@ -55,28 +54,39 @@ def record(
 ) -> Recording:
     """`function(*inputs)` gives one number, or that and an auxiliary one, which is not differentiated.
 
+    The outputs are that number, its gradient by the first input, and the auxiliary one if there is one.
     All inputs are floats of one dtype. `weights` are tensors that the function reads, and that `Kernel.bind`
     may replace. What was made of them before this call, a NumPy view too, counts as a constant.
     """
+
+    def with_gradient(first: Tensor, *others: Tensor) -> list[Tensor]:
+        result = function(first.requires_grad_(), *others)
+        value, *auxiliary = (x.sum() for x in (result if isinstance(result, tuple) else [result]))
+        if not value.requires_grad:
+            return [value, torch.zeros_like(first), *auxiliary]
+        return [value, torch.autograd.grad(value, first, materialize_grads=True)[0], *auxiliary]
+
+    return record_outputs(with_gradient, inputs, wants_guards, weights)
+
+
+def record_outputs(
+    function: Callable[..., Sequence[Tensor]],
+    inputs: Sequence[Tensor],
+    wants_guards: bool,
+    weights: Mapping[str, Tensor] | None = None,
+) -> Recording:
+    """As `record`, for a function that gives any arrays, and takes its gradients itself."""
     with torch.inference_mode(False), torch.enable_grad():
-        first, *others = leaves = [tensor.clone() for tensor in inputs]
-        first.requires_grad_()
-        preparation = Preparation(weights or {})
+        leaves, preparation = [tensor.clone() for tensor in inputs], Preparation(weights or {})
         reads = ValueReads(preparation) if weights else nullcontext()
         try:
             with Recorder(leaves, wants_guards, preparation) as recorder, reads:
-                result = function(first, *others)
-                value, *auxiliary = (x.sum() for x in (result if isinstance(result, tuple) else [result]))
-                gradient = (
-                    torch.autograd.grad(value, first, materialize_grads=True)[0]
-                    if value.requires_grad
-                    else torch.zeros_like(first)
-                )
+                results = function(*leaves)
         except NotOneGraphError:
             raise
         except (MLPotError, RuntimeError, IndexError) as error:
             raise NotOneGraphError(str(error).partition("\n")[0]) from error
-        outputs = [output.detach() for output in (value, gradient, *auxiliary)]
+        outputs = [output.detach() for output in results]
         source = render(schedule(recorder.finish(outputs)))
     # Code that rounds its own float64 values means to, and must be matched.
     sources = recorder.float32_sources
@@ -104,7 +114,7 @@ class Kernel:
         source, self._recording, self.real = recording.source, recording, recording.inputs[0].dtype
         self.code, self.numbers, self.work = source.text(like), np.array(source.numbers, float), source.work
         self.tables = [table_values(table, self.real) for table in source.tables]
-        self.has_auxiliary, self.rounding = len(recording.outputs) > 2, recording.rounding
+        self.output_shapes, self.rounding = [x.shape for x in recording.outputs], recording.rounding
         self._library = load_library(header(self.real) + self.code + _LANE_COUNT, may_build)
         self._table_addresses = np.array([table.ctypes.data for table in self.tables], np.uintp)
         function = ctypes.cast(self._library.kernel, ctypes.c_void_p).value

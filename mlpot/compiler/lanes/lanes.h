@@ -298,6 +298,7 @@ INLINE void take_four(V *out, long step, const R *table, I index) {
 #ifndef HAS_TRANSPOSE
     for (int k = 0; k < 4; k++) out[k * step] = take(table + k, index);
 #endif
+#undef HAS_TRANSPOSE
 }
 
 // How many entries of a sorted table are below x, or also equal to it. NaN comes after them all.

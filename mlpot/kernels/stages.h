@@ -1,0 +1,173 @@
+// A term that passes messages: each stage runs on all sites before the next begins, and then all run backward.
+// It follows sums.h in one translation unit.
+//
+// A stage hands the next a message for each neighbor, and its own state for each pair and for the site. Going
+// backward it is computed again from those, which is quicker than keeping all its arrays, and their gradients
+// take their places.
+
+struct Stages {
+    void start(long atoms, int threads) {
+        sites.assign(atoms, Site{});
+        teams.resize(threads);
+        for (Team &team : teams) team.used = 0;
+    }
+
+    // Puts `rows` into groups. Their `depth` is how many pairs lie between them and the nearest atom whose energy
+    // counts, which spares them as many of the last stages.
+    template <class Rows> void pick(const Kernels &kernels, const Rows &rows, int depth, int thread, Worker &worker, Feeder &feeder) {
+        Team &team = teams[thread];
+        if (depth == 0) feeder.start_sites(rows.longest());
+        std::vector<int> open(rows.longest() + 1, -1);
+        for (long row = 0; row < rows.size(); row++) {
+            const int center = rows.center(row), count = rows.inside(row, worker, feeder.near.data(), feeder.field(SQUARES));
+            if (!feeder.admits(kernels, rows.atom(center), count)) continue;
+            if (open[count] < 0 || team.groups[open[count]].filled == LANES) {
+                if ((open[count] = team.used++) == (int)team.groups.size()) team.groups.emplace_back();
+                Staged &group = team.groups[open[count]];
+                group.count = count, group.filled = 0, group.depth = depth;
+            }
+            Staged &group = team.groups[open[count]];
+            sites[rows.atom(center)] = {thread, open[count], group.filled};
+            group.add(center, feeder.near.data());
+        }
+    }
+
+    // The neighbors of those picked so far that have not been picked, where points are atoms.
+    std::vector<int> frontier() const {
+        std::vector<char> wanted(sites.size());
+        for (const Team &team : teams)
+            for (int index = 0; index < team.used; index++)
+                for (int k = 0; k < team.groups[index].filled * team.groups[index].count; k++) wanted[team.groups[index].neighbors[k]] = true;
+        std::vector<int> found;
+        for (size_t atom = 0; atom < sites.size(); atom++)
+            if (wanted[atom] && sites[atom].thread < 0) found.push_back(atom);
+        return found;
+    }
+
+    // Of `rows`, it reads only what all threads share.
+    template <class Rows> void run(const Kernels &kernels, const Rows &rows, std::vector<Worker> &workers, std::vector<Feeder> &feeders) {
+        const int last = kernels.stages - 1;
+        // Here, since a failure to allocate must not be thrown inside a thread.
+        for (Team &team : teams) allocate(kernels, team);
+        auto each_group = [&](int deepest, auto work) {
+            on_threads(teams.size(), [&](int thread) {
+                for (Staged *group : teams[thread].order)
+                    if (group->depth <= deepest) work(*group, thread);
+            });
+        };
+        each_group(last, [&](Staged &group, int) { find_mirrors(kernels, rows, group); });
+        for (int pass = 0; pass < kernels.passes(); pass++) {
+            const int stage = std::min(pass, 2 * last - pass);
+            each_group(last - stage, [&](Staged &group, int thread) {
+                run_pass(kernels, PointSites<Rows>(rows, workers[thread]), pass, stage, group, teams[thread], feeders[thread]);
+            });
+        }
+    }
+
+  private:
+    struct Site { int thread = -1, group, lane; };
+    // The first of a pair's messages as its other atom has them, and that atom's depth. Null if that lacks the pair.
+    struct Mirror { R *messages; int depth; };
+    struct Staged : Group {
+        int depth;
+        R *messages;      // (lanes, count, stages - 1, pair_width)
+        V *states;        // (stages - 1, count * pair_width + site_width)
+        Mirror *mirrors;  // (lanes, count)
+    };
+    // One for each thread.
+    struct Team {
+        int used;
+        std::vector<Staged> groups;
+        std::vector<Staged *> order;
+        std::vector<V> kept, scratch;
+        std::vector<Mirror> mirrors;
+    };
+    std::vector<Site> sites;
+    std::vector<Team> teams;
+
+    // Room to spare, since moving so large an array at each step would cost more than the step.
+    template <class T> static T *room_for(std::vector<T> &array, size_t size) {
+        if (array.size() < size) std::vector<T>().swap(array), array.resize(size + size / 16);
+        return array.data();
+    }
+
+    static void allocate(const Kernels &kernels, Team &team) {
+        size_t slots = 0, hops = kernels.stages - 1;
+        int longest = 0;
+        team.order.clear();
+        for (int index = 0; index < team.used; index++) {
+            team.order.push_back(&team.groups[index]);
+            slots += team.groups[index].count, longest = std::max(longest, team.groups[index].count);
+        }
+        // Each count has tables of its own, which so stay in the cache.
+        std::stable_sort(team.order.begin(), team.order.end(), [](Staged *a, Staged *b) { return a->count < b->count; });
+        V *kept = room_for(team.kept, hops * (2 * slots * kernels.pair_width + (size_t)team.used * kernels.site_width));
+        Mirror *mirrors = room_for(team.mirrors, slots * LANES);
+        room_for(team.scratch, 4L * longest * kernels.pair_width + kernels.site_width);
+        for (Staged *group : team.order) {
+            const size_t size = group->count * kernels.pair_width;
+            group->messages = (R *)kept, group->states = kept + hops * size, group->mirrors = mirrors;
+            kept += hops * (2 * size + kernels.site_width), mirrors += group->count * LANES;
+        }
+    }
+
+    // A pair that rounding has put inside the cutoff for just one of its atoms has faded to nothing anyway.
+    template <class Rows> void find_mirrors(const Kernels &kernels, const Rows &rows, Staged &group) const {
+        const long width = (kernels.stages - 1) * kernels.pair_width;
+        for (int k = 0; k < group.filled * group.count; k++) {
+            const int center = group.centers[k / group.count], other = group.neighbors[k], atom = rows.atom(center);
+            const Site site = sites[rows.atom(other)];
+            group.mirrors[k] = {nullptr, kernels.stages};
+            if (site.thread < 0) continue;
+            const Staged &theirs = teams[site.thread].groups[site.group];
+            const int *near = theirs.near(site.lane);
+            // Where this atom's image must be, as the other atom itself sees it.
+            const Point place = rows.points[theirs.centers[site.lane]] + (rows.points[center] - rows.points[other]);
+            for (int slot = 0; slot < theirs.count; slot++)
+                if (rows.atom(near[slot]) == atom && squared_distance(rows.points[near[slot]], place) < 1e-8) {
+                    group.mirrors[k] = {theirs.messages + (site.lane * theirs.count + slot) * width, theirs.depth};
+                    break;
+                }
+        }
+    }
+
+    // Between (count, width) vectors and each pair's own row, which `row` gives by its place in the group, or null.
+    template <bool TO_LANES, class Row> static void transpose(const Staged &group, int width, V *vectors, Row row) {
+        for (int slot = 0; slot < group.count; slot++, vectors += width)
+            for (int lane = 0; lane < LANES; lane++) {
+                R *entries = lane < group.filled ? row(lane * group.count + slot) : nullptr, *column = (R *)vectors + lane;
+                if (entries)
+#pragma GCC unroll 8
+                    for (int k = 0; k < width; k++) TO_LANES ? column[k * LANES] = entries[k] : entries[k] = column[k * LANES];
+                else if (TO_LANES)
+                    for (int k = 0; k < width; k++) column[k * LANES] = 0;
+            }
+    }
+
+    template <class Sites> static void run_pass(const Kernels &kernels, const Sites &sites, int pass, int stage, Staged &group, Team &team, Feeder &feeder) {
+        const int last = kernels.stages - 1, width = kernels.pair_width, size = group.count * width, state = size + kernels.site_width;
+        const bool backward = pass >= last;
+        const Feeder::Arrays arrays = feeder.fill(sites, group);
+        V *received = team.scratch.data(), *sent = received + size, *gradients = sent + size, *own = group.states + stage * state;
+        V *io[16] = {arrays.vectors, arrays.number, arrays.numbers}, **next = io + 3;
+        auto hand = [&](V *messages, V *states) { *next++ = messages, *next++ = states, *next++ = states + size; };
+        auto theirs = [&](int k) { return group.mirrors[k].messages ? group.mirrors[k].messages + (stage - 1) * width : nullptr; };
+        auto ours = [&](int k) { return group.messages + ((long)k * last + stage) * width; };
+        if (stage > 0) transpose<true>(group, width, received, theirs), hand(received, own - state);
+        if (stage < last) hand(sent, own);
+        if (stage < last && backward) {
+            // What no later stage has read has no gradient.
+            transpose<true>(group, width, sent, [&](int k) { return group.mirrors[k].depth < last - stage ? ours(k) : nullptr; });
+            if (group.depth == last - stage) std::fill_n(own, state, V{});
+        }
+        if (backward) {
+            *next++ = arrays.energy, *next++ = arrays.gradient;
+            if (stage > 0) hand(gradients, gradients + size);
+            *next++ = arrays.auxiliary;
+        }
+        feeder.run(kernels.by_count[group.count * kernels.passes() + pass], io);
+        if (!backward) return transpose<false>(group, width, sent, ours);
+        feeder.deliver(sites, group, arrays, stage == last ? kernels.auxiliary : nullptr);
+        if (stage > 0) transpose<false>(group, width, gradients, theirs), std::copy_n(gradients + size, state, own - state);
+    }
+};
