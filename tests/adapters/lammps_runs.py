@@ -35,8 +35,11 @@ def lammps_programs():
     return programs
 
 
-def launch(ranks, program, *arguments, folder):
-    """LAMMPS's Python borrows this one's packages, and leaves the count of threads to mlpot."""
+def launch(ranks, program, *arguments, folder, **changes):
+    """LAMMPS's Python borrows this one's packages, and leaves the count of threads to mlpot.
+
+    The keywords change variables of the environment.
+    """
     programs = lammps_programs()
     packages = [str(ROOT), *(entry for entry in sys.path if entry.endswith("site-packages"))]
     variables = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"} | _MPI
@@ -46,7 +49,7 @@ def launch(ranks, program, *arguments, folder):
     return subprocess.run(
         [*mpirun * (ranks > 1), program, *arguments],
         cwd=folder,
-        env=variables,
+        env=variables | changes,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
@@ -54,9 +57,9 @@ def launch(ranks, program, *arguments, folder):
     )
 
 
-def run_input(ranks, text, folder):
+def run_input(ranks, text, folder, **changes):
     (folder / "input").write_text(text)
-    return launch(ranks, "lmp", "-in", "input", "-log", "none", folder=folder)
+    return launch(ranks, "lmp", "-in", "input", "-log", "none", folder=folder, **changes)
 
 
 @dataclass
@@ -68,6 +71,8 @@ class Case:
     types: list
     lines: str
     run: str = "run 0"
+    before_box: str = ""
+    box_options: str = ""
 
     def input(self, name, units="metal"):
         atoms = self.atoms.copy()
@@ -84,8 +89,9 @@ class Case:
         return f"""clear
 units {units}
 processors * 1 1
+{self.before_box}
 region box prism 0 {xx!r} 0 {yy!r} 0 {zz!r} {xy!r} {xz!r} {yz!r}
-create_box {len(self.types)} box
+create_box {len(self.types)} box {self.box_options}
 {chr(10).join(placed + masses)}
 {self.lines}
 compute virial all pressure NULL virial

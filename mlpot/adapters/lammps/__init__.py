@@ -16,11 +16,13 @@ def _from_pickle(pointer: dict[str, Any]) -> Any:
         keep_torch_to_its_own_blas()
 
         from mlpot.adapters.lammps.lifted import with_lifted_terms
+        from mlpot.adapters.lammps.overlay import without_overlay
         from mlpot.adapters.lammps.pair_style import PairStyle
         from mlpot.core.placement import placed_copy
         from mlpot.core.store import load
 
         potential = placed_copy(load(model, trust_code=pointer["trust_code"]), dtype=pointer["dtype"])
+        potential = without_overlay(potential, pointer.get("left_out", []))
         elements = pointer.get("lifted_for")
         return PairStyle(potential if elements is None else with_lifted_terms(potential, elements))
     except Exception as error:

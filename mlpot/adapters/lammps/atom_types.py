@@ -39,6 +39,12 @@ def elements_of_types(named: Sequence[str], data: Path | None, known: Sequence[i
     return symbols
 
 
+def order_comment(symbols: Sequence[str]) -> str:
+    """A line for LAMMPS's input."""
+    order = ", ".join(f"{kind} = {symbol}" for kind, symbol in enumerate(symbols, 1))
+    return f"# pair_coeff must match the order of the data file's atom types: {order}."
+
+
 def _agreeing(named: Sequence[str], found: Sequence[tuple[str | None, bool]]) -> list[str]:
     if named and len(named) != len(found):
         raise InputError(f"it has {len(found)} atom types, but --elements names {len(named)}")

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from ase.data import atomic_numbers
 
-from mlpot.adapters.lammps.atom_types import elements_of_types
+from mlpot.adapters.lammps.atom_types import elements_of_types, order_comment
 from mlpot.adapters.lammps.lifted import with_lifted_terms
+from mlpot.adapters.lammps.overlay import overlay_lines, settings_of, split_off_overlay
 from mlpot.adapters.lammps.pointer import write_pointer
 from mlpot.adapters.lammps.suitability import admit, require_elements, require_local
 from mlpot.core.potential import Potential
@@ -34,11 +35,12 @@ def export(
         named, data: What tells the element of each atom type, as `elements_of_types` takes them.
     """
     word = _input_word(path)
-    require_local(potential, before_lifting=True)
+    local, overlay = split_off_overlay(potential)
+    require_local(local, before_lifting=True)
     symbols = elements_of_types(named, data, potential.elements)
     elements = sorted({atomic_numbers[symbol] for symbol in symbols})
     require_elements(potential, elements)
-    runnable = with_lifted_terms(potential, elements)
+    runnable = with_lifted_terms(local, elements)
     require_local(runnable)
     for term in runnable.terms:
         if term.cutoff is not None:
@@ -50,15 +52,16 @@ def export(
         model,
         trust_code=trust_code,
         dtype=dtype,
-        lifted_for=None if runnable is potential else elements,
+        lifted_for=None if runnable is local else elements,
+        left_out=settings_of(overlay),
     )
-    order = ", ".join(f"{kind} = {symbol}" for kind, symbol in enumerate(symbols, 1))
+    style = f"mliap unified {word} 0"
+    alone = [f"pair_style {style}", f"pair_coeff * * {' '.join(symbols)}"]
     return [
         "# Needs `units metal`, and cannot run under KOKKOS (-sf kk). These lines go after the box is made.",
         "# If LAMMPS fails to allocate lmp_firstneigh, use more ranks: about 10,000 atoms each.",
-        f"# pair_coeff must match the order of the data file's atom types: {order}.",
-        f"pair_style mliap unified {word} 0",
-        f"pair_coeff * * {' '.join(symbols)}",
+        order_comment(symbols),
+        *(overlay_lines(style, symbols, overlay) if overlay else alone),
     ]
 
 

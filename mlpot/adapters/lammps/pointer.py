@@ -5,6 +5,7 @@ import hashlib
 import io
 import os
 import pickle
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,9 +26,20 @@ class _Pointer(dict[str, Any]):
 
 
 def write_pointer(
-    path: Path, model: Path, *, trust_code: bool, dtype: str | None, lifted_for: list[int] | None = None
+    path: Path,
+    model: Path,
+    *,
+    trust_code: bool,
+    dtype: str | None,
+    lifted_for: list[int] | None = None,
+    left_out: Sequence[str] = (),
 ) -> None:
-    """`lifted_for` are the atomic numbers for which the model's code must be lifted, if any must."""
+    """Write the pickle at `path`.
+
+    Args:
+        lifted_for: The atomic numbers for which the model's code must be lifted, if any must.
+        left_out: The settings of its terms that LAMMPS's own styles supply.
+    """
     pointer = _Pointer(
         format_version=1,
         model=str(model.resolve()),
@@ -37,6 +49,8 @@ def write_pointer(
     )
     if lifted_for is not None:
         pointer.update(format_version=FORMAT_VERSION, lifted_for=lifted_for)
+    if left_out:
+        pointer.update(left_out=list(left_out))
     # The same for the same pickle, so that writing that again leaves no backup.
     pointer["token"] = hashlib.sha256(repr(pointer).encode()).hexdigest()[:32]
     write_atomically(path, pickle.dumps(pointer, protocol=4), keep_earlier=True)
