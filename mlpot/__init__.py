@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mlpot.adapters.kim.workflow import export
     from mlpot.core.batch import Batch
     from mlpot.core.local import PairPotential, SitePotential
     from mlpot.core.potential import Potential
@@ -39,6 +40,7 @@ __all__ = [
     "elastic_constants",
     "estimate_laplacian",
     "evaluate",
+    "export",
     "fit",
     "hessian",
     "hessian_vector_product",
@@ -68,6 +70,7 @@ _HOMES = {
     "elastic_constants": "hessians.elasticity",
     "estimate_laplacian": "hessians.hessians",
     "evaluate": "uncertainty.evaluation",
+    "export": "adapters.kim.workflow",
     "fit": "training.workflow",
     "hessian": "hessians.hessians",
     "hessian_vector_product": "hessians.hessians",

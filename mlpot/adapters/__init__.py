@@ -1,5 +1,5 @@
 """mlpot inside other programs, and their models inside mlpot.
 
-It may import `kernels`, `data`, `terms`, `wrapping`, `core`, `func`, `tracer`, `compiler`, `files` and
-`errors`.
+It may import `simulation`, `kernels`, `data`, `terms`, `wrapping`, `core`, `func`, `tracer`, `compiler`,
+`files` and `errors`.
 """

@@ -25,7 +25,8 @@ _COMMANDS = {
     "select": "pick the frames of a trajectory that are most worth labelling",
     "md": "run molecular dynamics",
     "relax": "relax one structure or thousands",
-    "lammps": "write what LAMMPS needs to run a model, and print its input lines",
+    "export": "write a model as a native library for LAMMPS, and print its input lines",
+    "lammps": "write what LAMMPS needs to run a model in its own Python, and print its input lines",
 }
 
 

@@ -1,0 +1,1 @@
+"""A potential as an OpenKIM portable model: one native library, which LAMMPS runs as `pair_style kim`."""
