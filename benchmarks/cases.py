@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ class Case:
     temperature: float  # K, of the first velocities
     time_step: float  # in ASE's unit
     lammps: str  # the input lines that differ between cases
+    skin: float = 1.0  # of LAMMPS's neighbor list
+    suffix: str = ""  # of LAMMPS's accelerated styles
 
     def atoms(self, repeat: int | None = None) -> Atoms:
         atoms = self.crystal.repeat(repeat or self.repeat)
@@ -41,6 +44,12 @@ class Case:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*does not vanish")
             atoms.get_forces()
+        return atoms
+
+    def warmed(self, repeat: int | None = None) -> Atoms:
+        """After 200 steps, in which a crystal melts or its neighbor counts spread."""
+        atoms = self.served(repeat)
+        self.time_steps(atoms, 200)
         return atoms
 
     def time_steps(self, atoms: Atoms, steps: int) -> float:
@@ -59,29 +68,31 @@ def standard_case(name: str, files: Path, model: Path | None = None) -> Case:
         # With sigma, epsilon and the mass all 1, ASE's units are the reduced ones.
         crystal = bulk("Ar", a=(4 / 0.8442) ** (1 / 3), cubic=True)
         crystal.set_masses([1] * 4)
-        lines = "pair_style lj/cut 2.5\npair_coeff 1 1 1 1\nneighbor 0.3 bin"
-        return Case(lambda: mlpot.wrap(loop_energy, cutoff=2.5), crystal, 10, 1.44 / units.kB, 0.005, lines)
+        lines = "pair_style lj/cut 2.5\npair_coeff 1 1 1 1"
+        potential = partial(mlpot.wrap, loop_energy, cutoff=2.5)
+        return Case(potential, crystal, 10, 1.44 / units.kB, 0.005, lines, skin=0.3)
     if name == "eam":
         from mlpot.calculators.eam import EAM
 
         file = files / "Cu_mishin1.eam.alloy"
-        lines = f'pair_style eam/alloy\npair_coeff * * "{file}" Cu\nneighbor 1 bin'
+        lines = f'pair_style eam/alloy\npair_coeff * * "{file}" Cu'
         return Case(lambda: _sites(EAM(file)), bulk("Cu", a=3.615, cubic=True), 10, 600, 2 * units.fs, lines)
     from mlpot.calculators.stillinger_weber import StillingerWeber
     from mlpot.calculators.tersoff import Tersoff
 
     style, kind = ("sw", StillingerWeber) if name == "stillinger-weber" else ("tersoff", Tersoff)
     file = files / f"Si.{style}"
-    lines = f'pair_style {style}\npair_coeff * * "{file}" Si\nneighbor 1 bin'
+    lines = f'pair_style {style}\npair_coeff * * "{file}" Si'
     potential = (lambda: model) if name == "fast" else lambda: _sites(kind(file))
     return Case(potential, bulk("Si", a=5.431, cubic=True), 8, 1000, units.fs, lines)
 
 
-def parser_for_cases(description: str | None) -> argparse.ArgumentParser:
+def parser_for_cases(description: str | None, model: bool = True) -> argparse.ArgumentParser:
     """With the options that say where the cases' files and LAMMPS are."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("potentials", type=Path, help="the folder of LAMMPS's potential files")
-    parser.add_argument("--model", type=Path, help="a `fast` network for silicon, as silicon.py writes")
+    if model:
+        parser.add_argument("--model", type=Path, help="a `fast` network for silicon, as silicon.py writes")
     parser.add_argument("--lammps", default=shutil.which("lmp"), help="the lmp program")
     return parser
 

@@ -6,10 +6,10 @@ At the default 32,768 atoms, LAMMPS asks for 120 GB of address space: see docs/l
 
 import argparse
 import io
-import shlex
 import sys
 import tempfile
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,23 +18,6 @@ import torch
 from benchmarks.cases import standard_case
 from benchmarks.peers import run_lammps
 from mlpot import cli
-
-
-def launcher(environment: Path, ranks: int, folder: Path) -> str:
-    """A script that starts LAMMPS with this Python's packages, its ranks talking through shared memory."""
-    packages = [str(Path.cwd()), *(entry for entry in sys.path if entry.endswith("site-packages"))]
-    mpirun = f"mpirun -np {ranks} --allow-run-as-root --oversubscribe --bind-to none"
-    script = folder / f"lmp{ranks}"
-    script.write_text(
-        f"""#!/bin/sh
-export PATH={shlex.quote(str(environment.resolve() / "bin"))}:"$PATH"
-export PYTHONPATH={shlex.quote(":".join(packages))}
-cat > input
-exec {mpirun} --mca pml ob1 --mca btl self,sm lmp -in input "$@"
-"""
-    )
-    script.chmod(0o755)
-    return str(script)
 
 
 def main() -> None:
@@ -51,19 +34,19 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name, redirect_stdout(io.StringIO()) as lines:
         if cli.main(["lammps", str(options.model), "--elements", "Si", "--output", f"{name}/si.pkl"]):
             sys.exit(1)
-        case.lammps = lines.getvalue() + "neighbor 1 bin"
-        programs = [launcher(options.lammps, ranks, Path(name)) for ranks in (1, 2)]
+        case.lammps = lines.getvalue()
+        packages = [str(Path.cwd()), *(entry for entry in sys.path if entry.endswith("site-packages"))]
+        lammps = partial(run_lammps, str(options.lammps / "bin/lmp"), python_path=":".join(packages))
         # Warmed up in a small cell, so that the counts of neighbors have spread.
-        small = case.served(4)
-        case.time_steps(small, 200)
+        small = case.warmed(4)
         atoms = small.repeat(options.repeat)
         atoms.calc = small.calc
         case.time_steps(atoms, 3)
         rows, error = [], 0.0
         for _ in range(options.rounds):
-            runs = [run_lammps(program, case, atoms, options.steps) for program in programs]
-            error = max(error, *(np.abs(forces - atoms.get_forces()).max() for _, forces in runs))
-            rows.append([case.time_steps(atoms, options.steps), *(seconds for seconds, _ in runs)])
+            runs = [lammps(case, atoms, options.steps, ranks=ranks) for ranks in (1, 2)]
+            error = max(error, *(np.abs(run.forces - atoms.get_forces()).max() for run in runs))
+            rows.append([case.time_steps(atoms, options.steps), *(run.seconds for run in runs)])
 
     ase, one, two = times = np.transpose(rows)
     print(f"Forces differ from the calculator's by {error:.1e} eV/Å")

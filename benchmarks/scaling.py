@@ -6,13 +6,14 @@ Run it from the top of the repository, as `python -m benchmarks.scaling`, with n
 import argparse
 import multiprocessing
 import resource
+from dataclasses import replace
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
 
 from benchmarks.cases import parser_for_cases, standard_case
-from benchmarks.peers import run_lammps
+from benchmarks.peers import fastest_variant, run_lammps
 
 # Cubic cells along each side. The third from last has about 32,000 atoms, and the last about a million.
 REPEATS = {"lennard-jones": (2, 3, 5, 10, 20, 40, 63), "fast": (2, 4, 8, 16, 32, 50)}
@@ -21,7 +22,9 @@ LABELS = {"lennard-jones": ("Lennard-Jones double loop", "lj/cut"), "fast": ("fa
 WARM_UP, STEPS = {"lennard-jones": 60, "fast": 10}, {"lennard-jones": 40, "fast": 10}
 
 
-def measure(name: str, repeat: int, options: argparse.Namespace) -> tuple[int, float, float, float]:
+def measure(
+    name: str, repeat: int, suffix: str, options: argparse.Namespace
+) -> tuple[int, float, float, float]:
     """Atoms; µs per atom and step of mlpot and of LAMMPS; peak GB."""
     torch.set_num_threads(1)
     case = standard_case(name, options.potentials.resolve(), options.model)
@@ -32,7 +35,7 @@ def measure(name: str, repeat: int, options: argparse.Namespace) -> tuple[int, f
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     steps = max(STEPS[name], 200_000 // len(atoms))
     theirs = (
-        run_lammps(options.lammps, case, atoms, steps)[0]
+        run_lammps(options.lammps, replace(case, suffix=suffix), atoms, steps).seconds
         if options.lammps and len(atoms) < 500_000
         else np.nan
     )
@@ -46,10 +49,11 @@ def main() -> None:
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
     for name, color in zip(list(REPEATS)[: 1 + bool(options.model)], ("C0", "C1"), strict=False):
-        rows = []
+        rows, case = [], standard_case(name, options.potentials.resolve())
+        suffix = fastest_variant(options.lammps, case, case.atoms(), 100).suffix if options.lammps else ""
         for repeat in REPEATS[name]:
             with multiprocessing.get_context("spawn").Pool(1) as pool:
-                rows.append(pool.apply(measure, (name, repeat, options)))
+                rows.append(pool.apply(measure, (name, repeat, suffix, options)))
             print(
                 name,
                 "{:>9,} atoms: {:.3g} µs per atom, LAMMPS {:.3g}; {:.2f} GB".format(*rows[-1]),

@@ -4,6 +4,7 @@ Run it from the top of the repository, as `python -m benchmarks.speed`, with not
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import time
@@ -19,7 +20,7 @@ from torch import Tensor
 
 import mlpot
 from benchmarks.cases import CLASSICAL, Case, parser_for_cases, standard_case
-from benchmarks.peers import ONE_THREAD, Nothing, run_lammps, run_mace
+from benchmarks.peers import Nothing, fastest_variant, other_calculator, run_lammps
 
 Timer = Callable[[], float]
 
@@ -39,23 +40,27 @@ def steps_for(case: Case, atoms: object, seconds: float) -> int:
 def against_lammps(name: str, case: Case, options: argparse.Namespace) -> None:
     atoms = case.served()
     steps = min(steps_for(case, atoms, 0.5), 400)
+    peer = fastest_variant(options.lammps, case, atoms, steps)
     if name in CLASSICAL:
-        error = np.abs(run_lammps(options.lammps, case, atoms, 1)[1] - atoms.get_forces()).max()
+        error = np.abs(run_lammps(options.lammps, peer, atoms, 0).forces - atoms.get_forces()).max()
         print(f"{name}: forces differ from LAMMPS's by {error:.1e} eV/Å")
     ours, theirs = (
         lambda: case.time_steps(atoms, steps),
-        lambda: run_lammps(options.lammps, case, atoms, steps)[0],
+        lambda: run_lammps(options.lammps, peer, atoms, steps).seconds,
     )
-    peer = "LAMMPS" if name in CLASSICAL else "LAMMPS tersoff"
-    report(f"{name} / {peer}", ours, theirs, options.rounds, 1e6 / len(atoms), "µs per atom")
+    label = "LAMMPS" if name in CLASSICAL else "LAMMPS tersoff"
+    report(f"{name} / {label}", ours, theirs, options.rounds, 1e6 / len(atoms), "µs per atom")
 
 
 def against_mace(case: Case, options: argparse.Namespace) -> None:
     # At the standard size one step of MACE takes more memory than many machines have.
     atoms = case.served(4)
     steps = steps_for(case, atoms, 0.5)
-    theirs, ours = lambda: run_mace(options.mace, atoms), lambda: case.time_steps(atoms, steps)
-    report("MACE / fast, 512 atoms", theirs, ours, 3, 1e6 / len(atoms), "µs per atom")
+    with other_calculator(options.mace, "small_mace:calculator") as mace:
+        # TorchScript optimizes during the first calls.
+        mace(atoms, 3)
+        theirs, ours = lambda: mace(atoms, 2).seconds, lambda: case.time_steps(atoms, steps)
+        report("MACE / fast, 512 atoms", theirs, ours, 3, 1e6 / len(atoms), "µs per atom")
 
 
 def against_nothing(case: Case, options: argparse.Namespace) -> None:
@@ -125,8 +130,9 @@ def on_two_cores(name: str, case: Case, options: argparse.Namespace) -> None:
 
 def second_process(name: str, options: argparse.Namespace) -> None:
     def seconds(code: str, **variables: str) -> float:
+        variables = os.environ | {"OMP_NUM_THREADS": "1"} | variables
         start = time.perf_counter()
-        subprocess.run([sys.executable, "-c", code], check=True, env=ONE_THREAD | variables)
+        subprocess.run([sys.executable, "-c", code], check=True, env=variables)
         return time.perf_counter() - start
 
     code = (
