@@ -118,7 +118,7 @@ def draw(rows: list[dict[str, Any]], file: Path) -> None:
             axes.annotate(name, point, (7, 0), textcoords="offset points", va="center", color=style["color"])
     axes.margins(0.08, 0.1)
     # Room for the last name.
-    axes.set_xlim(right=axes.get_xlim()[1] * (3 if rows[-1]["kind"] == QUOTED else 1.3))
+    axes.set_xlim(right=axes.get_xlim()[1] * (7 if rows[-1]["kind"] == QUOTED else 1.3))
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5, 7)))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:,g}")
