@@ -13,7 +13,7 @@ from mlpot.compiler.lanes.kernel import REFERENCE_COUNTS, Kernel, Recording, rec
 from mlpot.compiler.lanes.source import Source
 from mlpot.compiler.weights import weights_of
 from mlpot.core.batch import bare_batch
-from mlpot.core.geometry import Structure
+from mlpot.core.geometry import COINCIDENT_DISTANCE, Structure
 from mlpot.core.local import AtomEnvironment, LocalPotential, PairPotential, SitePotential
 from mlpot.core.verifier import Verifiers
 from mlpot.errors import CompileError, InputError, NotOneGraphError
@@ -180,6 +180,7 @@ class KernelSet:
             self._tensors(arrays),
             self.is_guarded,
             weights_of(self.term) if self._names_weights else {},
+            (COINCIDENT_DISTANCE**2, self.term.cutoff**2) if self.is_pair else None,
         )
         if not self._has_read_numbers:
             # Any fault of its own shows again.

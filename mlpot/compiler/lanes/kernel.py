@@ -19,6 +19,7 @@ from mlpot.compiler.lanes.preparation import Preparation, ValueReads
 from mlpot.compiler.lanes.recorder import Recorder, require_fitting
 from mlpot.compiler.lanes.schedule import schedule
 from mlpot.compiler.lanes.source import Source
+from mlpot.compiler.pairs.simplification import simplified
 from mlpot.errors import CompileError, MLPotError, NotOneGraphError
 
 # Counts of neighbors that equal no other size in most code. What differs between them depends on the count.
@@ -51,12 +52,14 @@ def record(
     inputs: Sequence[Tensor],
     wants_guards: bool,
     weights: Mapping[str, Tensor] | None = None,
+    span: tuple[float, float] | None = None,
 ) -> Recording:
     """`function(*inputs)` gives one number, or that and an auxiliary one, which is not differentiated.
 
     The outputs are that number, its gradient by the first input, and the auxiliary one if there is one.
     All inputs are floats of one dtype. `weights` are tensors that the function reads, and that `Kernel.bind`
     may replace. What was made of them before this call, a NumPy view too, counts as a constant.
+    With a `span`, the first input is a pair's r², and the kernel need only be right between those ends.
     """
 
     def with_gradient(first: Tensor, *others: Tensor) -> list[Tensor]:
@@ -66,7 +69,7 @@ def record(
             return [value, torch.zeros_like(first), *auxiliary]
         return [value, torch.autograd.grad(value, first, materialize_grads=True)[0], *auxiliary]
 
-    return record_outputs(with_gradient, inputs, wants_guards, weights)
+    return record_outputs(with_gradient, inputs, wants_guards, weights, span)
 
 
 def record_outputs(
@@ -74,6 +77,7 @@ def record_outputs(
     inputs: Sequence[Tensor],
     wants_guards: bool,
     weights: Mapping[str, Tensor] | None = None,
+    span: tuple[float, float] | None = None,
 ) -> Recording:
     """As `record`, for a function that gives any arrays, and takes its gradients itself."""
     with torch.inference_mode(False), torch.enable_grad():
@@ -87,7 +91,10 @@ def record_outputs(
         except (MLPotError, RuntimeError, IndexError) as error:
             raise NotOneGraphError(str(error).partition("\n")[0]) from error
         outputs = [output.detach() for output in results]
-        source = render(schedule(recorder.finish(outputs)))
+        program = recorder.finish(outputs)
+        if span is not None:
+            program = simplified(program, len(inputs), span, inputs[0].numpy().dtype.type)
+        source = render(schedule(program))
     # Code that rounds its own float64 values means to, and must be matched.
     sources = recorder.float32_sources
     rounding = 1e-5 * (bool(sources - {torch.float32}) and torch.float64 not in sources)
