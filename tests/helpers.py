@@ -1,7 +1,9 @@
 """Structures and potentials that several test files use."""
 
 import json
+import re
 import resource
+from collections import Counter
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -80,6 +82,13 @@ def used_kernels(calculator):
     return all(
         runner.local is not None and not runner.local._failures for runner in calculator.evaluator.runners
     )
+
+
+def operations_of(kernel):
+    """In the C++ of its values: calls by their names, "division", and the other operators."""
+    values = "".join(re.findall(r"const [VI] v\d+ = (.*?);", kernel.code))
+    found = re.findall(r"v_([a-z]+)|(?<= )([-+/?&|^]|[<>=!]=?)(?= )|\(([-~])[a-z]", values)
+    return Counter("division" if name in ("/", "div") else name for name in map("".join, found))
 
 
 def served(calculator, atoms):

@@ -27,7 +27,7 @@ class Node:
     name: str
     kind: str  # of its result
     operands: tuple["Node", ...]
-    detail: Any  # an entry's Access, the Buffer that is looked up or searched, or the length of an axis
+    detail: Any  # the Access of an entry or of a table's start, or the length of an axis
     bounds: Bounds
     place: int  # after those of its operands
     varies: bool  # with r²
@@ -100,6 +100,11 @@ class Graph:
     def indicator(self, flag: Node) -> Node:
         return self.apply("where", "f", flag, self.constant(1), self.constant(0))
 
+    def threshold_of(self, node: Node) -> float | None:
+        """The least r² for which it holds, if it is such a test."""
+        is_test = node.name == "ge" and node.operands[0] is self.square and node.operands[1].bounds.is_finite
+        return node.operands[1].value if is_test else None
+
     def rounded_as_recorded(self, steps: Iterable[Node]) -> set[Node]:
         """Those whose result can turn on the last digit of what they read, and all that those depend on."""
         return set(needed_for(filter(self._jumps, steps)))
@@ -112,15 +117,18 @@ class Graph:
             far = float(np.finfo(self.real).eps) ** -0.25
             return any(far * min(far, node.bounds.sizes.high) < x.bounds.sizes.low for x in node.operands)
         if node.name in ("div", *_SINGULAR_AT_ZERO):
-            # A test that now reads r² itself must still agree with it on the side of a pole that a pair is on.
+            # It must agree with a test of r² itself on which side of a pole a pair is.
             low, high = node.operands[node.name == "div"].bounds
             return low < 0 < high
         return node.name in _JUMPING
 
     def _folded(self, name: str, kind: str, operands: tuple[Node, ...], detail: Any) -> Node:
         if name == "lookup":
-            ends = detail.values.min(), detail.values.max()
-            bounds = around([float(self.real(end) if kind == "f" else end) for end in ends], kind)
+            entries = detail.buffer.values[detail.offset :]
+            bounds = around(
+                [float(self.real(end) if kind == "f" else end) for end in (entries.min(), entries.max())],
+                kind,
+            )
             return self.unfolded(name, kind, *operands, detail=detail, bounds=bounds)
         values: list[Any] = [each.value for each in operands]
         if (
@@ -215,8 +223,7 @@ class Graph:
 
         The numbers that r² can be are halved until the bounds decide the test for each part.
         """
-        is_plain = all(each is self.square or each.value is not None for each in test.operands)
-        if is_plain or test.reads_others or _tests_finiteness(test.operands):
+        if self.threshold_of(test) is not None or test.reads_others or _tests_finiteness(test.operands):
             return test
         steps, whole = needed_for([test]), f"i{np.dtype(self.real).itemsize}"
         # Positive floats are in the order of their bits.

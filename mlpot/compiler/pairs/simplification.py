@@ -1,7 +1,7 @@
 """A pair's program as a graph of single numbers, and the simplest form of that as a program again."""
 
-import math
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import numpy as np
 
@@ -14,17 +14,19 @@ from mlpot.compiler.lanes.program import (
     Literal,
     Operation,
     Program,
+    Statement,
     Value,
 )
 from mlpot.compiler.pairs.bounds import Bounds
 from mlpot.compiler.pairs.folding import Graph, Node, needed_for
 from mlpot.compiler.pairs.powers import with_merged_powers
-from mlpot.compiler.scalar.expansion import Expanded, expand
+from mlpot.compiler.scalar.expansion import expand
 from mlpot.compiler.scalar.nodes import KINDS, NAMES, NO_OPERAND, TABLE_READERS
 from mlpot.errors import NotOneGraphError
 
-# Before and after. A larger program, such as a network's, is better off in its loops.
-_MOST_NODES, _MOST_OPERATIONS = 3000, 500
+# As recorded, while it is folded, and after that. A larger program, as a network's, does better in loops.
+_MOST_NODES, _MOST_DISTINCT, _MOST_OPERATIONS = 100_000, 6000, 500
+_MOST_THRESHOLDS = 3
 _DEAR = frozenset([*FLOAT_FUNCTIONS, *DIVISIONS, *TABLE_READERS, "pow"])
 _COST_OF_DEAR = 8
 # These take any operand, so a step beyond its bounds is a small step in their result.
@@ -40,75 +42,112 @@ def simplified(
     The last few roundings before the end of `span` count as just inside it, so that the code's own test of
     the cutoff is decided however it is rounded.
     """
-    inputs = program.arguments[:input_count]
-    weights = [
-        *dict.fromkeys(x.buffer for each in program.statements for x in each.reads if x.buffer.from_weights)
-    ]
-    if any(buffer.size != 1 for buffer in program.arguments) or _needs_its_tables(program):
-        return program
+    inside = Bounds(float(real(span[0])), float(real(span[1] * (1 - float(np.finfo(real).eps) ** 0.8))))
     try:
-        whole = Program([*inputs, *weights, *program.arguments[input_count:]], program.statements)
-        expanded = expand(whole, input_count + len(weights), [], [], _MOST_NODES)
+        reader = _Reader(program, input_count, real)
+        graph, outputs = reader.within(inside)
+        forms = [with_merged_powers(graph, outputs), outputs]
+        if 0 < len(starts := _thresholds(graph, outputs)) <= _MOST_THRESHOLDS:
+            forms.append(_in_pieces(reader, graph, starts))
     except NotOneGraphError:
         return program
-    entries = [Access(buffer, k, ()) for buffer in inputs + weights for k in range(buffer.size)]
-    roots = np.concatenate(expanded.arguments[input_count + len(weights) :])
-    inside = Bounds(float(real(span[0])), float(real(span[1] * (1 - float(np.finfo(real).eps) ** 0.8))))
-    graph = Graph(entries[0], inside, real)
-    outputs = _read(graph, expanded, entries, roots)
-    if (core := _core(graph, outputs[0])) is not None:
-        # Within it the result is refused, so all else may take r² to be outside.
-        graph = Graph(entries[0], Bounds(core, inside.high), real)
-        outputs = _read(graph, expanded, entries, roots)
-    if sum(bool(node.operands) for node in needed_for(outputs)) > _MOST_OPERATIONS:
-        return program
-    outputs = min(with_merged_powers(graph, outputs), outputs, key=_cost)
-    if core is not None:
-        is_outside = graph.unfolded("ge", "b", graph.square, graph.constant(core))
-        outputs[0] = graph.unfolded("where", "f", is_outside, outputs[0], graph.constant(math.nan))
-    return _written(graph, outputs, program.arguments)
+    return _written(graph, min(forms, key=_cost), program.arguments)
 
 
-def _needs_its_tables(program: Program) -> bool:
+class _Reader:
+    """Raises `NotOneGraphError` for a program that is better left as it is."""
+
+    def __init__(self, program: Program, input_count: int, real: type[np.floating]) -> None:
+        if any(buffer.size != 1 for buffer in program.arguments) or any(
+            map(_needs_its_table, program.statements)
+        ):
+            raise NotOneGraphError("it has arrays that cannot be taken apart")
+        read = dict.fromkeys(access.buffer for each in program.statements for access in each.reads)
+        inputs = program.arguments[:input_count] + [buffer for buffer in read if buffer.from_weights]
+        whole = Program(inputs + program.arguments[input_count:], program.statements)
+        self._nodes, arguments, *_ = expand(whole, len(inputs), [], [], _MOST_NODES)
+        self._entries = [Access(buffer, k, ()) for buffer in inputs for k in range(buffer.size)]
+        self._roots, self._real = np.concatenate(arguments[len(inputs) :]), real
+        self._tables = [buffer for buffer in read if buffer.values is not None]
+
+    def within(self, span: Bounds) -> tuple[Graph, list[Node]]:
+        """A graph for these r², and the outputs in it."""
+        graph, (places,) = (
+            Graph(self._entries[0], span, self._real),
+            self._nodes.needed_for(self._roots).nonzero(),
+        )
+        rows = zip(
+            places.tolist(), *(column[places].tolist() for column in self._nodes.columns()), strict=True
+        )
+        nodes: dict[int, Node] = {}
+        for place, code, kind, links, detail in rows:
+            operands = [nodes[each] for each in links if each != NO_OPERAND]
+            nodes[place] = self._node(graph, NAMES[code], KINDS[kind], operands, detail)
+            if nodes[place].place > _MOST_DISTINCT:
+                break
+        else:
+            outputs = [nodes[root] for root in self._roots.tolist()]
+            if sum(bool(node.operands) for node in needed_for(outputs)) <= _MOST_OPERATIONS:
+                return graph, outputs
+        raise NotOneGraphError("it is too large")
+
+    def _node(self, graph: Graph, name: str, kind: str, operands: list[Node], detail: float) -> Node:
+        if name == "constant":
+            return graph.constant(detail, kind)
+        if name == "input":
+            return graph.unfolded("entry", kind, detail=self._entries[int(detail)])
+        if name == "fixed_pow":
+            return graph.power(operands[0], int(detail))
+        if name in TABLE_READERS:
+            return graph.apply(name, kind, *operands, detail=self._table(int(detail)))
+        return graph.apply(name, kind, *operands, detail=int(detail) if name == "offset" else None)
+
+    def _table(self, place: int) -> Access:
+        """Within the table that was recorded, so that the entries of a row stay together in the cache."""
+        tail = self._nodes.tables[place]
+        owner = next((each for each in self._tables if np.may_share_memory(each.values, tail)), None)
+        if owner is None:
+            # Sorted knots come as a copy.
+            self._tables.append(owner := Buffer(len(tail), "f", tail))
+        return Access(owner, owner.size - len(tail), (), "address")
+
+
+def _needs_its_table(statement: Statement) -> bool:
     """Nodes cannot fetch a row at once, nor look up weights that are yet to be bound."""
-    for statement in program.statements:
-        if isinstance(value := statement.value, Operation) and value.name in (*TABLE_READERS, "lookup_four"):
-            table = value.operands[0]
-            if value.name == "lookup_four" or isinstance(table, Access) and table.buffer.from_weights:
-                return True
+    match statement.value:
+        case Operation(name, _, [Access(buffer=table), *_]):
+            return name == "lookup_four" or name in TABLE_READERS and table.from_weights
     return False
 
 
-def _read(graph: Graph, expanded: Expanded, entries: Sequence[Access], roots: np.ndarray) -> list[Node]:
-    codes, kinds, links, details = (column.tolist() for column in expanded.nodes.columns())
-    nodes: dict[int, Node] = {}
-    tables: dict[tuple[int, str], Buffer] = {}
-    for place in np.flatnonzero(expanded.nodes.needed_for(roots)).tolist():
-        name, kind, detail = NAMES[codes[place]], KINDS[kinds[place]], details[place]
-        operands = [nodes[each] for each in links[place] if each != NO_OPERAND]
-        if name == "constant":
-            nodes[place] = graph.constant(detail, kind)
-        elif name == "input":
-            nodes[place] = graph.unfolded("entry", kind, detail=entries[int(detail)])
-        elif name == "fixed_pow":
-            nodes[place] = graph.power(operands[0], int(detail))
-        elif name in TABLE_READERS:
-            values, holds = expanded.nodes.tables[int(detail)], kind if name == "lookup" else "f"
-            table = tables.setdefault((detail, holds), Buffer(len(values), holds, values))
-            nodes[place] = graph.apply(name, kind, *operands, detail=table)
-        else:
-            nodes[place] = graph.apply(
-                name, kind, *operands, detail=int(detail) if name == "offset" else None
+def _thresholds(graph: Graph, outputs: Sequence[Node]) -> list[float]:
+    """The r² at which its tests change. None if it has an index or a pole, which may need the whole range."""
+    exact = graph.rounded_as_recorded(needed_for(outputs))
+    found = [graph.threshold_of(node) for node in exact if node.varies and node is not graph.square]
+    return [] if None in found else sorted(filter(None, found))
+
+
+def _in_pieces(reader: _Reader, graph: Graph, starts: Sequence[float]) -> list[Node]:
+    """Each stretch by itself, as `max(r, 0.01)` needs. Nothing more may be folded in `graph`."""
+    low, high = graph.square.bounds
+    ends = [float(np.nextafter(graph.real(start), graph.real(0))) for start in starts]
+    outputs: list[Node] = []
+    for start, end in zip([low, *starts], [*ends, high], strict=True):
+        piece = with_merged_powers(*reader.within(Bounds(start, end)))
+        copies: dict[Node, Node] = {}
+        for node in needed_for(piece):
+            operands = (copies[each] for each in node.operands)
+            copies[node] = graph.unfolded(
+                node.name, node.kind, *operands, detail=node.detail, bounds=node.bounds
             )
-    return [nodes[root] for root in roots.tolist()]
-
-
-def _core(graph: Graph, energy: Node) -> float | None:
-    """The r² below which it is NaN, if it has that form."""
-    match energy.name, energy.operands:
-        case "where", [Node(name="ge", operands=[graph.square, start]), _, Node(value=float(within))]:
-            return start.value if math.isnan(within) else None
-    return None
+        is_in = graph.unfolded("ge", "b", graph.square, graph.constant(start))
+        outputs = [
+            copies[new]
+            if old in (None, copies[new])
+            else graph.unfolded("where", "f", is_in, copies[new], old)
+            for new, old in zip_longest(piece, outputs)
+        ]
+    return outputs
 
 
 def _cost(outputs: Sequence[Node]) -> int:
@@ -148,7 +187,7 @@ def _operation(node: Node, operands: list[Value]) -> Operation:
     if node.name == "offset":
         operands += [Literal(node.detail, "size"), Literal(1, "i")]
     elif node.name in TABLE_READERS:
-        length = [] if node.name == "lookup" else [Literal(node.detail.size, "size")]
-        operands = [Access(node.detail, 0, (), "address"), *length, *operands]
+        length = [] if node.name == "lookup" else [Literal(node.detail.buffer.size, "size")]
+        operands = [node.detail, *length, *operands]
     kind = node.kind if node.name in ("where", "lookup") else node.operands[0].kind
     return Operation(node.name, kind, tuple(operands))

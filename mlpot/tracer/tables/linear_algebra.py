@@ -12,7 +12,7 @@ import torch
 from scipy.spatial import distance
 from torch import Tensor
 
-from mlpot.compiler.values import applied, can_guard, saved_primals, values_of
+from mlpot.compiler.values import applied, can_guard, has_values, is_recording, saved_primals, values_of
 from mlpot.tracer.array import common
 from mlpot.tracer.tables.elementwise import ARITHMETIC, Operation, sqrt
 from mlpot.tracer.tables.reductions import largest, smallest, total
@@ -84,8 +84,8 @@ def _log_determinant(a: Tensor) -> _SignAndLogarithm:
 
 def _solve(a: Tensor, b: Tensor) -> Tensor:
     a, b = common(a, b)
-    if can_guard(a) and can_guard(b):
-        # A scalar graph has an inverse, but no factors.
+    if can_guard(a) and can_guard(b) or is_recording() and has_values(a):
+        # A scalar graph has an inverse, and a kernel that of a constant such as the cell. Not factors.
         return torch.linalg.inv(a) @ b
     # Through the factors, since second derivatives of torch's own solve are wrong in forward mode.
     columns = b[:, None] if b.ndim == 1 else b
