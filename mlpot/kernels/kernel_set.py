@@ -164,7 +164,9 @@ class KernelSet:
 
     def _numbers_in(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The atomic numbers, from a kernel's second and third inputs."""
-        first, second = (x.long() if self._only is None else torch.full(x.shape, self._only) for x in inputs[:2])
+        first, second = (
+            x.long() if self._only is None else torch.full(x.shape, self._only) for x in inputs[:2]
+        )
         return first, second
 
     def _function(self, first: Tensor, *others: Tensor, with_numbers: bool = True) -> Any:

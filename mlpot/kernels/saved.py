@@ -95,7 +95,10 @@ def _rendered(sets: Sequence[KernelSet], energies: dict[int, float]) -> tuple[st
         parts += [
             f"namespace {space} {{\n",
             _INCLUDE.sub("", source_of(real, "sums.h", "stages.h", "saved.cpp")),
-            *(code.replace('extern "C" int kernel', f"static int kernel_{k}") for k, code in enumerate(codes)),
+            *(
+                code.replace('extern "C" int kernel', f"static int kernel_{k}")
+                for k, code in enumerate(codes)
+            ),
             "#undef MLPOT_REAL\n#undef MLPOT_REAL_BYTES\n}\n",
         ]
         for kernels in own:
@@ -116,7 +119,9 @@ def _rendered(sets: Sequence[KernelSet], energies: dict[int, float]) -> tuple[st
                 f"    sum->terms.emplace_back(new {space}::SavedTerm({kernels.term.cutoff!r}, {flags}, "
                 f"{{{sizes}}}, tables, {{\n{''.join(entries)}    }}));\n"
             )
-    elements = ", ".join(f'{{"{symbol}", {energies.get(z, "NAN")}}}' for z, symbol in enumerate(chemical_symbols))
+    elements = ", ".join(
+        f'{{"{symbol}", {energies.get(z, "NAN")}}}' for z, symbol in enumerate(chemical_symbols)
+    )
     parts += [
         "\nModel *create(const char *tables) {\n    std::unique_ptr<Sum> sum(new Sum);\n",
         f"    sum->elements = {{{elements}}};\n",

@@ -89,7 +89,9 @@ class MessagePassingNetwork(Network, StagedPotential):
         scalars = [atoms.scalars]
         for layer in range(last):
             atoms, sent = self._sent(layer, geometry, atoms)
-            state, atoms = self._layer(layer + 1, sites, geometry, state, atoms, _Mirror.apply(sent, sites.mirrors))
+            state, atoms = self._layer(
+                layer + 1, sites, geometry, state, atoms, _Mirror.apply(sent, sites.mirrors)
+            )
             scalars.append(atoms.scalars)
         return torch.cat(scalars, dim=-1)
 
@@ -107,7 +109,9 @@ class MessagePassingNetwork(Network, StagedPotential):
             *scalars, tensors = given.site_state[None].tensor_split([hidden * k for k in range(1, layers)], 1)
             scalars = scalars[:stage]
             before = Correlated(scalars[-1], tensors.reshape(geometry.lobes.shape[-1], 1, -1))
-            state, atoms = self._layer(stage, sites, geometry, given.pair_state[None], before, given.messages[None])
+            state, atoms = self._layer(
+                stage, sites, geometry, given.pair_state[None], before, given.messages[None]
+            )
         scalars.append(atoms.scalars)
         if stage == layers - 1:
             return self._above_offsets(sites, lambda *_: torch.cat(scalars, dim=-1))[0]
@@ -117,7 +121,9 @@ class MessagePassingNetwork(Network, StagedPotential):
 
     def _layers(self, layer: int) -> tuple[Correlation, "_Messages"]:
         """A layer's own modules: the second is what it takes from the layer before."""
-        return cast(Correlation, self.correlations[layer]), cast(_Messages, layer and self.messages[layer - 1])
+        return cast(Correlation, self.correlations[layer]), cast(
+            _Messages, layer and self.messages[layer - 1]
+        )
 
     def _geometry(self, pairs: Pairs) -> _Geometry:
         lobes = self._layers(0)[0].lobes(pairs.directions, axis=2)

@@ -100,7 +100,9 @@ class _WithUncertainty(LocalPotential):
 
 class _SiteWithUncertainty(_WithUncertainty, SitePotential):
     def site_energy(self, vectors: Tensor, number: Tensor, neighbor_numbers: Tensor) -> Any:
-        return self._with_uncertainty(lambda: self.network.site_energy(vectors, number, neighbor_numbers), number)
+        return self._with_uncertainty(
+            lambda: self.network.site_energy(vectors, number, neighbor_numbers), number
+        )
 
 
 class _StagesWithUncertainty(_WithUncertainty, StagedPotential):
@@ -112,4 +114,6 @@ class _StagesWithUncertainty(_WithUncertainty, StagedPotential):
         return self.network(batch)
 
     def site_stage(self, stage: int, vectors: Tensor, number: Tensor, *others: Any) -> Any:
-        return self._with_uncertainty(lambda: self.network.site_stage(stage, vectors, number, *others), number)
+        return self._with_uncertainty(
+            lambda: self.network.site_stage(stage, vectors, number, *others), number
+        )

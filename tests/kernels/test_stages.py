@@ -25,7 +25,11 @@ def structures():
     smallest.rattle(0.1)
     slab = silicon_carbide(3)
     slab.pbc = [True, True, False]
-    return [smallest, slab, Atoms("CSiCSi", np.outer([0, 1.8, 4.1, 30], [1, 0.1, 0]), cell=[50] * 3, pbc=True)]
+    return [
+        smallest,
+        slab,
+        Atoms("CSiCSi", np.outer([0, 1.8, 4.1, 30], [1, 0.1, 0]), cell=[50] * 3, pbc=True),
+    ]
 
 
 @pytest.mark.parametrize(("layers", "threads"), [(1, 1), (2, 2), (3, 1)])
@@ -38,12 +42,16 @@ def test_stages_give_what_the_whole_network_gives(layers, threads, request):
         expected, atoms.calc = evaluate(model, atoms), calculator
         assert np.abs(expected["forces"]).max() > 0.01
         for name in ("energies", "forces", "stress"):
-            np.testing.assert_allclose(calculator.get_property(name, atoms), expected[name], rtol=0, atol=1e-10)
+            np.testing.assert_allclose(
+                calculator.get_property(name, atoms), expected[name], rtol=0, atol=1e-10
+            )
 
 
 def test_a_stage_that_differs_from_the_network_is_found_out(monkeypatch):
     def deaf(self, stage, vectors, number, others, given, right=MessagePassingNetwork.site_stage):
-        return right(self, stage, vectors, number, others, given and given._replace(messages=0 * given.messages))
+        return right(
+            self, stage, vectors, number, others, given and given._replace(messages=0 * given.messages)
+        )
 
     monkeypatch.setattr(MessagePassingNetwork, "site_stage", deaf)
     model, atoms = layered(2), structures()[0]
