@@ -36,6 +36,8 @@ class LocalPotential(Potential):
     reads_numbers, reads_charges = True, False
     # True where that method has no masks or branches, so that a few samples show whether a kernel is right.
     is_smooth = has_stages = False
+    # True where a neighbor far beyond the cutoff changes nothing, so that one kernel serves several counts.
+    takes_padding = False
 
     def __init__(self, cutoff: float, elements: Iterable[int | str] | None = None) -> None:
         if cutoff is None:

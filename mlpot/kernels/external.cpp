@@ -73,7 +73,7 @@ struct GivenLoop : Loop {
     }
 
     void run_sites(const Given given, Span span, Feeder &feeder) const {
-        feeder.start_sites(span.longest);
+        feeder.start_sites(kernels, span.longest);
         for (; span.atom < span.end; span.pair += given.counts[span.atom++]) {
             const int count = given.inside(limit, span.pair, given.counts[span.atom], feeder.near.data(), feeder.field(SQUARES));
             feeder.add_site(kernels, given, span.atom, count);

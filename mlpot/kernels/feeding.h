@@ -16,7 +16,11 @@ template <class Work> static void on_threads(int threads, Work work) {
     for (int thread = 0; thread < threads; thread++) work(thread);
 }
 
-struct Loaded { Kernel run = nullptr; const double *numbers; void *const *tables; long work; };
+// Where padding stands. It is beyond any cutoff.
+static const Point FAR = {1000, 0, 0, 0};
+
+// `slots` are the neighbors of a kernel that takes padding for those which an atom lacks. It is zero for any other.
+struct Loaded { Kernel run = nullptr; const double *numbers; void *const *tables; long work; int slots; };
 
 struct Kernels {
     // By the count of neighbors, and within that by pass. A pair kernel is the one for a count of zero.
@@ -34,17 +38,18 @@ struct Kernels {
 // What a pair kernel reads, then what it writes: the energy, and its derivative by r².
 enum Field { SQUARES, NUMBERS, OTHER_NUMBERS, CHARGES, OTHER_CHARGES, ENERGIES, DERIVATIVES, FIELDS };
 
-// Atoms with one count of neighbors, one for each lane.
+// Atoms that one kernel serves, one for each lane.
 struct Group {
-    int count = 0, filled = 0, centers[LANES];
-    std::vector<int> neighbors;  // (lanes, count)
+    int slots = 0, filled = 0, centers[LANES], counts[LANES];
+    const Loaded *passes;
+    std::vector<int> neighbors;  // (lanes, slots)
 
-    void add(int center, const int *near) {
-        neighbors.resize(LANES * count + 1);
-        std::copy_n(near, count, &neighbors[filled * count]);
-        centers[filled++] = center;
+    void add(int center, const int *near, int count) {
+        neighbors.resize(LANES * slots + 1);
+        std::copy_n(near, count, &neighbors[filled * slots]);
+        centers[filled] = center, counts[filled++] = count;
     }
-    const int *near(int lane) const { return &neighbors[lane * count]; }
+    const int *near(int lane) const { return &neighbors[lane * slots]; }
 };
 
 // One for each thread. Aligned, so that no two threads write to one line of the cache.
@@ -80,8 +85,9 @@ struct alignas(64) Feeder {
     }
 
     // Lanes are atoms. The kernel maps (count, 3) vectors and the numbers to the energy and its gradient.
-    void start_sites(int longest) {
-        for (int count = waiting.size(); count <= longest; count++) waiting.emplace_back().count = count;
+    void start_sites(const Kernels &kernels, int longest) {
+        for (const Loaded &kernel : kernels.by_count) longest = std::max(longest, kernel.slots);
+        for (int slots = waiting.size(); slots <= longest; slots++) waiting.emplace_back().slots = slots;
         near.resize(longest + SPARE), values.resize(8 * longest + 12), terms.resize(4 * longest), missing.assign(longest + 1, -1);
         for (Group &group : waiting) group.filled = 0;
         fields[SQUARES] = &values[7 * longest + 3];
@@ -100,43 +106,65 @@ struct alignas(64) Feeder {
         return kernels.has(count);
     }
 
-    // One atom, whose neighbors are in `near`. `sites` gives their vectors and numbers, and takes the results, now
-    // or at a later call.
+    // One atom, whose neighbors are in `near`. Its group is given to `use`, now or at a later call.
+    template <class Use> __attribute__((always_inline)) void add_to_group(const Kernels &kernels, int atom, int center, int count, Use use) {
+        if (!admits(kernels, atom, count)) return;
+        const Loaded *passes = &kernels.by_count[count * kernels.passes()];
+        Group &group = waiting[std::max(count, passes->slots)];
+        group.passes = passes, group.add(center, near.data(), count);
+        if (group.filled == LANES) use(group), group.filled = 0;
+    }
+
+    // Padding lets atoms fill the empty lanes of those with more neighbors.
+    template <class Use> void finish_groups(Use use) {
+        Group *left = nullptr;
+        for (Group &group : waiting) {
+            if (!group.filled) continue;
+            for (; left && left->filled; left->filled--) {
+                const int lane = left->filled - 1;
+                group.add(left->centers[lane], left->near(lane), left->counts[lane]);
+                if (group.filled == LANES) use(group), group.filled = 0;
+            }
+            if (group.passes->slots) left = &group;
+            else use(group), group.filled = 0;
+        }
+        if (left && left->filled) use(*left), left->filled = 0;
+    }
+
+    // `sites` gives the neighbors' vectors and numbers, and takes the results.
     template <class Sites> __attribute__((always_inline)) void add_site(const Kernels &kernels, const Sites &sites, int center, int count) {
-        if (!admits(kernels, sites.atom(center), count)) return;
-        Group &group = waiting[count];
-        group.add(center, near.data());
-        if (group.filled == LANES) run_group(kernels, sites, group);
+        add_to_group(kernels, sites.atom(center), center, count, [&](const Group &group) { run_group(kernels, sites, group); });
     }
 
     template <class Sites> void finish_sites(const Kernels &kernels, const Sites &sites) {
-        for (Group &group : waiting)
-            if (group.filled) run_group(kernels, sites, group);
+        finish_groups([&](const Group &group) { run_group(kernels, sites, group); });
     }
 
     // What every site kernel reads, and what one that gives a gradient writes.
     struct Arrays { V *vectors, *number, *numbers, *energy, *gradient, *auxiliary; };
 
     template <class Sites> Arrays fill(const Sites sites, const Group &group) {
-        const int count = group.count;
-        V *vectors = values.data(), *number = vectors + 3 * count, *numbers = number + 1, *energy = numbers + count;
+        const int slots = group.slots;
+        V *vectors = values.data(), *number = vectors + 3 * slots, *numbers = number + 1, *energy = numbers + slots;
         for (int first = 0; first < LANES; first += 4) {
-            int centers[4];
+            int centers[4], counts[4], slot = 0;
             const int *rows[4];
             // Spare lanes repeat a real atom, so that they are as harmless as it is.
             for (int k = 0; k < 4; k++) {
                 const int lane = first + k < group.filled ? first + k : 0;
-                centers[k] = group.centers[lane], rows[k] = group.near(lane);
+                centers[k] = group.centers[lane], counts[k] = group.counts[lane], rows[k] = group.near(lane);
             }
             const auto a = sites.from(centers[0]), b = sites.from(centers[1]), c = sites.from(centers[2]), d = sites.from(centers[3]);
-            for (int slot = 0; slot < count; slot++)
+            for (const int fewest = *std::min_element(counts, counts + 4); slot < fewest; slot++)
                 to_rows(a(rows[0][slot]), b(rows[1][slot]), c(rows[2][slot]), d(rows[3][slot]), (R *)(vectors + 3 * slot) + first);
+            auto padded = [&](const auto &vector, int k) { return slot < counts[k] ? vector(rows[k][slot]) : FAR; };
+            for (; slot < slots; slot++) to_rows(padded(a, 0), padded(b, 1), padded(c, 2), padded(d, 3), (R *)(vectors + 3 * slot) + first);
             for (int k = 0; k < 4 && sites.numbers; k++) {
-                (*number)[first + k] = sites.number(centers[k]);
-                for (int slot = 0; slot < count; slot++) numbers[slot][first + k] = sites.neighbor_number(rows[k][slot]);
+                const R own = (*number)[first + k] = sites.number(centers[k]);
+                for (slot = 0; slot < slots; slot++) numbers[slot][first + k] = slot < counts[k] ? sites.neighbor_number(rows[k][slot]) : own;
             }
         }
-        return {vectors, number, numbers, energy, energy + 1, energy + 1 + 3 * count};
+        return {vectors, number, numbers, energy, energy + 1, energy + 1 + 3 * slots};
     }
 
     void run(const Loaded &kernel, V *const *io) {
@@ -145,12 +173,12 @@ struct alignas(64) Feeder {
     }
 
     template <class Sites> void deliver(const Sites sites, const Group &group, Arrays arrays, double *auxiliary) {
-        const int count = group.count;
+        const int slots = group.slots;
         for (int first = 0; first < group.filled; first += 4) {
             Point *rows = terms.data();
-            for (int slot = 0; slot < count; slot++) from_rows((const R *)(arrays.gradient + 3 * slot) + first, rows + slot, count);
-            for (int lane = first; lane < std::min(first + 4, group.filled); lane++, rows += count) {
-                sites.take(group.centers[lane], group.near(lane), count, (*arrays.energy)[lane], [=](int slot) { return rows[slot]; });
+            for (int slot = 0; slot < slots; slot++) from_rows((const R *)(arrays.gradient + 3 * slot) + first, rows + slot, slots);
+            for (int lane = first; lane < std::min(first + 4, group.filled); lane++, rows += slots) {
+                sites.take(group.centers[lane], group.near(lane), group.counts[lane], (*arrays.energy)[lane], [=](int slot) { return rows[slot]; });
                 if (auxiliary) auxiliary[sites.atom(group.centers[lane])] = (*arrays.auxiliary)[lane];
             }
         }
@@ -162,12 +190,11 @@ struct alignas(64) Feeder {
     std::vector<Group> waiting;
     V *fields[FIELDS];
 
-    template <class Sites> void run_group(const Kernels &kernels, const Sites &sites, Group &group) {
+    template <class Sites> void run_group(const Kernels &kernels, const Sites &sites, const Group &group) {
         const Arrays arrays = fill(sites, group);
         V *io[] = {arrays.vectors, arrays.number, arrays.numbers, arrays.energy, arrays.gradient, arrays.auxiliary};
-        run(kernels.by_count[group.count], io);
+        run(*group.passes, io);
         deliver(sites, group, arrays, kernels.auxiliary);
-        group.filled = 0;
     }
 };
 

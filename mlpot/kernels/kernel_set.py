@@ -42,13 +42,13 @@ class KernelSet:
         names_weights: Whether they are expected to change, so that a slower recording for `bind` pays.
 
     Attributes:
-        by_count: The kernels. That of a pair has the count zero.
+        by_count: The kernels. That of a pair has the count zero. Padding lets counts share one.
         codes: Each text that it has ever built or loaded.
         is_guarded: Whether new kernels provide for masked infinities, which costs time.
         sizes: As `StagedPotential.sizes`.
     """
 
-    sizes = 1, 0, 0
+    sizes, _passes = (1, 0, 0), 1
 
     def __init__(
         self, term: LocalPotential, order: int = 1, *, may_build: bool = True, names_weights: bool = False
@@ -63,7 +63,10 @@ class KernelSet:
         self._has_read_numbers = term.verifier.wraps_code
         self._built_for: Any = None
         self._bound: dict[str, Tensor] = {}
-        self._references: list[Source] | None = None
+        self._references: list[list[Source]] | None = None
+        self._pads = term.takes_padding and order == 1
+        self._by_slots: dict[int, list[Kernel]] = {}
+        self._tables: dict[Any, np.ndarray] = {}
         # The pairs of kinds of atoms for which the kernels have been compared, and a site for each count.
         self._compared: set[tuple[Kind, Kind]] = set()
         self._sites: dict[int, AtomEnvironment] = {}
@@ -93,14 +96,14 @@ class KernelSet:
         new = [pair for pair in self._all_pairs() if pair not in self._compared]
         if new and self._built_for == self._purpose():
             # Kernels with one text differ only in their sizes.
-            for count in {kernel.code: count for count, kernel in sorted(self.by_count.items())}.values():
-                self._compare(self.by_count[count], count, new)
+            for place in {kernel.code: place for place, kernel in sorted(self.by_count.items())}.values():
+                self._compare(self.by_count[place], place % self._passes, new)
             self._compared.update(new)
         if self._built_for != self._purpose() or not self.by_count:
             self.drop()
 
     def drop(self) -> None:
-        self.by_count, self._references = {}, None
+        self.by_count, self._by_slots, self._tables, self._references = {}, {}, {}, None
         self._compared, self._built_for = set(self._all_pairs()), self._purpose()
 
     def bind(self) -> None:
@@ -110,24 +113,28 @@ class KernelSet:
             return
         self._bound = {}
         try:
-            for count, kernel in self.by_count.items():
+            for kernel in dict.fromkeys(self.by_count.values()):
                 self._compared = set(self._all_pairs())
                 kernel.bind(weights)
                 # A product of weights that the term has kept is a constant to any recording.
-                self._compare(kernel, count, self._all_pairs())
+                self._compare(kernel, 0, self._all_pairs())
         except (CompileError, InputError):
             self._names_weights = True
             self.drop()
         self._bound = {name: weight.detach().clone() for name, weight in weights.items()}
 
     def kernel_for(self, atom: AtomEnvironment) -> Kernel:
-        """That of all pairs, or of all sites with as many neighbors as this one."""
-        count = 0 if self.is_pair else len(atom.vectors)
-        if count not in self.by_count:
-            kernel = self.by_count[count] = self._pair_kernel() if self.is_pair else self._site_kernel(atom)
-            self.codes.add(kernel.code)
+        """That of all pairs, or of all sites with as many neighbors as this one. Of several passes, the first."""
+        first = 0 if self.is_pair else len(atom.vectors) * self._passes
+        if first not in self.by_count:
+            kernels = [self._pair_kernel()] if self.is_pair else self._site_kernels(atom)
+            self.by_count |= dict(enumerate(kernels, first))
             self._built_for = self._purpose()
-        return self.by_count[count]
+        return self.by_count[first]
+
+    def slots(self, kernel: Kernel) -> int:
+        """Its count of neighbors, if it takes padding for those that an atom lacks. Otherwise zero."""
+        return kernel.input_shapes[0][0] if self._pads else 0
 
     def eager(self, *inputs: Any) -> list[np.ndarray]:
         """What a kernel must give: for one site, or for a column of pairs."""
@@ -147,20 +154,44 @@ class KernelSet:
         samples, expected = self._eager_pairs(self._all_pairs())
         kernel = Kernel(self._record([column[0] for column in samples]), [], self.may_build)
         kernel.require_same(samples, expected)
+        self.codes.add(kernel.code)
         return kernel
 
-    def _site_kernel(self, atom: AtomEnvironment) -> Kernel:
+    def _site_kernels(self, atom: AtomEnvironment) -> list[Kernel]:
         self.term.check_site(atom)
-        recording, count = self._record(self._shaken_inputs(atom)), len(atom.vectors)
+        count = len(atom.vectors)
+        for slots in _padded_counts(count) if self._pads else [count]:
+            if slots in self._by_slots:
+                return self._by_slots[slots]
+            site = atom if slots == count else made_up_site(slots, self.elements, self.term.cutoff)
+            recordings, like = self._recordings(site), self._reference_sources()
+            # A count that equals another size gives a text of its own, which would have to be compiled.
+            if all(
+                x.source.template == y.template
+                for each in like
+                for x, y in zip(recordings, each, strict=True)
+            ):
+                break
+        self._sites[slots], kernels = site, []
+        for index, recording in enumerate(recordings):
+            kernels.append(Kernel(recording, [each[index] for each in like], self.may_build, self._tables))
+            self._compare(kernels[-1], index, self._compared)
+        self.codes.update(kernel.code for kernel in kernels)
+        return self._by_slots.setdefault(slots, kernels)
+
+    def _reference_sources(self) -> list[list[Source]]:
+        """Of each pass, for each of the reference counts."""
         if self._references is None:
             made_up = (made_up_site(each, self.elements, self.term.cutoff) for each in REFERENCE_COUNTS)
             try:
-                self._references = [self._record(self._shaken_inputs(site)).source for site in made_up]
+                self._references = [[each.source for each in self._recordings(site)] for site in made_up]
             except NotOneGraphError:
                 self._references = []
-        kernel, self._sites[count] = Kernel(recording, self._references, self.may_build), atom
-        self._compare(kernel, count, self._compared)
-        return kernel
+        return self._references
+
+    def _recordings(self, atom: AtomEnvironment) -> list[Recording]:
+        """One for each pass."""
+        return [self._record(self._shaken_inputs(atom))]
 
     def _numbers_in(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The atomic numbers, from a kernel's second and third inputs."""
@@ -208,13 +239,15 @@ class KernelSet:
         values, gradients = self.eager(*samples)
         return [column[:, None] for column in samples], [values, gradients[:, None]]
 
-    def _compare(self, kernel: Kernel, count: int, kinds: Iterable[tuple[Kind, Kind]]) -> None:
+    def _compare(self, kernel: Kernel, index: int, kinds: Iterable[tuple[Kind, Kind]]) -> None:
+        """`index` is that of its pass."""
         if self.is_pair:
             samples, expected = self._eager_pairs(kinds)
             # Unless that has shown a path through the code which the kernel lacks.
             if self._built_for == self._purpose():
                 kernel.require_same(samples, expected)
             return
+        count = kernel.input_shapes[0][0]
         term, atom, is_new = self.term, self._sites[count], kernel.code not in self.codes
         pairs = sorted({(a[0], b[0]) for pair in kinds for a, b in (pair, pair[::-1])})
         wanted = _FEW_SITE_SAMPLES if term.is_smooth and not is_new else _SITE_SAMPLES
@@ -233,6 +266,13 @@ class KernelSet:
             term.check_site(fault[0], again=True)
             raise CompileError(f"the compiled kernel differs from eager: {fault[1]}")
         term.verifier.compared(True)
+
+
+def _padded_counts(count: int) -> range:
+    """Some that may stand for it. Large counts go in larger steps, which pad by a sixteenth at most."""
+    step = 1 << max(0, count.bit_length() - 5)
+    first = max(2, -(-count // step) * step)
+    return range(first, first + 4 * step, step)
 
 
 def gradient_of(values: Tensor, by: Tensor, create_graph: bool = False) -> Tensor:

@@ -8,10 +8,10 @@ void set_stages(Loop *loop, int stages, int pair_width, int site_width) {
     loop->kernels.stages = stages, loop->kernels.pair_width = pair_width, loop->kernels.site_width = site_width;
 }
 
-void set_kernel(Loop *loop, int place, Kernel run, const double *numbers, void *const *tables, long work) {
+void set_kernel(Loop *loop, int place, Kernel run, const double *numbers, void *const *tables, long work, int slots) {
     std::vector<Loaded> &all = loop->kernels.by_count;
     if ((int)all.size() <= place) all.resize(place + 1);
-    all[place] = {run, numbers, tables, work};
+    all[place] = {run, numbers, tables, work, slots};
 }
 
 void drop_kernels(Loop *loop) { loop->kernels.by_count.clear(); }

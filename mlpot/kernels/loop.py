@@ -21,7 +21,7 @@ from mlpot.kernels.recheck import Recheck
 _SIGNATURES = {
     "destroy": (None, c_void_p),
     "set_stages": (None, c_void_p, c_int, c_int, c_int),
-    "set_kernel": (None, c_void_p, c_int, c_void_p, c_void_p, c_void_p, c_long),
+    "set_kernel": (None, c_void_p, c_int, c_void_p, c_void_p, c_void_p, c_long, c_int),
     "drop_kernels": (None, c_void_p),
     "atom_without_kernel": (c_int, c_void_p),
 }
@@ -80,7 +80,9 @@ class Loop:
         self._library.drop_kernels(self._handle)
         self._sent = dict(self.kernels.by_count)
         for count, kernel in self._sent.items():
-            self._library.set_kernel(self._handle, count, *kernel.addresses, kernel.work)
+            self._library.set_kernel(
+                self._handle, count, *kernel.addresses, kernel.work, self.kernels.slots(kernel)
+            )
             self._recheck.rounding = max(self._recheck.rounding, kernel.rounding)
         if not self._sent:
             self._recheck.seconds_left = 0.0

@@ -70,7 +70,7 @@ struct ParticleRows {
 
 struct SavedTerm : Loop, Term {
     // At `index` in the data stands a count of offsets, and then those: of the kernel's numbers and its tables.
-    struct Entry { Kernel run; long work, index; };
+    struct Entry { Kernel run; long work, index; int slots; };
 
     SavedTerm(double cutoff, bool is_pair, bool needs_numbers, std::vector<int> sizes, const char *data, const std::vector<Entry> &entries)
         : cutoff(cutoff), needs_numbers(needs_numbers), tables(entries.size()) {
@@ -79,7 +79,7 @@ struct SavedTerm : Loop, Term {
         for (size_t k = 0; k < entries.size(); k++) {
             const int64_t *index = (const int64_t *)(data + entries[k].index);
             for (long table = 1; table <= index[0]; table++) tables[k].push_back((void *)(data + index[table]));
-            kernels.by_count.push_back({entries[k].run, (const double *)tables[k][0], tables[k].data() + 1, entries[k].work});
+            kernels.by_count.push_back({entries[k].run, (const double *)tables[k][0], tables[k].data() + 1, entries[k].work, entries[k].slots});
         }
     }
 

@@ -111,7 +111,9 @@ def _rendered(sets: Sequence[KernelSet], energies: dict[int, float]) -> tuple[st
                         tables += content + bytes(-len(content) % 64)
                 places = [len(contents), *(offsets[content] for content in contents)]
                 name = f"{space}::kernel_{codes.index(kernel.code)}"
-                entries.append(f"        {{{name}, {kernel.work}, {len(tables)}}},\n")
+                entries.append(
+                    f"        {{{name}, {kernel.work}, {len(tables)}, {kernels.slots(kernel)}}},\n"
+                )
                 tables += (row := np.array(places, np.int64).tobytes()) + bytes(-len(row) % 64)
             flags = f"{int(kernels.is_pair)}, {int(kernels.needs_numbers)}"
             sizes = ", ".join(map(str, kernels.sizes))

@@ -1,6 +1,6 @@
 """The kernels of a term that passes messages, and their loop. `stages.h` says how they are run."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlpot.compiler.lanes.kernel import REFERENCE_COUNTS, Kernel, Recording, record_outputs
-from mlpot.compiler.lanes.source import Source
+from mlpot.compiler.lanes.kernel import Kernel, Recording, record_outputs
 from mlpot.core.local import AtomEnvironment, LocalPotential
 from mlpot.core.staged import Handed, StagedPotential
 from mlpot.kernels.kernel_set import KernelSet
-from mlpot.kernels.samples import Kind, made_up_site, site_samples
+from mlpot.kernels.samples import Kind, site_samples
 
 _SITE_SAMPLES = 4
 
@@ -33,37 +32,14 @@ class StagedKernels(KernelSet):
         super().__init__(term, may_build=may_build)
         self.sizes, self._has_read_numbers = term.sizes, True
         self._last = self.sizes[0] - 1
-        self._passes = range(2 * self._last + 1)
-        self._like: list[list[Source]] = []
+        self._passes = 2 * self._last + 1
 
-    def drop(self) -> None:
-        super().drop()
-        self._like = []
-
-    def kernel_for(self, atom: AtomEnvironment) -> Kernel:
-        """Builds all passes, and gives the first."""
-        first = len(atom.vectors) * len(self._passes)
-        if first not in self.by_count:
-            if not self._like:
-                sites = (made_up_site(count, self.elements, self.term.cutoff) for count in REFERENCE_COUNTS)
-                self._like = [[each.source for each in self._recordings(site)] for site in sites]
-            built = {
-                first + k: Kernel(recording, [sources[k] for sources in self._like], self.may_build)
-                for k, recording in enumerate(self._recordings(atom))
-            }
-            self._sites[len(atom.vectors)] = atom
-            for place, kernel in built.items():
-                if kernel.code not in self.codes:
-                    self._compare(kernel, place, self._compared)
-            self.by_count |= built
-            self.codes.update(kernel.code for kernel in built.values())
-            self._built_for = self._purpose()
-        return self.by_count[first]
-
-    def _recordings(self, atom: AtomEnvironment) -> Iterator[Recording]:
+    def _recordings(self, atom: AtomEnvironment) -> list[Recording]:
         site = self._tensors(self._shaken_inputs(atom))
-        for index in self._passes:
-            yield record_outputs(partial(self._pass, index), self._inputs(index, site), self.is_guarded)
+        return [
+            record_outputs(partial(self._pass, index), self._inputs(index, site), self.is_guarded)
+            for index in range(self._passes)
+        ]
 
     def _stage(self, stage: int, vectors: Tensor, *others: Tensor) -> Any:
         given = Handed(*others[2:5]) if stage else None
@@ -93,12 +69,15 @@ class StagedKernels(KernelSet):
 
     def has_auxiliary(self) -> bool:
         return any(
-            len(kernel.output_shapes) in (3, 6) and place % len(self._passes) == self._last
+            len(kernel.output_shapes) in (3, 6) and place % self._passes == self._last
             for place, kernel in self.by_count.items()
         )
 
-    def _compare(self, kernel: Kernel, count: int, kinds: Iterable[tuple[Kind, Kind]]) -> None:
-        count, index = divmod(count, len(self._passes))
+    def _compare(self, kernel: Kernel, index: int, kinds: Iterable[tuple[Kind, Kind]]) -> None:
+        if kernel.code in self.codes and kinds is self._compared:
+            # Only the count is new, and the kernel has matched its own recording.
+            return
+        count = kernel.input_shapes[0][0]
         pairs = sorted({(a[0], b[0]) for pair in kinds for a, b in (pair, pair[::-1])})
         # It looks its elements up in tables, for which one of the pairs can stand.
         pair = pairs[np.random.default_rng(count).integers(len(pairs))]

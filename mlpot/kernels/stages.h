@@ -16,28 +16,27 @@ struct Stages {
     // counts, which spares them as many of the last stages.
     template <class Rows> void pick(const Kernels &kernels, const Rows &rows, int depth, int thread, Worker &worker, Feeder &feeder) {
         Team &team = teams[thread];
-        if (depth == 0) feeder.start_sites(rows.longest());
-        std::vector<int> open(rows.longest() + 1, -1);
+        if (depth == 0) feeder.start_sites(kernels, rows.longest());
+        auto keep = [&](const Group &group) {
+            if (team.used == (int)team.groups.size()) team.groups.emplace_back();
+            for (int lane = 0; lane < group.filled; lane++) sites[rows.atom(group.centers[lane])] = {thread, team.used, lane};
+            Staged &kept = team.groups[team.used++];
+            (Group &)kept = group, kept.depth = depth;
+        };
         for (long row = 0; row < rows.size(); row++) {
             const int center = rows.center(row), count = rows.inside(row, worker, feeder.near.data(), feeder.field(SQUARES));
-            if (!feeder.admits(kernels, rows.atom(center), count)) continue;
-            if (open[count] < 0 || team.groups[open[count]].filled == LANES) {
-                if ((open[count] = team.used++) == (int)team.groups.size()) team.groups.emplace_back();
-                Staged &group = team.groups[open[count]];
-                group.count = count, group.filled = 0, group.depth = depth;
-            }
-            Staged &group = team.groups[open[count]];
-            sites[rows.atom(center)] = {thread, open[count], group.filled};
-            group.add(center, feeder.near.data());
+            feeder.add_to_group(kernels, rows.atom(center), center, count, keep);
         }
+        feeder.finish_groups(keep);
     }
 
     // The neighbors of those picked so far that have not been picked, where points are atoms.
-    std::vector<int> frontier() const {
+    std::vector<int> frontier() {
         std::vector<char> wanted(sites.size());
-        for (const Team &team : teams)
-            for (int index = 0; index < team.used; index++)
-                for (int k = 0; k < team.groups[index].filled * team.groups[index].count; k++) wanted[team.groups[index].neighbors[k]] = true;
+        for (Team &team : teams)
+            for (const Staged &group : team)
+                for (int lane = 0; lane < group.filled; lane++)
+                    for (int slot = 0; slot < group.counts[lane]; slot++) wanted[group.near(lane)[slot]] = true;
         std::vector<int> found;
         for (size_t atom = 0; atom < sites.size(); atom++)
             if (wanted[atom] && sites[atom].thread < 0) found.push_back(atom);
@@ -51,8 +50,8 @@ struct Stages {
         for (Team &team : teams) allocate(kernels, team);
         auto each_group = [&](int deepest, auto work) {
             on_threads(teams.size(), [&](int thread) {
-                for (Staged *group : teams[thread].order)
-                    if (group->depth <= deepest) work(*group, thread);
+                for (Staged &group : teams[thread])
+                    if (group.depth <= deepest) work(group, thread);
             });
         };
         each_group(last, [&](Staged &group, int) { find_mirrors(kernels, rows, group); });
@@ -70,17 +69,19 @@ struct Stages {
     struct Mirror { R *messages; int depth; };
     struct Staged : Group {
         int depth;
-        R *messages;      // (lanes, count, stages - 1, pair_width)
-        V *states;        // (stages - 1, count * pair_width + site_width)
-        Mirror *mirrors;  // (lanes, count)
+        R *messages;      // (lanes, slots, stages - 1, pair_width)
+        V *states;        // (stages - 1, slots * pair_width + site_width)
+        Mirror *mirrors;  // (lanes, slots)
     };
     // One for each thread.
     struct Team {
         int used;
         std::vector<Staged> groups;
-        std::vector<Staged *> order;
         std::vector<V> kept, scratch;
         std::vector<Mirror> mirrors;
+
+        Staged *begin() { return groups.data(); }
+        Staged *end() { return begin() + used; }
     };
     std::vector<Site> sites;
     std::vector<Team> teams;
@@ -94,48 +95,43 @@ struct Stages {
     static void allocate(const Kernels &kernels, Team &team) {
         size_t slots = 0, hops = kernels.stages - 1;
         int longest = 0;
-        team.order.clear();
-        for (int index = 0; index < team.used; index++) {
-            team.order.push_back(&team.groups[index]);
-            slots += team.groups[index].count, longest = std::max(longest, team.groups[index].count);
-        }
-        // Each count has tables of its own, which so stay in the cache.
-        std::stable_sort(team.order.begin(), team.order.end(), [](Staged *a, Staged *b) { return a->count < b->count; });
+        for (const Staged &group : team) slots += group.slots, longest = std::max(longest, group.slots);
         V *kept = room_for(team.kept, hops * (2 * slots * kernels.pair_width + (size_t)team.used * kernels.site_width));
         Mirror *mirrors = room_for(team.mirrors, slots * LANES);
         room_for(team.scratch, 4L * longest * kernels.pair_width + kernels.site_width);
-        for (Staged *group : team.order) {
-            const size_t size = group->count * kernels.pair_width;
-            group->messages = (R *)kept, group->states = kept + hops * size, group->mirrors = mirrors;
-            kept += hops * (2 * size + kernels.site_width), mirrors += group->count * LANES;
+        for (Staged &group : team) {
+            const size_t size = group.slots * kernels.pair_width;
+            group.messages = (R *)kept, group.states = kept + hops * size, group.mirrors = mirrors;
+            kept += hops * (2 * size + kernels.site_width), mirrors += group.slots * LANES;
         }
     }
 
     // A pair that rounding has put inside the cutoff for just one of its atoms has faded to nothing anyway.
     template <class Rows> void find_mirrors(const Kernels &kernels, const Rows &rows, Staged &group) const {
         const long width = (kernels.stages - 1) * kernels.pair_width;
-        for (int k = 0; k < group.filled * group.count; k++) {
-            const int center = group.centers[k / group.count], other = group.neighbors[k], atom = rows.atom(center);
-            const Site site = sites[rows.atom(other)];
+        for (int k = 0; k < group.filled * group.slots; k++) {
             group.mirrors[k] = {nullptr, kernels.stages};
+            if (k % group.slots >= group.counts[k / group.slots]) continue;
+            const int center = group.centers[k / group.slots], other = group.neighbors[k], atom = rows.atom(center);
+            const Site site = sites[rows.atom(other)];
             if (site.thread < 0) continue;
             const Staged &theirs = teams[site.thread].groups[site.group];
             const int *near = theirs.near(site.lane);
             // Where this atom's image must be, as the other atom itself sees it.
             const Point place = rows.points[theirs.centers[site.lane]] + (rows.points[center] - rows.points[other]);
-            for (int slot = 0; slot < theirs.count; slot++)
+            for (int slot = 0; slot < theirs.counts[site.lane]; slot++)
                 if (rows.atom(near[slot]) == atom && squared_distance(rows.points[near[slot]], place) < 1e-8) {
-                    group.mirrors[k] = {theirs.messages + (site.lane * theirs.count + slot) * width, theirs.depth};
+                    group.mirrors[k] = {theirs.messages + (site.lane * theirs.slots + slot) * width, theirs.depth};
                     break;
                 }
         }
     }
 
-    // Between (count, width) vectors and each pair's own row, which `row` gives by its place in the group, or null.
+    // Between (slots, width) vectors and each pair's own row, which `row` gives by its place in the group, or null.
     template <bool TO_LANES, class Row> static void transpose(const Staged &group, int width, V *vectors, Row row) {
-        for (int slot = 0; slot < group.count; slot++, vectors += width)
+        for (int slot = 0; slot < group.slots; slot++, vectors += width)
             for (int lane = 0; lane < LANES; lane++) {
-                R *entries = lane < group.filled ? row(lane * group.count + slot) : nullptr, *column = (R *)vectors + lane;
+                R *entries = lane < group.filled ? row(lane * group.slots + slot) : nullptr, *column = (R *)vectors + lane;
                 if (entries)
 #pragma GCC unroll 8
                     for (int k = 0; k < width; k++) TO_LANES ? column[k * LANES] = entries[k] : entries[k] = column[k * LANES];
@@ -145,7 +141,7 @@ struct Stages {
     }
 
     template <class Sites> static void run_pass(const Kernels &kernels, const Sites &sites, int pass, int stage, Staged &group, Team &team, Feeder &feeder) {
-        const int last = kernels.stages - 1, width = kernels.pair_width, size = group.count * width, state = size + kernels.site_width;
+        const int last = kernels.stages - 1, width = kernels.pair_width, size = group.slots * width, state = size + kernels.site_width;
         const bool backward = pass >= last;
         const Feeder::Arrays arrays = feeder.fill(sites, group);
         V *received = team.scratch.data(), *sent = received + size, *gradients = sent + size, *own = group.states + stage * state;
@@ -165,7 +161,7 @@ struct Stages {
             if (stage > 0) hand(gradients, gradients + size);
             *next++ = arrays.auxiliary;
         }
-        feeder.run(kernels.by_count[group.count * kernels.passes() + pass], io);
+        feeder.run(group.passes[pass], io);
         if (!backward) return transpose<false>(group, width, sent, ours);
         feeder.deliver(sites, group, arrays, stage == last ? kernels.auxiliary : nullptr);
         if (stage > 0) transpose<false>(group, width, gradients, theirs), std::copy_n(gradients + size, state, own - state);

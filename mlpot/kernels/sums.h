@@ -123,7 +123,7 @@ template <class Rows> static void run_pairs(const Kernels &kernels, const Rows r
 
 template <class Rows> static void run_sites(const Kernels &kernels, const Rows rows, Worker &worker, Feeder &feeder) {
     const PointSites<Rows> sites(rows, worker);
-    feeder.start_sites(rows.longest());
+    feeder.start_sites(kernels, rows.longest());
     for (long row = 0, total = rows.size(); row < total; row++)
         feeder.add_site(kernels, sites, rows.center(row), rows.inside(row, worker, feeder.near.data(), feeder.field(SQUARES)));
     feeder.finish_sites(kernels, sites);

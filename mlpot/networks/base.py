@@ -80,6 +80,7 @@ class Pairs(NamedTuple):
     fractions: Tensor  # distances over the cutoff
     weights: Tensor  # smoothly zero at the cutoff, and in padding
     directions: Components
+    unrolled: bool  # for one site, whose kernel runs many small steps on each pair best
 
 
 def random_weights(generator: torch.Generator, *shape: int, fan_in: float) -> nn.Parameter:
@@ -103,7 +104,7 @@ class Network(Potential):
         generator: For the initial weights; the global one is left alone.
     """
 
-    has_stress = has_atom_energies = is_smooth = True
+    has_stress = has_atom_energies = is_smooth = takes_padding = True
     why_eager: str | None = None
     _kept_in_float64 = ("offsets", "isolated_shifts", "zbl_strengths", "zbl_inverse_lengths")
     # A `TrainingRange` as plain data, for the model file's header. It is no weight, so no digest covers it.
@@ -162,7 +163,7 @@ class Network(Potential):
         leveled = torch.maximum(distances, (1 - _LEVELING_WIDTH) * core)
         fractions = (leveled + _LEVELING_WIDTH * core * depth**3 * (1 - depth / 2)) / self.radius
         directions = tuple(component / distances for component in sites.components)
-        return Pairs(fractions, sites.masked(envelope(fractions)), directions)
+        return Pairs(fractions, sites.masked(envelope(fractions)), directions, sites.mask is None)
 
     def _of_pairs(self, table: Tensor, sites: Sites) -> Tensor:
         """From (elements, elements), what broadcasts against (atoms, slots)."""

@@ -7,11 +7,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
-from mlpot.core.batch import Components
 from mlpot.core.potential import MixedPrecision
 from mlpot.errors import InputError
-from mlpot.networks.base import random_weights
-from mlpot.networks.basis import PRODUCT_DEGREE, degrees_up_to, lobe, lobe_basis, sphere_grid
+from mlpot.networks.base import Pairs, random_weights
+from mlpot.networks.basis import (
+    PARITIES,
+    PRODUCT_DEGREE,
+    degrees_up_to,
+    lobe,
+    lobe_basis,
+    sphere_grid,
+    spherical_harmonics,
+)
 
 _HARMONICS = (PRODUCT_DEGREE + 1) ** 2
 
@@ -21,6 +28,23 @@ class Correlated(NamedTuple):
 
     scalars: Tensor  # (atoms, hidden)
     tensors: Tensor  # (16, atoms, channels), by spherical harmonic
+
+
+class Angular(NamedTuple):
+    """Functions of each pair's direction that span the harmonics: those themselves, or lobes."""
+
+    values: Tensor
+    from_lobes: Tensor | None
+
+    def to_harmonics(self, sums: Tensor) -> Tensor:
+        """From (atoms, functions, features) sums over the values, to (harmonics, atoms, features)."""
+        sums = sums.transpose(0, 1)
+        return sums if self.from_lobes is None else transform(self.from_lobes, sums)
+
+    def from_harmonics(self, coefficients: Tensor) -> Tensor:
+        """The other way, for an expansion that is to be evaluated along the pairs."""
+        own = coefficients if self.from_lobes is None else transform(self.from_lobes.T, coefficients)
+        return own.transpose(0, 1)
 
 
 class Correlation(MixedPrecision):
@@ -72,26 +96,27 @@ class Correlation(MixedPrecision):
         for name, constant in zip(self._kept_in_float64, exact, strict=True):
             self.register_buffer(name, constant, persistent=False)
 
-    def lobes(self, directions: Components, axis: int) -> Tensor:
-        """From (atoms, slots) unit vectors, with the lobes on a new `axis`: 1 or 2."""
-        axes = self.lobe_axes.to(directions[0].dtype)
-        pairs = zip(directions, axes[..., None] if axis == 1 else axes, strict=True)
-        x, y, z = (component.unsqueeze(axis) * along for component, along in pairs)
-        return lobe(x + y + z, self.degree)
+    def angular(self, pairs: Pairs, axis: int) -> Angular:
+        """With the functions on a new `axis`: 1 or 2."""
+        if pairs.unrolled:
+            return Angular(spherical_harmonics(pairs.directions, self.degree, axis), None)
+        axes = self.lobe_axes.to(pairs.fractions.dtype)
+        both = zip(pairs.directions, axes[..., None] if axis == 1 else axes, strict=True)
+        x, y, z = (component.unsqueeze(axis) * along for component, along in both)
+        return Angular(lobe(x + y + z, self.degree), self.from_lobes)
 
     def forward(self, density: Tensor, species: Tensor) -> Correlated:
         """From (harmonics, atoms, densities)."""
-        whitening, low = self.whitening[: PRODUCT_DEGREE + 1], density[:_HARMONICS]
+        whitening, (low, *top) = self.whitening[: PRODUCT_DEGREE + 1], density.split(_HARMONICS)
         weights = self.by_harmonic(whitening @ self.density_weights).chunk(3, dim=-1)
         left, right, probe = (torch.bmm(low, each) for each in weights)  # (16, atoms, channels)
         if len(self.center_gains) > 1:
             gains = self.center_gains[species]
             left, probe = left * gains[:, 0], probe * gains[:, 1]
-        on_grid = transform(self.to_grid, left) * transform(self.to_grid, right)
-        product = transform(self.from_grid / 4, on_grid)
+        product = self._product(left, right)
         remixed = torch.bmm(product, self.by_harmonic(self.product_weights))
         tensors = right + remixed
-        inputs = density[0] @ (whitening[0] @ self.radial_weights.T)
+        inputs = low[0] @ (whitening[0] @ self.radial_weights.T)
         # Three- and four-body invariants, then four- and five-body ones.
         for squares, each in zip(
             (probe * tensors, product * (left + remixed)), self.input_weights, strict=True
@@ -99,10 +124,18 @@ class Correlation(MixedPrecision):
             inputs = inputs + linear(transform(self._product_sums, squares).transpose(0, 1).flatten(1), each)
         if self.degree > PRODUCT_DEGREE:
             pair = (self.whitening[-1] @ self.top_density_weights).chunk(2, dim=-1)
-            first, second = (density[_HARMONICS:] @ each for each in pair)
+            first, second = (top[0] @ each for each in pair)
             inputs = inputs + (first * second).mean(0) @ self.top_input_weights
         biases = self.center_biases
         return Correlated(self._mlp(inputs + biases[species]) - self._mlp(biases)[species], tensors)
+
+    def _product(self, left: Tensor, right: Tensor) -> Tensor:
+        """A quarter of it. Even and odd parts are multiplied apart, which halves the work."""
+        (left_even, left_odd), (right_even, right_odd) = (
+            map(transform, self.to_grid.split(PARITIES, 1), each.split(PARITIES)) for each in (left, right)
+        )
+        parts = left_even * right_even + left_odd * right_odd, left_even * right_odd + left_odd * right_even
+        return torch.cat(list(map(transform, (self.from_grid / 4).split(PARITIES), parts)))
 
     @property
     def _product_sums(self) -> Tensor:

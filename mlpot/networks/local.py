@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from mlpot.core.local import SitePotential
 from mlpot.networks.base import Network, Pairs, Sites, random_weights
 from mlpot.networks.basis import radial_basis
-from mlpot.networks.correlation import Correlation, transform
+from mlpot.networks.correlation import Correlation
 
 # Up to this many elements each get their own density. More share them, so the cost stops growing.
 _SPECIES_CHANNELS = 4
@@ -51,12 +51,13 @@ class LocalNetwork(Network, SitePotential):
         self.float()
 
     def features(self, sites: Sites, pairs: Pairs) -> Tensor:
-        radial = pairs.weights[:, None] * radial_basis(pairs.fractions, self.radial)
+        radial = pairs.weights[:, None] * radial_basis(pairs.fractions, self.radial, 1, pairs.unrolled)
         if len(self.offsets) > 1:
             embedding = self.neighbor_embedding.T[:, sites.neighbor_species].transpose(0, 1)
             radial = (embedding[:, :, None] * radial[:, None]).flatten(1, 2)
-        sums = torch.bmm(self.correlation.lobes(pairs.directions, axis=1), radial.mT).transpose(0, 1)
-        return self.correlation(transform(self.correlation.from_lobes, sums), sites.species).scalars
+        angular = self.correlation.angular(pairs, axis=1)
+        density = angular.to_harmonics(torch.bmm(angular.values, radial.mT))
+        return self.correlation(density, sites.species).scalars
 
     def site_energy(self, vectors: Tensor, number: Tensor, neighbor_numbers: Tensor) -> Tensor:
         """Less its element's offset, which `offsets_beside_kernel` has."""

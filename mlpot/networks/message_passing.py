@@ -1,6 +1,5 @@
 """The equivariant message-passing network of the `accurate` preset."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
@@ -10,14 +9,14 @@ from torch.nn.functional import silu
 
 from mlpot.core.staged import Handed, StagedPotential
 from mlpot.networks.base import Network, Pairs, Sites, random_weights
-from mlpot.networks.basis import PRODUCT_DEGREE
-from mlpot.networks.correlation import Correlated, Correlation, transform
+from mlpot.networks.basis import PRODUCT_DEGREE, radial_basis
+from mlpot.networks.correlation import Angular, Correlated, Correlation
 
 
 class _Geometry(NamedTuple):
     """The last axis is the features', so that compiled loops are vectorized along it."""
 
-    lobes: Tensor  # (atoms, slots, 16)
+    angular: Angular  # (atoms, slots, 16)
     radial: Tensor  # (atoms, slots, radial)
     fading: Tensor  # the same, but zero at the cutoff
 
@@ -106,9 +105,10 @@ class MessagePassingNetwork(Network, StagedPotential):
             state = self._first_state(sites, geometry, self.neighbor_embedding[sites.neighbor_species])
             state, atoms = self._layer(0, sites, geometry, state)
         else:
-            *scalars, tensors = given.site_state[None].tensor_split([hidden * k for k in range(1, layers)], 1)
+            rest = self.sizes[2] - (layers - 1) * hidden
+            *scalars, tensors = given.site_state[None].split([hidden] * (layers - 1) + [rest], 1)
             scalars = scalars[:stage]
-            before = Correlated(scalars[-1], tensors.reshape(geometry.lobes.shape[-1], 1, -1))
+            before = Correlated(scalars[-1], tensors.reshape(geometry.angular.values.shape[-1], 1, -1))
             state, atoms = self._layer(
                 stage, sites, geometry, given.pair_state[None], before, given.messages[None]
             )
@@ -126,10 +126,8 @@ class MessagePassingNetwork(Network, StagedPotential):
         )
 
     def _geometry(self, pairs: Pairs) -> _Geometry:
-        lobes = self._layers(0)[0].lobes(pairs.directions, axis=2)
-        orders = torch.arange(len(self.radial_weights), dtype=self.dtype, device=lobes.device)
-        radial = torch.cos(pairs.fractions[..., None] * (math.pi * orders))
-        return _Geometry(lobes, radial, radial * pairs.weights[..., None])
+        radial = radial_basis(pairs.fractions, len(self.radial_weights), 2, pairs.unrolled)
+        return _Geometry(self._layers(0)[0].angular(pairs, 2), radial, radial * pairs.weights[..., None])
 
     def _first_state(self, sites: Sites, geometry: _Geometry, neighbors: Tensor) -> Tensor:
         """(atoms, slots, width), as is the embedding of the `neighbors`."""
@@ -148,10 +146,10 @@ class MessagePassingNetwork(Network, StagedPotential):
         """The pairs' next state, and the atoms' features. The last two arguments are from `_sent`."""
         (correlation, messages), update = self._layers(layer), state @ self.pair_weights[layer]
         if before is not None:
-            update = update + messages.along_pairs(before, correlation, geometry.lobes, 0) + received
+            update = update + messages.along_pairs(before, correlation, geometry.angular, 0) + received
         state = state + silu(update)
-        sums = torch.bmm(geometry.lobes.mT, state * (geometry.fading @ self.filter_weights[layer]))
-        density = transform(correlation.from_lobes, sums.transpose(0, 1))
+        filtered = state * (geometry.fading @ self.filter_weights[layer])
+        density = geometry.angular.to_harmonics(torch.bmm(geometry.angular.values.mT, filtered))
         if before is not None:
             density = density + torch.bmm(before.tensors, correlation.by_harmonic(messages.kept_weights))
         return state, correlation(density, sites.species)
@@ -160,7 +158,7 @@ class MessagePassingNetwork(Network, StagedPotential):
         """What the atoms keep for the next layer, and what they send along each pair."""
         correlation, messages = self._layers(layer + 1)
         gated = atoms._replace(tensors=atoms.tensors * (1 + atoms.scalars @ messages.gate_weights))
-        return gated, messages.along_pairs(gated, correlation, geometry.lobes, 1)
+        return gated, messages.along_pairs(gated, correlation, geometry.angular, 1)
 
 
 class _Messages(nn.Module):
@@ -174,12 +172,12 @@ class _Messages(nn.Module):
         self.tensor_weights = random_weights(generator, degrees, channels, 2 * width, fan_in=32 * channels)
         self.kept_weights = random_weights(generator, degrees, channels, width, fan_in=channels)
 
-    def along_pairs(self, atoms: Correlated, sphere: Correlation, lobes: Tensor, half: int) -> Tensor:
+    def along_pairs(self, atoms: Correlated, sphere: Correlation, angular: Angular, half: int) -> Tensor:
         """(atoms, slots, width) values of functions on the sphere: half 0 for the atom, or 1 for its neighbor."""
         scalar, tensor = (each.chunk(2, dim=-1)[half] for each in (self.scalar_weights, self.tensor_weights))
-        functions = torch.bmm(atoms.tensors, sphere.by_harmonic(tensor))
-        functions = torch.cat([functions[:1] + atoms.scalars @ scalar, functions[1:]])
-        return torch.bmm(lobes, transform(sphere.from_lobes.T, functions).transpose(0, 1))
+        mean, rest = torch.bmm(atoms.tensors, sphere.by_harmonic(tensor)).split([1, len(atoms.tensors) - 1])
+        functions = torch.cat([mean + atoms.scalars @ scalar, rest])
+        return torch.bmm(angular.values, angular.from_harmonics(functions))
 
 
 class _Mirror(torch.autograd.Function):

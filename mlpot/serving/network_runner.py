@@ -75,7 +75,7 @@ class NetworkRunner(TermRunner):
 class _WithUncertainty(LocalPotential):
     """Only for recording kernels, whose auxiliary output is then the uncertainty."""
 
-    is_smooth = True
+    is_smooth = takes_padding = True
 
     def __init__(self, network: Any, calibration: Calibration) -> None:
         super().__init__(network.cutoff)

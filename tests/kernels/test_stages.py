@@ -1,5 +1,7 @@
 """Message passing on the kernels, against the network's own `forward`."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -34,7 +36,7 @@ def structures():
 
 @pytest.mark.parametrize(("layers", "threads"), [(1, 1), (2, 2), (3, 1)])
 def test_stages_give_what_the_whole_network_gives(layers, threads, request):
-    request.addfinalizer(lambda before=torch.get_num_threads(): torch.set_num_threads(before))
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(threads)
     model = layered(layers)
     calculator = mlpot.MLPotCalculator(model, compile=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -108,6 +108,7 @@ class Kernel:
         recording: What to build.
         like: As for `Source.text`.
         may_build: Whether the compiler may run, if the cache lacks the library.
+        shared: A store of constant tables, which it adds to. Kernels that take turns then fit in the cache.
 
     Attributes:
         code: Defines `kernel`, after `header(real)`.
@@ -117,10 +118,20 @@ class Kernel:
         addresses: Of the function, of its numbers, and of the addresses of its tables.
     """
 
-    def __init__(self, recording: Recording, like: Sequence[Source], may_build: bool) -> None:
+    def __init__(
+        self,
+        recording: Recording,
+        like: Sequence[Source],
+        may_build: bool,
+        shared: dict[Any, np.ndarray] | None = None,
+    ) -> None:
         source, self._recording, self.real = recording.source, recording, recording.inputs[0].dtype
         self.code, self.numbers, self.work = source.text(like), np.array(source.numbers, float), source.work
         self.tables = [table_values(table, self.real) for table in source.tables]
+        for k, (table, array) in enumerate(zip(source.tables, self.tables, strict=True)):
+            if shared is not None and not table.from_weights:
+                self.tables[k] = shared.setdefault((array.dtype, array.tobytes()), array)
+        self.input_shapes = [x.shape for x in recording.inputs]
         self.output_shapes, self.rounding = [x.shape for x in recording.outputs], recording.rounding
         self._library = load_library(header(self.real) + self.code + _LANE_COUNT, may_build)
         self._table_addresses = np.array([table.ctypes.data for table in self.tables], np.uintp)

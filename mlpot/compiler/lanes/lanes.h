@@ -317,6 +317,8 @@ template <int ROWS, int COLUMNS, class B>
 INLINE void tile(Matrix<V> c, Matrix<const V> a, Matrix<const B> b, long i, long j, long depth) {
     V sums[ROWS][COLUMNS] = {};
     const V *left = a.data + i * a.row;
+    // A table's rows are contiguous.
+    if (sizeof(B) == sizeof(R)) b.column = 1;
     const B *right = b.data + j * b.column;
     for (long k = 0; k < depth; k++, left += a.column, right += b.row) {
         V lefts[ROWS];
@@ -340,14 +342,20 @@ INLINE void tile(Matrix<V> c, Matrix<const V> a, Matrix<const B> b, long i, long
 template <class B>
 static __attribute__((noinline)) void product(
     Matrix<V> c, Matrix<const V> a, Matrix<const B> b, long rows, long columns, long depth) {
-    constexpr int HEIGHT = VECTOR_BYTES / 16;
+    const long wide = columns - columns % 4;
     long i = 0, j;
-    for (; i + HEIGHT <= rows; i += HEIGHT) {
-        for (j = 0; j + 4 <= columns; j += 4) tile<HEIGHT, 4>(c, a, b, i, j, depth);
-        for (; j < columns; j++) tile<HEIGHT, 1>(c, a, b, i, j, depth);
+    for (; VECTOR_BYTES == 64 && i + 4 <= rows; i += 4)
+        for (j = 0; j < wide; j += 4) tile<4, 4>(c, a, b, i, j, depth);
+    for (; i + 2 <= rows; i += 2)
+        for (j = 0; j < wide; j += 4) tile<2, 4>(c, a, b, i, j, depth);
+    if (i < rows) {
+        for (j = 0; j + 8 <= wide; j += 8) tile<1, 8>(c, a, b, i, j, depth);
+        if (j < wide) tile<1, 4>(c, a, b, i, j, depth);
     }
-    for (; i < rows; i++) {
-        for (j = 0; j + 8 <= columns; j += 8) tile<1, 8>(c, a, b, i, j, depth);
-        for (; j < columns; j++) tile<1, 1>(c, a, b, i, j, depth);
+    for (i = 0; wide < columns && i + 4 <= rows; i += 4) {
+        if (columns & 2) tile<4, 2>(c, a, b, i, wide, depth);
+        if (columns & 1) tile<4, 1>(c, a, b, i, columns - 1, depth);
     }
+    for (; wide < columns && i < rows; i++)
+        for (j = wide; j < columns; j++) tile<1, 1>(c, a, b, i, j, depth);
 }

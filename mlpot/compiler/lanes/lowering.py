@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial, reduce
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -120,14 +121,36 @@ def _product(memory: Memory, func: Any, result: Tensor, left: Tensor, right: Ten
     memory.new(result)
     # Constants go on the right, by (A B)ᵀ = Bᵀ Aᵀ.
     matrices = (result, left, right) if memory.varies(left) else (result.mT, right.mT, left.mT)
+    target, rows, tables = matrices
+    if result.ndim == 2 or rows.shape[1] > 1 or memory.varies(tables) or memory.preparation.follows(tables):
+        return _multiply(memory, *matrices)
+    # Single rows that share a table make one product, which reads that table once.
+    starts = [k for k in range(len(tables)) if not k or not torch.equal(tables[k], tables[k - 1])]
+    memory.access(target, target.shape).buffer.is_joined = True
+    for start, end in pairwise([*starts, len(tables)]):
+        _multiply(memory, target[start:end, 0], rows[start:end, 0], tables[start])
+
+
+def _multiply(memory: Memory, result: Tensor, left: Tensor, right: Tensor) -> None:
     operands, count = [], result.shape[0] if result.ndim == 3 else 1
-    for matrix in matrices:
+    for matrix in (result, left, right):
         access = memory.access(matrix, matrix.shape, "address")
         operands.append(access._replace(strides=(access.strides[0] if result.ndim == 3 else 0,)))
         operands += [Literal(stride, "size") for stride in access.strides[-2:]]  # type: ignore[misc]
-    sizes = [Literal(size, "size") for size in (*matrices[0].shape[-2:], left.shape[-1])]
-    name = "matmul" if memory.varies(matrices[2]) else "matmul_by_table"
+    sizes = [Literal(size, "size") for size in (*result.shape[-2:], left.shape[-1])]
+    name = "matmul" if memory.varies(right) else "matmul_by_table"
     memory.program.add((count,), operands[0], Operation(name, "f", (*operands[1:], *sizes)))
+
+
+def _join(memory: Memory, func: Any, result: Tensor, parts: list[Tensor], dim: int = 0) -> None:
+    """For `cat` and `stack`. Each part can be put in place by the loop that computes it."""
+    memory.new(result).buffer.is_joined = True
+    parts = [part for part in parts if part.numel()]
+    is_stack = parts[0].ndim < result.ndim
+    views = result.unbind(dim) if is_stack else result.split([part.shape[dim] for part in parts], dim)
+    for view, part in zip(views, parts, strict=True):
+        value = memory.read(part, part.shape, kind_of(result))
+        memory.program.add(tuple(view.shape), memory.access(view, view.shape), value)
 
 
 def _numbered(tensor: Tensor, start: int = 0) -> Tensor:
@@ -171,8 +194,6 @@ def _move(
     sources: list[tuple[Tensor, int]] = []
 
     def numbered(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [numbered(item) for item in value]
         if not isinstance(value, Tensor):
             raise NotOneGraphError(f"this form of {func.__name__} has no vectorized form")
         sources.append((value, 1 + sum(tensor.numel() for tensor, _ in sources)))
@@ -279,7 +300,7 @@ def _search(
 
 
 _MOVING_THE_FIRST = (
-    *("cat", "stack", "flip", "roll", "repeat", "triu", "tril", "diag_embed", "index_select", "gather"),
+    *("flip", "roll", "repeat", "triu", "tril", "diag_embed", "index_select", "gather"),
     *("select_backward", "slice_backward", "diagonal_backward"),
 )
 
@@ -289,6 +310,7 @@ LOWERINGS: dict[str, Callable[..., None]] = {
     **dict.fromkeys(_MOVING_THE_FIRST, partial(_move, (0,))),
     **dict.fromkeys(["index_put", "_index_put_impl"], _index_put),
     **dict.fromkeys(["mm", "bmm"], _product),
+    **dict.fromkeys(["cat", "stack"], _join),
     "scatter": _scatter,
     "index_add": _index_add,
     "index": _index,

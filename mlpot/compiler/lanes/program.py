@@ -60,6 +60,7 @@ class Buffer:
     kind: str
     values: np.ndarray | None = None  # of a table
     from_weights: bool = False  # whether those may change once the program is built
+    is_joined: bool = False  # whether it is written in parts that do not overlap, so in any order
 
 
 class Access(NamedTuple):

@@ -19,6 +19,7 @@ from mlpot.compiler.lanes.program import (
 
 # Not "sgn", which is the sign in the gradient of `abs`: either side of that kink will do.
 _JUMPING = frozenset([*ROUNDINGS, *DIVISIONS, "sign", "copysign", "atan2"])
+_STAGGER = 6
 
 
 class Schedule(NamedTuple):
@@ -105,7 +106,8 @@ def _fused(statements: list[Statement]) -> list[list[Statement]]:
     nests: list[list[Statement]] = []
     writers: dict[Buffer, list[tuple[int, Statement]]] = defaultdict(list)
     for statement in statements:
-        earliest = max((nest + 1 for nest, _ in writers[statement.target.buffer]), default=0)
+        before = () if statement.target.buffer.is_joined else writers[statement.target.buffer]
+        earliest = max((nest + 1 for nest, _ in before), default=0)
         for access in statement.reads:
             for nest, writer in writers[access.buffer]:
                 same_step = writer.is_plain and (writer.shape, writer.target) == (statement.shape, access)
@@ -146,11 +148,12 @@ def _allocated(lives: dict[Buffer, tuple[int, int]]) -> dict[Buffer, int]:
     taken: list[tuple[int, int, int]] = []
     for buffer, (first, last) in lives.items():
         taken = sorted(span for span in taken if span[2] >= first)
-        start = 0
+        # Arrays that begin a power of two apart would push each other out of the cache.
+        start, size = 0, buffer.size + _STAGGER * (buffer.size % 16 == 0)
         for low, high, _ in taken:
-            if start + buffer.size <= low:
+            if start + size <= low:
                 break
             start = high
         starts[buffer] = start
-        taken.append((start, start + buffer.size, last))
+        taken.append((start, start + size, last))
     return starts
