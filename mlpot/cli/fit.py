@@ -46,7 +46,7 @@ class FitCLI(LightningCLI):
         )
         parser.add_argument(
             "--preset",
-            type=Literal["fast", "accurate", "none"] | None,
+            type=Literal["tiny", "fast", "accurate", "none"] | None,
             help="The network: fast, unless model.start_from is given. none fits model.terms alone.",
         )
         parser.add_argument(

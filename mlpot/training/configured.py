@@ -11,7 +11,7 @@ from mlpot.errors import InputError
 from mlpot.files import files_named_in
 from mlpot.training.calibration import last_network
 from mlpot.training.module import PotentialModule
-from mlpot.training.presets import preset_named
+from mlpot.training.presets import is_of_preset
 from mlpot.training.reference_energies import sum_of
 from mlpot.wrapping.pair import wrap_pair
 from mlpot.wrapping.site import wrap_site
@@ -101,7 +101,7 @@ class ConfiguredModule(PotentialModule):
             preset = preset or "fast"
         elif (network := last_network(parts[-1])) is not None:
             name = "start_from" if start_from is parts[-1] else start_from
-            if preset not in (None, "none") and not isinstance(network, preset_named(preset).network):
+            if preset not in (None, "none") and not is_of_preset(network, preset):
                 raise InputError(f"the network in {name} is not that of --preset {preset}")
             if kwargs.get("cutoff") not in (None, network.cutoff):
                 raise InputError(f"the network in {name} must keep its cutoff of {network.cutoff:g} Å")

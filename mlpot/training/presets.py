@@ -15,8 +15,7 @@ from mlpot.networks.message_passing import MessagePassingNetwork
 from mlpot.serving.samples import naming, spread
 from mlpot.terms.subset import innermost
 
-# In Å: the cutoffs to choose among. Where bonds are long, it is a multiple of their length instead.
-_CUTOFFS, _BONDS_IN_CUTOFF, _LONGEST_CUTOFF = (5.0, 5.5, 6.0), 2.1, 8.0
+_LONGEST_CUTOFF = 8.0  # Å
 # With less data than this, a still stronger penalty would leave a network that predicts nothing.
 _FEWEST_ATOMS = 8000
 # A compiled step takes a third of the time or less, so it breaks even at one and a half times the compiling.
@@ -54,20 +53,33 @@ class Preset(NamedTuple):
     # Every size is spelled out, because these go into model files, which must outlive a change of defaults.
     sizes: dict[str, Any]
     recipe: Recipe
-    neighbors: int  # the cutoff goes beyond the shortest one while an atom has fewer than these
+    cutoffs: tuple[float, ...]  # Å, to choose among
+    neighbors: int = 0  # the cutoff goes beyond the shortest one while an atom has fewer than these
+    bonds_in_cutoff: float = 2.1  # where bonds are long, it is this multiple of their length instead
 
+
+# A model file does not say which preset made it, so those of one network share a recipe.
+_LOCAL_RECIPE = Recipe(0.01, penalty=8, whitening_floor=0.4, compile_seconds=70)
 
 PRESETS = {
+    "tiny": Preset(
+        LocalNetwork,
+        {"radial": 6, "degree": 4, "channels": 4, "hidden": 16},
+        _LOCAL_RECIPE,
+        cutoffs=(4.0,),
+        bonds_in_cutoff=1.8,
+    ),
     "fast": Preset(
         LocalNetwork,
         {"radial": 8, "degree": 4, "channels": 16, "hidden": 64},
-        Recipe(0.01, penalty=8, whitening_floor=0.4, compile_seconds=70),
-        neighbors=0,
+        _LOCAL_RECIPE,
+        cutoffs=(5.0,),
     ),
     "accurate": Preset(
         MessagePassingNetwork,
         {"radial": 8, "width": 64, "channels": 48, "hidden": 64, "layers": 2},
         Recipe(0.015, penalty=1, atoms_per_batch=80, compile_seconds=130),
+        cutoffs=(5.0, 5.5, 6.0),
         neighbors=24,
     ),
 }
@@ -77,6 +89,12 @@ def preset_named(name: str) -> Preset:
     if name not in PRESETS:
         raise InputError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
     return PRESETS[name]
+
+
+def is_of_preset(network: Network, name: str) -> bool:
+    """Networks of any other size count as `fast` or `accurate`."""
+    preset = preset_named(name)
+    return isinstance(network, preset.network) and (name != "tiny" or network.readout.shape[1] == preset.sizes["hidden"])
 
 
 def recipe_for(terms: Sequence[Any]) -> Recipe:
@@ -89,7 +107,8 @@ def choose_cutoff(
     preset: Preset, frames: Sequence[Frame], members: Callable[[Structure], np.ndarray] | None = None
 ) -> float:
     """In Å, from the distances in some of `frames`: between all atoms, or between those that are members."""
-    radius, rows = _CUTOFFS[-1], []
+    # Far enough to find any bond.
+    radius, rows = 6.0, []
     for index in spread(len(frames), 30):
         structure, _, _, place = frames[index]
         with naming([place]):
@@ -97,7 +116,6 @@ def choose_cutoff(
             neighbors = search_batch(structure, [radius]).neighborhood(radius)
         rows += list(np.where(neighbors.mask.numpy(), neighbors.distances.numpy(), np.inf))
     bonds = [row.min() for row in rows if row.min() < np.inf] or [0.0]
-    cheap = [c for c in _CUTOFFS if np.mean([(row < c).sum() for row in rows]) < preset.neighbors]
-    return float(
-        min(max(_CUTOFFS[0], *cheap, round(_BONDS_IN_CUTOFF * np.median(bonds), 1)), _LONGEST_CUTOFF)
-    )
+    cheap = [c for c in preset.cutoffs if np.mean([(row < c).sum() for row in rows]) < preset.neighbors]
+    by_bonds = round(preset.bonds_in_cutoff * np.median(bonds), 1)
+    return float(min(max(preset.cutoffs[0], *cheap, by_bonds), _LONGEST_CUTOFF))
