@@ -94,7 +94,9 @@ def preset_named(name: str) -> Preset:
 def is_of_preset(network: Network, name: str) -> bool:
     """Networks of any other size count as `fast` or `accurate`."""
     preset = preset_named(name)
-    return isinstance(network, preset.network) and (name != "tiny" or network.readout.shape[1] == preset.sizes["hidden"])
+    return isinstance(network, preset.network) and (
+        name != "tiny" or network.readout.shape[1] == preset.sizes["hidden"]
+    )
 
 
 def recipe_for(terms: Sequence[Any]) -> Recipe:

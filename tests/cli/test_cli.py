@@ -163,6 +163,7 @@ def test_fine_tuning_adds_a_network_only_where_there_is_none_and_one_is_asked_fo
     for arguments, message in (
         (["--output", "start.mlpot"], "also an input"),
         (["--preset", "accurate"], "not that of --preset accurate"),
+        (["--preset", "tiny"], "not that of --preset tiny"),
         (["--model.cutoff", "6"], "keep its cutoff"),
     ):
         assert fit("--model.start_from", "start.mlpot", *arguments) == 1

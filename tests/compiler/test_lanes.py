@@ -46,7 +46,22 @@ def in_place(x):
     return y.mul_(y.clone()).sum(0) * x[0]
 
 
+def tiles(x):
+    """Products with every remainder of rows and columns, by a table and by what varies."""
+    big, table = (
+        (x.repeat(3, 5) * torch.arange(180).reshape(12, 15) / 50).sin(),
+        TABLE.repeat(1, 4).to(x.dtype),
+    )
+    sizes = (1, 13), (3, 4), (7, 15), (10, 6), (5, 1)
+    return sum((big[:m, :3] @ each[:3, :n]).sin().sum() for m, n in sizes for each in (big, table))
+
+
 FUNCTIONS = {
+    "tiles": tiles,
+    "rows that share tables": lambda x: (x[:, None] @ TABLE[:9].reshape(3, 3, 4)[[0, 1, 1, 0]]).sin(),
+    "joins": lambda x: (
+        torch.cat([torch.stack([x[0] * x[1], x[0] > 0.5, TABLE[0, :3]], -1), x[:0], x.exp()], -2) ** 3 * x[2]
+    ),
     "unary": lambda x: (
         sum(getattr(torch, name)(x) * (k + 1) for k, name in enumerate(UNARY)) + torch.acosh(x + 1)
     ),

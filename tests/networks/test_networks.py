@@ -1,4 +1,4 @@
-"""What the two presets' networks have beyond the physics that every potential is checked for."""
+"""What the presets' networks have beyond the physics that every potential is checked for."""
 
 import numpy as np
 import pytest
@@ -76,6 +76,8 @@ def test_fifty_elements_take_about_the_arithmetic_of_five(name):
         ("fast", bulk("Li", a=3.5), 6.4),  # 2.1 bonds of 3.03 Å
         ("fast", bulk("Cs"), 8.0),
         ("fast", Atoms("H"), 5.0),
+        ("tiny", bulk("C"), 4.0),
+        ("tiny", bulk("Li", a=3.5), 5.5),
         ("accurate", bulk("C"), 5.0),
         ("accurate", molecule("C6H6"), 6.0),
     ],

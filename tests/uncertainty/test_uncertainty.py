@@ -139,10 +139,15 @@ def test_calibration_needs_a_network_and_forces(ethanol_model, frames):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["eager", "graph", "kernel", "kernel, many elements"])
+@pytest.mark.parametrize("kind", ["eager", "graph", "kernel", "kernel, many elements", "kernels in stages"])
 def test_every_route_gives_it_along_with_the_forces(kind, without_inductor):
     is_kernel = kind.startswith("kernel")
-    model = network(range(6, 15) if "many" in kind else (6, 14)) if is_kernel else message_passing()
+    model = message_passing()
+    if kind == "graph":
+        # A hook is something that kernels would miss.
+        model.register_forward_hook(lambda *_: None)
+    elif kind not in ("eager", "kernels in stages"):
+        model = network(range(6, 15) if "many" in kind else (6, 14))
     formula, atoms = made_up_calibration(model), silicon_carbide()
     calculator = MLPotCalculator(model, compile=kind != "eager")
     if kind != "kernel, many elements":
