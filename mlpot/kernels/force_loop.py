@@ -110,7 +110,7 @@ class ForceLoop(Loop):
         self._cell_told = snapshot.state.cell
 
     def _search(self, atom: int) -> tuple[np.ndarray, np.ndarray]:
-        """The vectors to its neighbors, and which atoms those are. A search without the list checks that too."""
+        """The vectors to its neighbors, and their atoms. A search without the list checks that too."""
         room = 2 * MAXIMUM_NEIGHBORS
         vectors, others = np.empty((room, 3)), np.empty(room, np.dtype(c_long))
         count = self._library.surroundings(self._handle, atom, room, vectors.ctypes.data, others.ctypes.data)

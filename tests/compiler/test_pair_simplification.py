@@ -1,4 +1,4 @@
-"""A simplified pair kernel gives what NumPy gives for the code, at ties, poles and the ends of its range too."""
+"""A simplified pair kernel gives what NumPy gives, at ties, poles and the ends of its range too."""
 
 import itertools
 import math
@@ -218,3 +218,9 @@ def test_tables_and_searches_are_read_at_their_own_places():
     assert run(built(energy, others=[1.0]), r**2, numbers)[0] == pytest.approx(
         first**2 * r + (first + 3) ** 2
     )
+
+
+def test_a_divisor_too_small_to_invert_is_left_alone():
+    r = np.array([0.5, 2.0])
+    kernel = built(lambda r: r + torch.where(r > 2.9, r / 1e-320, 0).detach())
+    assert run(kernel, r**2)[0] == pytest.approx(r)

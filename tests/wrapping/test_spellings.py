@@ -1,4 +1,4 @@
-"""However a pair potential is spelled, it gives the formula's forces, by a kernel like that of `wrap_pair`."""
+"""However a pair potential is spelled, it gives the formula's forces, by a kernel like `wrap_pair`'s."""
 
 import itertools
 import math

@@ -150,7 +150,9 @@ class _Powers:
             factor > 0 and all(base.bounds.low > 0 and own % 1 == 0 for base, own in product)
         ):
             return None
-        return self._in_range({tuple((base, own * exponent) for base, own in product): factor**exponent})
+        # Python's own power raises where it overflows.
+        factor = float(np.power(factor, float(exponent)))
+        return self._in_range({tuple((base, own * exponent) for base, own in product): factor})
 
     def _in_range(self, terms: Sum) -> Sum | None:
         """If no order of a product's factors overflows."""
