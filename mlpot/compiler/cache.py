@@ -30,6 +30,8 @@ _FLAGS = (
     "-fno-strict-aliasing",
     "-ffp-contract=fast",
 )
+# By the widest instructions allowed. They only take away, so no choice builds what the processor cannot run.
+_LIMITS = {"avx512": [], "avx2": ["-mno-avx512f"], "baseline": ["-mno-avx"]}
 _DIGEST_BYTES = 32
 NO_COMPILER = "no C++ compiler was found: install g++ or clang++, or name one in the CXX variable"
 
@@ -63,6 +65,15 @@ def _machine() -> str:
             os.confstr("CS_GNU_LIBC_VERSION") or "" if "CS_GNU_LIBC_VERSION" in os.confstr_names else ""
         )
     return " ".join(facts)
+
+
+@cache
+def _limit() -> list[str]:
+    """Read once, since a loop and the kernels that it feeds must have vectors of one width."""
+    name = os.environ.get("MLPOT_INSTRUCTIONS") or "avx512"
+    if name not in _LIMITS:
+        raise CompileError(f"MLPOT_INSTRUCTIONS must be one of {', '.join(_LIMITS)}, not {name!r}")
+    return _LIMITS[name] if platform.machine() == "x86_64" else []
 
 
 def find_compiler() -> list[str]:
@@ -99,7 +110,8 @@ def load_library(source: str, may_build: bool = True) -> ctypes.CDLL:
 
 
 def _name(source: str, flags: list[str]) -> str:
-    return hashlib.sha256("\0".join([source, *_FLAGS, *flags, _machine()]).encode()).hexdigest()[:40] + ".so"
+    parts = [source, *_FLAGS, *flags, *_limit(), _machine()]
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:40] + ".so"
 
 
 def _stored(folder: Path | None, name: str) -> ctypes.CDLL | None:
@@ -140,7 +152,7 @@ def _build_and_keep(source: str, flags: list[str], folder: Path | None, name: st
 
 def _build(source: str, flags: list[str], output: Path) -> None:
     native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
-    if fault := _failure(source, *_FLAGS, *flags, native, "-Wno-psabi", "-o", str(output)):
+    if fault := _failure(source, *_FLAGS, *flags, native, *_limit(), "-Wno-psabi", "-o", str(output)):
         require_standard("c++17", "kernels need g++ 8 or clang++ 10")
         raise CompileError(f"the C++ compiler failed: {fault}")
 

@@ -47,6 +47,9 @@ INLINE bool any(I flags) {
 #ifdef __AVX512F__
     typedef int Words __attribute__((vector_size(64)));
     return __builtin_ia32_cmpd512_mask((Words)flags, Words{}, 4, -1);
+#elif defined __AVX__
+    typedef long long Words __attribute__((vector_size(32)));
+    return !__builtin_ia32_ptestz256((Words)flags, (Words)flags);
 #else
     Z found = 0;
     EACH_LANE found |= flags[lane];
@@ -294,6 +297,24 @@ INLINE void take_four(V *out, long step, const R *table, I index) {
         out[(2 * half + 1) * step] = __builtin_shufflevector(early[half], late[half], 4, 5, 6, 7, 12, 13, 14, 15);
     }
 #endif
+#elif defined __AVX__ && VECTOR_BYTES == 32
+#define HAS_TRANSPOSE
+    // As many entries as fill half a vector, for a lane of each half. That leaves no shuffle to cross the halves.
+    auto two = [&](int lane, int first) {
+        typedef R Half __attribute__((vector_size(16), aligned(sizeof(R))));
+        const Half *low = (const Half *)(table + index[lane] + first), *high = (const Half *)(table + index[lane + LANES / 2] + first);
+        V both;
+        asm("vmovups %1, %x0; vinsertf128 $1, %2, %0, %0" : "=&x"(both) : "m"(*low), "m"(*high));
+        return both;
+    };
+    V a = two(0, 0), b = two(PRECISE ? 1 : 2, 0), c = PRECISE ? two(0, 2) : two(1, 0), d = PRECISE ? two(1, 2) : two(3, 0);
+    auto zip = [](V x, V y, V &early, V &late) {
+        if (PRECISE) asm("vunpcklpd %3, %2, %0; vunpckhpd %3, %2, %1" : "=&x"(early), "=x"(late) : "x"(x), "x"(y));
+        else asm("vunpcklps %3, %2, %0; vunpckhps %3, %2, %1" : "=&x"(early), "=x"(late) : "x"(x), "x"(y));
+    };
+    zip(a, b, a, b), zip(c, d, c, d);
+    if (!PRECISE) zip(a, c, a, c), zip(b, d, b, d);
+    out[0] = a, out[step] = PRECISE ? b : c, out[2 * step] = PRECISE ? c : b, out[3 * step] = d;
 #endif
 #ifndef HAS_TRANSPOSE
     for (int k = 0; k < 4; k++) out[k * step] = take(table + k, index);
