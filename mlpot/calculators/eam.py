@@ -47,9 +47,16 @@ class CubicTables:
 
     def __call__(self, x: np.ndarray, *rows: np.ndarray) -> np.ndarray:
         """The tables picked by `rows`, one index for each leading axis, at `x`. Constant past their end."""
-        position = x / self.step
-        interval = np.clip(np.floor(position), 0, self.intervals - 1).astype(int)
-        t = np.minimum(position - interval, 1.0)
+        return self.at(*self.locate(x), *rows)
+
+    def locate(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The interval of `x` and how far along it, which serve all tables on the same grid."""
+        position = x * (1 / self.step)
+        start = np.clip(np.floor(position), 0, self.intervals - 1)
+        return start.astype(int), np.minimum(position - start, 1.0)
+
+    def at(self, interval: np.ndarray, t: np.ndarray, *rows: np.ndarray) -> np.ndarray:
+        """The tables picked by `rows`, at a place from `locate`."""
         cubic = self.coefficients[(*rows, interval)]
         return cubic[..., 0] + t * (cubic[..., 1] + t * (cubic[..., 2] + t * cubic[..., 3]))
 
@@ -79,8 +86,13 @@ class EAM(SitePotential):
         """One atom's energy, from the (K, 3) vectors to its neighbors and their (K,) atomic numbers."""
         host, neighbors = self.rows[number], self.rows[neighbor_numbers]
         r = np.linalg.norm(vectors, axis=-1)
-        inside = r < self.cutoff
-        density = np.where(inside, self.density(r, host[..., None], neighbors), 0.0).sum(axis=-1)
-        pair = np.where(inside, self.pair_times_distance(r, host[..., None], neighbors) / r, 0.0).sum(axis=-1)
+        inside, rows = r < self.cutoff, (host[..., None], neighbors)
+        place = self.density.locate(r)
+        density = np.where(inside, self.density.at(*place, *rows), 0.0).sum(axis=-1)
+        # A file gives both one grid, but either table may have been replaced since.
+        table = self.pair_times_distance
+        if (table.step, table.intervals) != (self.density.step, self.density.intervals):
+            place = table.locate(r)
+        pair = np.where(inside, table.at(*place, *rows) / r, 0.0).sum(axis=-1)
         excess = np.maximum(density - self.maximum_density, 0.0)
         return self.embedding(density, host) + self.embedding.final_slopes[host] * excess + pair / 2

@@ -13,6 +13,7 @@ from ase.data import atomic_numbers
 from ase.neighborlist import neighbor_list
 
 from mlpot.calculators import bonded, buckingham, elements, neighbors, spce
+from mlpot.calculators.eam import CubicTables
 from mlpot.calculators.stillinger_weber import StillingerWeber
 from mlpot.calculators.tersoff import Tersoff
 from tests.calculators.shelf_cases import lammps_cases, load
@@ -287,3 +288,15 @@ def test_bonded_refuses_bad_indices(indices):
     topology = bonded.Topology([bonded.Atom(0, 1, 1)] * 2, [bonded.Bond(indices, 1.0, 1.0)])
     with pytest.raises(ValueError, match="needs 2 different atoms from 0 to 1"):
         bonded.BondedForceField(topology)
+
+
+def test_an_eam_pair_table_may_be_replaced_by_one_on_another_grid():
+    model, energies = load("made_up.eam.fs"), []
+    number, r = model.elements[0], 0.6 * model.cutoff
+    grid, step = np.linspace(0, model.cutoff, 17, retstep=True)
+    for slope in (0.0, 1.0):
+        model.pair_times_distance = CubicTables(
+            np.tile(slope * grid**2, (len(model.elements),) * 2 + (1,)), step
+        )
+        energies.append(model.site_energy(np.array([[r, 0, 0]]), number, np.array([number])))
+    assert energies[1] - energies[0] == pytest.approx(r / 2)
