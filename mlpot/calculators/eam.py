@@ -39,9 +39,12 @@ class CubicTables:
             8 * (values[..., 3:-1] - values[..., 1:-3]) - (values[..., 4:] - values[..., :-4])
         ) / 12
         rise, left, right = np.diff(values), slopes[..., :-1], slopes[..., 1:]
-        self.coefficients = np.stack(
+        cubics = np.stack(
             [values[..., :-1], left, 3 * rise - 2 * left - right, left + right - 2 * rise], axis=-1
         )
+        # One more, which is constant, serves all that is past the end. A test for that would cost more.
+        beyond = values[..., -1:, None] * np.array([1.0, 0.0, 0.0, 0.0])
+        self.coefficients = np.concatenate([cubics, beyond], axis=-2)
         self._values, self.intervals = values, values.shape[-1] - 1
         self.final_slopes = slopes[..., -1] / self.step
 
@@ -52,8 +55,8 @@ class CubicTables:
     def locate(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The interval of `x` and how far along it, which serve all tables on the same grid."""
         position = x * (1 / self.step)
-        start = np.clip(np.floor(position), 0, self.intervals - 1)
-        return start.astype(int), np.minimum(position - start, 1.0)
+        start = np.clip(np.floor(position), 0, self.intervals)
+        return start.astype(int), position - start
 
     def at(self, interval: np.ndarray, t: np.ndarray, *rows: np.ndarray) -> np.ndarray:
         """The tables picked by `rows`, at a place from `locate`."""
