@@ -130,7 +130,8 @@ class _Powers:
         """Where `a` has one term."""
         if len(a) != 1:
             return None
-        ((first, scale),), result = a.items(), {}
+        ((first, scale),) = a.items()
+        result: Sum = {}
         for second, factor in b.items():
             exponents = dict(first)
             for base, exponent in second:
