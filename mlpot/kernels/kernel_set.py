@@ -124,7 +124,7 @@ class KernelSet:
         self._bound = {name: weight.detach().clone() for name, weight in weights.items()}
 
     def kernel_for(self, atom: AtomEnvironment) -> Kernel:
-        """That of all pairs, or of all sites with as many neighbors as this one. Of several passes, the first."""
+        """That of all pairs, or of sites with as many neighbors as this one: the first of its passes."""
         first = 0 if self.is_pair else len(atom.vectors) * self._passes
         if first not in self.by_count:
             kernels = [self._pair_kernel()] if self.is_pair else self._site_kernels(atom)

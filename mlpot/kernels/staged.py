@@ -47,7 +47,7 @@ class StagedKernels(KernelSet):
 
     def _inputs(self, index: int, site: Sequence[Tensor]) -> list[Tensor]:
         """Of a pass. The site is sent its own messages, which are of the right size."""
-        stage, given = min(index, 2 * self._last - index), []
+        stage, given = min(index, 2 * self._last - index), list[Tensor]()
         with torch.no_grad():
             for earlier in range(stage):
                 given = list(self._stage(earlier, *site, *given))

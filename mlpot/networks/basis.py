@@ -22,7 +22,7 @@ def degrees_up_to(degree: int) -> Tensor:
 
 
 def spherical_harmonics(directions: Iterable[Tensor], degree: int, axis: int = 0) -> Tensor:
-    """The real harmonics of unit vectors' three components, on a new `axis`. Each has a mean square of one."""
+    """Real harmonics of unit vectors' three components, on a new `axis`. Each has a mean square of one."""
     x, y, z = directions
     by_degree: list[list[Tensor]] = [[] for _ in range(degree + 1)]
     # The two parts of (x + iy)^m, and the factor of that in the harmonics with l = m.

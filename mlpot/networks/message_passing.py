@@ -145,7 +145,7 @@ class MessagePassingNetwork(Network, StagedPotential):
     ) -> tuple[Tensor, Correlated]:
         """The pairs' next state, and the atoms' features. The last two arguments are from `_sent`."""
         (correlation, messages), update = self._layers(layer), state @ self.pair_weights[layer]
-        if before is not None:
+        if before is not None and received is not None:
             update = update + messages.along_pairs(before, correlation, geometry.angular, 0) + received
         state = state + silu(update)
         filtered = state * (geometry.fading @ self.filter_weights[layer])
@@ -173,7 +173,7 @@ class _Messages(nn.Module):
         self.kept_weights = random_weights(generator, degrees, channels, width, fan_in=channels)
 
     def along_pairs(self, atoms: Correlated, sphere: Correlation, angular: Angular, half: int) -> Tensor:
-        """(atoms, slots, width) values of functions on the sphere: half 0 for the atom, or 1 for its neighbor."""
+        """(atoms, slots, width) values of functions on the sphere. Half 0 is kept, and half 1 is sent."""
         scalar, tensor = (each.chunk(2, dim=-1)[half] for each in (self.scalar_weights, self.tensor_weights))
         mean, rest = torch.bmm(atoms.tensors, sphere.by_harmonic(tensor)).split([1, len(atoms.tensors) - 1])
         functions = torch.cat([mean + atoms.scalars @ scalar, rest])

@@ -78,3 +78,23 @@ def test_rows_and_flags_of_each_lane(name, real, choose):
         found = library.run(*(ctypes.c_void_p(each.ctypes.data) for each in (table, indices, rows)))
         assert found == (marked < lanes)
         assert np.array_equal(rows, table[indices[:, None] + np.arange(4)])
+
+
+@pytest.mark.parametrize("name", ["avx512", "avx2", "baseline"])
+def test_integers_of_all_sizes_are_converted_as_numpy_does(name, choose):
+    choose(name)
+    convert = """extern "C" void convert(long count, Z *wholes, R *reals) {
+        for (long k = 0; k < count; k += LANES) {
+            I x;
+            V y;
+            EACH_LANE x[lane] = wholes[k + lane], y[lane] = reals[k + lane];
+            EACH_LANE wholes[k + lane] = truncated(y)[lane], reals[k + lane] = to_real(x)[lane];
+        }
+    }"""
+    random, shifts = np.random.default_rng(0), np.arange(64).repeat(16)
+    wholes = random.integers(-(2**63), 2**63, len(shifts)) >> shifts
+    reals = random.uniform(-1, 1, len(shifts)) * 2.0**shifts
+    expected = reals.astype(np.int64), wholes.astype(float)
+    pointers = (ctypes.c_void_p(each.ctypes.data) for each in (wholes, reals))
+    cache.load_library(header(np.float64) + convert).convert(ctypes.c_long(len(shifts)), *pointers)
+    assert np.array_equal(wholes, expected[0]) and np.array_equal(reals, expected[1])

@@ -149,14 +149,18 @@ class _Renderer:
                 self._offsets.add(len(self._numbers))
                 kind, start = _type(buffer), self._number(starts[buffer])
                 lines.append(f"{kind} *__restrict {self._name(buffer)} = ({kind} *)work + {start};")
-        for axis, length in enumerate(nest[0].shape):
-            lines += ["#pragma GCC unroll 64"] * self._small
+        # The compiler cannot tell that no other store reaches a sum, and would keep it in memory.
+        totals = {each.target: f"s{k}" for k, each in enumerate(nest) if _reduces_last_axis(each)}
+        for axis, length in enumerate(shape := nest[0].shape):
+            if totals and axis == len(shape) - 1:
+                lines += ["{", *(f"auto {name} = {self._operand(x)};" for x, name in totals.items())]
+            lines += ["#pragma GCC unroll 64"] * (self._small or 0 < axis == len(shape) - 1 and length == 3)
             lines.append(f"for (long i{axis} = 0; i{axis} < {self._number(length)}; i{axis}++)")
         lines.append("{")
         variables: dict[Value, str] = {}
         for statement in nest:
             target, text = statement.target, self._value(statement.value, statement.exact, variables)
-            place = self._operand(target) if target.buffer in self._stored else ""
+            place = totals.get(target) or (self._operand(target) if target.buffer in self._stored else "")
             if statement.is_plain:
                 name = variables[target] = f"v{len(variables)}"
                 lines.append(
@@ -164,7 +168,8 @@ class _Renderer:
                 )
             else:
                 lines.append(f"  {text.replace('@out@', place)};")
-        return [*lines, "}}"]
+        stores = (f"{self._operand(total)} = {name};" for total, name in totals.items())
+        return [*lines, "}", *stores, "}" * (1 + bool(totals))]
 
     def _value(self, value: Value, exact: bool, variables: dict[Value, str]) -> str:
         if not isinstance(value, Operation):
@@ -203,6 +208,11 @@ class _Renderer:
 
     def _name(self, buffer: Buffer) -> str:
         return self._names.setdefault(buffer, f"b{len(self._names)}")
+
+
+def _reduces_last_axis(statement: Statement) -> bool:
+    is_reduction = isinstance(statement.value, Operation) and statement.value.name.startswith("reduce_")
+    return is_reduction and statement.target.strides[-1:] == (0,)
 
 
 def _type(buffer: Buffer) -> str:

@@ -36,7 +36,20 @@ typedef int (*Kernel)(long blocks, const double *numbers, void *const *tables, V
 
 INLINE V real(R x) { return x - V{}; }
 INLINE I whole(Z x) { return x - I{}; }
-#if defined __clang__ || __GNUC__ >= 9
+#if defined __AVX2__ && !defined __AVX512F__ && MLPOT_REAL_BYTES == 8
+// AVX2 converts 64-bit integers only one at a time. Here each half of one becomes the mantissa of a double.
+INLINE V to_real(I x) {
+    const V high = (V)(((Bits)x >> 32) ^ 0x4530000080000000), low = (V)((x & 0xffffffff) | 0x4330000000000000);
+    return (high - (0x1p84 + 0x1p63 + 0x1p52)) + low;
+}
+INLINE I truncated(V x) {
+    I y;
+    if (__builtin_expect(__builtin_ia32_movmskpd256((V)((V)((I)x & INT64_MAX) < 0x1p51)) == 15, 1))
+        return (I)(__builtin_ia32_roundpd256(x, 11) + 0x1.8p52) - (I)real(0x1.8p52);
+    EACH_LANE y[lane] = x[lane];
+    return y;
+}
+#elif defined __clang__ || __GNUC__ >= 9
 INLINE V to_real(I x) { return __builtin_convertvector(x, V); }
 INLINE I truncated(V x) { return __builtin_convertvector(x, I); }
 #else
