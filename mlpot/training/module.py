@@ -70,8 +70,8 @@ class PotentialModule(pl.LightningModule):
     Args:
         potential: What to train, in place. Its frozen parameters stay as they are. A trained network in
             it is fine-tuned, and gives way to a larger copy if the data have new elements.
-        preset: "tiny", "fast" or "accurate": a network to build from the data and add to `potential`, so that it
-            learns what that misses. With no `potential`, the default is "fast"; with one, no network.
+        preset: "tiny", "fast" or "accurate": a network to build from the data and add to `potential`, so
+            that it learns what that misses. With no `potential`, the default is "fast"; with one, no network.
         cutoff: Of that network, in Å. By default it is chosen from the data.
         region: The atoms that the network is for, as indices from 0 or as text such as 0-8,12. By
             default all.

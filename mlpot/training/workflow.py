@@ -76,8 +76,8 @@ def fit(
         frames: Labelled `Atoms`, one or many, or whatever paths `mlpot.read` takes.
         max_time: In seconds, or as "DD:HH:MM:SS". The learning rate falls to zero at this limit, at
             `max_steps` or at `max_epochs`, whichever comes first. With none of them, it trains 1,000 epochs.
-        preset: The network: "tiny", "fast", "accurate", or "none" to fit `terms` alone. By default "fast", but none
-            is added to `start_from`.
+        preset: The network: "tiny", "fast", "accurate", or "none" to fit `terms` alone. By default "fast",
+            but none is added to `start_from`.
         terms: One or a list, to which the network adds. Each is a `Potential`, a model's path, or a
             dictionary as in a config's `model.terms`. Their parameters are trained too, unless frozen.
         start_from: A `Potential` or a model's path, to fine-tune.
