@@ -183,7 +183,10 @@ def test_the_fast_network_in_float32(cases, finished):
 @pytest.mark.slow
 def test_lifted_code_and_calculators(cases, finished):
     atoms, found = cases["Lifted"].outcome("Lifted", finished)
-    assert_same(found, evaluate(lifted(), atoms), 1e-8, EVERYTHING[:4])
+    parts = evaluate(mlpot.wrap(dipoles, cutoff="auto"), atoms), peer(atoms)
+    assert_same(
+        found, {name: parts[0][name] + parts[1][name] for name in EVERYTHING[:4]}, 1e-8, EVERYTHING[:4]
+    )
 
 
 @pytest.mark.slow
@@ -439,6 +442,7 @@ Model *create(const char *) {{ return new Springs; }}
         (lambda: network() + mlpot.wrap(double_loop), "double_loop .* function of a whole structure"),
         (lambda: mlpot.wrap_pair(with_charges, 4.0), "reads charges"),
         (lambda: network() + Coulomb({"Si": 1, "C": -1}), "Coulomb .* hybrid/overlay.* `mlpot lammps` runs"),
+        (lambda: message_passing() + Coulomb({"Si": 1, "C": -1}), "Coulomb .* only in `mlpot md`"),
         (lambda: network() + Coulomb("learned", elements=["Si", "C"]), "its charges are learned"),
         (lambda: Subset(message_passing(), [0, 1]), "applies to a subset"),
         (lambda: with_electrostatics(message_passing(), 5.0), "cannot run in LAMMPS"),

@@ -309,7 +309,7 @@ class TestWithoutLammps:
 @pytest.mark.parametrize(
     ("potential", "reason"),
     [
-        (message_passing, "passes messages over 9 Å.*i-PI"),
+        (message_passing, "passes messages over 9 Å.*`mlpot export`"),
         (lambda: network() + mlpot.wrap(double_loop), "double_loop .* function of a whole structure"),
         (lambda: mlpot.wrap_pair(with_charges, 4.0), "reads charges"),
         (lambda: mlpot.wrap(charged_loop, cutoff=4.0), "reads charges"),
@@ -326,7 +326,7 @@ class TestWithoutLammps:
         (lambda: Halved(mlpot.wrap_pair(with_charges, 4.0)), "with_charges.* reads charges"),
         (lambda: Halved(mlpot.wrap(in_own_box, cutoff=3.0)), "has a box built into it.*take the box"),
         (lambda: Halved(Subset(network(), [0, 1])), "applies to a subset"),
-        (lambda: Halved(message_passing()), "passes messages over 9 Å"),
+        (lambda: Halved(message_passing()), "passes messages over 9 Å.*i-PI"),
     ],
 )
 def test_what_cannot_be_right_is_refused(potential, reason, tmp_path, capsys):
