@@ -2,12 +2,14 @@
 
 import math
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from ase.data import chemical_symbols, covalent_radii
+from tqdm import tqdm
 
 from mlpot.core.local import has_kernels
 from mlpot.core.potential import Potential
@@ -17,8 +19,6 @@ from mlpot.kernels.loop import source_of
 from mlpot.kernels.samples import made_up_cluster, made_up_site
 from mlpot.kernels.staged import kernels_of
 from mlpot.terms.offsets import Offsets
-
-__all__ = ["SavedModel", "has_kernels", "saved_model"]
 
 _INCLUDE = re.compile(r"^#include <(.*)>\n", re.MULTILINE)
 _HEAD = """// Written by mlpot. Define MLPOT_TARGET, which names its namespace, and build it with -fno-strict-aliasing.
@@ -38,6 +38,8 @@ namespace MLPOT_TARGET {
 """
 # Atoms/Å³. Diamond has 0.18, and water 0.10.
 _DENSEST = 0.25
+# More texts for a term's kernels than array code needs for all counts of neighbors.
+_MANY_TEXTS = 12
 
 
 class SavedModel(NamedTuple):
@@ -68,8 +70,7 @@ def saved_model(
         kernels.prepare(made_up_cluster(numbers.tolist(), 0.55 * term.cutoff))
         if not kernels.is_pair:
             limits.append(_most_neighbors(numbers, term.cutoff) if max_neighbors is None else max_neighbors)
-        for count in range(1 if kernels.is_pair else limits[-1] + 1):
-            kernels.kernel_for(made_up_site(count, numbers.tolist(), term.cutoff))
+        _build_all(kernels, numbers.tolist(), 0 if kernels.is_pair else limits[-1])
         if (offsets := term.offsets_beside_kernel(numbers)) is not None:
             energies += offsets
     if not sets:
@@ -77,6 +78,19 @@ def saved_model(
     source, tables = _rendered(sets, dict(zip(numbers.tolist(), energies.tolist(), strict=True)))
     cutoff, reach = (max(each.term.cutoff * each.sizes[0] ** power for each in sets) for power in (0, 1))
     return SavedModel(source, tables, cutoff, reach, max(limits, default=None))
+
+
+def _build_all(kernels: KernelSet, elements: list[int], limit: int) -> None:
+    term, has_warned = kernels.term, False
+    for count in tqdm(range(limit + 1), term.name, unit="kernel", disable=None, leave=False):
+        if len(kernels.codes) > _MANY_TEXTS and not has_warned:
+            has_warned = True
+            warnings.warn(
+                f"{term.name} takes a kernel of its own for each count of neighbors, as a Python loop over "
+                f"them does, and has reached {count} of {limit}. A smaller --max-neighbors would be quicker",
+                stacklevel=2,
+            )
+        kernels.kernel_for(made_up_site(count, elements, term.cutoff))
 
 
 def _most_neighbors(numbers: np.ndarray, cutoff: float) -> int:

@@ -149,6 +149,17 @@ def test_it_gives_no_number_that_it_cannot_vouch_for(tmp_path):
         assert "local index 2, gets an energy or a force that is not finite" in dimer(distance)[0]
 
 
+def looped(vectors):
+    return sum(((3.0 - np.linalg.norm(vector)) ** 2 for vector in vectors), 0.0)
+
+
+def test_a_kernel_for_each_count_of_neighbors_gets_a_warning(monkeypatch):
+    monkeypatch.setattr("mlpot.kernels.saved._MANY_TEXTS", 1)
+    with pytest.warns(UserWarning, match="looped.* has reached 2 of 3. A smaller --max-neighbors") as caught:
+        saved_model([mlpot.wrap_site(looped, 3.0)], [6], 3)
+    assert sum("--max-neighbors" in str(each.message) for each in caught) == 1
+
+
 def test_what_cannot_be_saved_is_refused():
     for term, message in [
         (Gaussians(4.0), "no sum over pairs or sites"),
