@@ -21,7 +21,7 @@ from mlpot.kernels.staged import kernels_of
 from mlpot.terms.offsets import Offsets
 
 _INCLUDE = re.compile(r"^#include <(.*)>\n", re.MULTILINE)
-_HEAD = """// Written by mlpot. Define MLPOT_TARGET, which names its namespace, and build it with -fno-strict-aliasing.
+_HEAD = """// Written by mlpot. Build it with -fno-strict-aliasing, and MLPOT_TARGET as its namespace.
 #include <stdint.h>
 #include <algorithm>
 #include <cmath>
