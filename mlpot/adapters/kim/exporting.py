@@ -76,6 +76,8 @@ def _input_lines(name: str, symbols: Sequence[str]) -> list[str]:
     return [
         "# Needs `units metal` or `units real`. These lines go after the box is made.",
         order_comment(symbols),
+        # LAMMPS ignores that kim-api refuses the word, and no model gets to see it.
+        "# If you edit it, mind that LAMMPS takes a misspelt symbol, or NULL, for the element before it.",
         "# Without special_bonds, LAMMPS would hide bonded atoms from each other.",
         "special_bonds lj/coul 1 1 1",
         f"pair_style kim {name}",
