@@ -64,6 +64,7 @@ class KernelSet:
         self._built_for: Any = None
         self._bound: dict[str, Tensor] = {}
         self._references: list[list[Source]] | None = None
+        self._other_forms: dict[str, list[Source]] = {}
         self._pads = term.takes_padding and order == 1
         self._by_slots: dict[int, list[Kernel]] = {}
         self._tables: dict[Any, np.ndarray] = {}
@@ -174,10 +175,19 @@ class KernelSet:
                 break
         self._sites[slots], kernels = site, []
         for index, recording in enumerate(recordings):
-            kernels.append(Kernel(recording, [each[index] for each in like], self.may_build, self._tables))
+            others = self._of_same_form(recording.source, [each[index] for each in like])
+            kernels.append(Kernel(recording, others, self.may_build, self._tables))
             self._compare(kernels[-1], index, self._compared)
         self.codes.update(kernel.code for kernel in kernels)
         return self._by_slots.setdefault(slots, kernels)
+
+    def _of_same_form(self, source: Source, references: list[Source]) -> list[Source]:
+        """Code may take another form at larger counts. From the second such count on, one text serves."""
+        if references and all(each.template == source.template for each in references):
+            return references
+        earlier = self._other_forms.get(source.template, [])
+        self._other_forms[source.template] = [*earlier, source][:2]
+        return earlier
 
     def _reference_sources(self) -> list[list[Source]]:
         """Of each pass, for each of the reference counts."""
