@@ -29,8 +29,8 @@ from mlpot.training.presets import PRESETS
 FLOPS = {
     **dict.fromkeys(["add", "sub", "rsub", "mul", "div", "reciprocal", "sqrt", "reduce_add"], (1, 1)),
     **dict.fromkeys(["sin", "cos"], (23, 31)),
-    **dict.fromkeys(["silu", "sigmoid"], (23, 33)),
-    **{"exp": (21, 31), "log": (18, 30), "pow": (40, 62), "silu_backward": (28, 38), "fixed_pow": (2, 2)},
+    **dict.fromkeys(["silu", "sigmoid"], (19, 33)),
+    **{"exp": (21, 31), "log": (18, 30), "pow": (40, 62), "silu_backward": (24, 38), "fixed_pow": (2, 2)},
 }
 SILICON_CUTOFFS = {"tiny": 4.2, "fast": 5.0, "accurate": 5.0}
 LOOPS = """

@@ -98,7 +98,7 @@ struct Stages {
         for (const Staged &group : team) slots += group.slots, longest = std::max(longest, group.slots);
         V *kept = room_for(team.kept, hops * (2 * slots * kernels.pair_width + (size_t)team.used * kernels.site_width));
         Mirror *mirrors = room_for(team.mirrors, slots * LANES);
-        room_for(team.scratch, 4L * longest * kernels.pair_width + kernels.site_width);
+        room_for(team.scratch, (4L * longest + 1) * kernels.pair_width + kernels.site_width);
         for (Staged &group : team) {
             const size_t size = group.slots * kernels.pair_width;
             group.messages = (R *)kept, group.states = kept + hops * size, group.mirrors = mirrors;
@@ -128,16 +128,38 @@ struct Stages {
     }
 
     // Between (slots, width) vectors and each pair's own row, which `row` gives by its place in the group, or null.
-    template <bool TO_LANES, class Row> static void transpose(const Staged &group, int width, V *vectors, Row row) {
+    template <bool TO_LANES, class Row> static void transpose(const Staged &group, int width, V *vectors, R *spare, Row row) {
+        if (TO_LANES) std::fill_n(spare, width, R(0));
         for (int slot = 0; slot < group.slots; slot++, vectors += width)
-            for (int lane = 0; lane < LANES; lane++) {
-                R *entries = lane < group.filled ? row(lane * group.slots + slot) : nullptr, *column = (R *)vectors + lane;
-                if (entries)
-#pragma GCC unroll 8
-                    for (int k = 0; k < width; k++) TO_LANES ? column[k * LANES] = entries[k] : entries[k] = column[k * LANES];
-                else if (TO_LANES)
-                    for (int k = 0; k < width; k++) column[k * LANES] = 0;
+            for (int first = 0; first < LANES; first += 4) {
+                R *rows[4], *columns = (R *)vectors + first;
+                for (int k = 0; k < 4; k++) {
+                    const int place = (first + k) * group.slots + slot;
+                    const bool is_used = first + k < group.filled;
+                    if (!(rows[k] = is_used ? row(place) : nullptr)) rows[k] = spare;
+                    // Another atom's rows are far away in memory.
+                    if (const R *later = is_used && slot + 2 < group.slots ? row(place + 2) : nullptr)
+                        for (int at = 0; at < width; at += 64 / sizeof(R)) __builtin_prefetch(later + at);
+                }
+                int at = 0;
+                for (; at + 4 <= width; at += 4) {
+                    R *square[] = {columns + at * LANES, columns + (at + 1) * LANES, columns + (at + 2) * LANES, columns + (at + 3) * LANES};
+                    R *parts[] = {rows[0] + at, rows[1] + at, rows[2] + at, rows[3] + at};
+                    TO_LANES ? transpose_four(parts, square) : transpose_four(square, parts);
+                }
+                for (; at < width; at++)
+                    for (int k = 0; k < 4; k++) TO_LANES ? columns[at * LANES + k] = rows[k][at] : rows[k][at] = columns[at * LANES + k];
             }
+    }
+
+    static inline __attribute__((always_inline)) void transpose_four(R *const *from, R *const *to) {
+#if defined HAS_AVX2 && MLPOT_REAL_BYTES == 4
+        __m128 a = _mm_loadu_ps(from[0]), b = _mm_loadu_ps(from[1]), c = _mm_loadu_ps(from[2]), d = _mm_loadu_ps(from[3]);
+        _MM_TRANSPOSE4_PS(a, b, c, d);
+        _mm_storeu_ps(to[0], a), _mm_storeu_ps(to[1], b), _mm_storeu_ps(to[2], c), _mm_storeu_ps(to[3], d);
+#else
+        for (int k = 0; k < 16; k++) to[k % 4][k / 4] = from[k / 4][k % 4];
+#endif
     }
 
     template <class Sites> static void run_pass(const Kernels &kernels, const Sites &sites, int pass, int stage, Staged &group, Team &team, Feeder &feeder) {
@@ -145,15 +167,16 @@ struct Stages {
         const bool backward = pass >= last;
         const Feeder::Arrays arrays = feeder.fill(sites, group);
         V *received = team.scratch.data(), *sent = received + size, *gradients = sent + size, *own = group.states + stage * state;
+        R *spare = (R *)(gradients + size + state);
         V *io[16] = {arrays.vectors, arrays.number, arrays.numbers}, **next = io + 3;
         auto hand = [&](V *messages, V *states) { *next++ = messages, *next++ = states, *next++ = states + size; };
         auto theirs = [&](int k) { return group.mirrors[k].messages ? group.mirrors[k].messages + (stage - 1) * width : nullptr; };
         auto ours = [&](int k) { return group.messages + ((long)k * last + stage) * width; };
-        if (stage > 0) transpose<true>(group, width, received, theirs), hand(received, own - state);
+        if (stage > 0) transpose<true>(group, width, received, spare, theirs), hand(received, own - state);
         if (stage < last) hand(sent, own);
         if (stage < last && backward) {
             // What no later stage has read has no gradient.
-            transpose<true>(group, width, sent, [&](int k) { return group.mirrors[k].depth < last - stage ? ours(k) : nullptr; });
+            transpose<true>(group, width, sent, spare, [&](int k) { return group.mirrors[k].depth < last - stage ? ours(k) : nullptr; });
             if (group.depth == last - stage) std::fill_n(own, state, V{});
         }
         if (backward) {
@@ -162,8 +185,8 @@ struct Stages {
             *next++ = arrays.auxiliary;
         }
         feeder.run(group.passes[pass], io);
-        if (!backward) return transpose<false>(group, width, sent, ours);
+        if (!backward) return transpose<false>(group, width, sent, spare, ours);
         feeder.deliver(sites, group, arrays, stage == last ? kernels.auxiliary : nullptr);
-        if (stage > 0) transpose<false>(group, width, gradients, theirs), std::copy_n(gradients + size, state, own - state);
+        if (stage > 0) transpose<false>(group, width, gradients, spare, theirs), std::copy_n(gradients + size, state, own - state);
     }
 };

@@ -117,7 +117,8 @@ class MessagePassingNetwork(Network, StagedPotential):
             return self._above_offsets(sites, lambda *_: torch.cat(scalars, dim=-1))[0]
         atoms, sent = self._sent(stage, geometry, atoms)
         unused = vectors.new_zeros(1, hidden * (layers - 2 - stage))
-        return Handed(sent[0], state[0], torch.cat([*scalars, unused, atoms.tensors.reshape(1, -1)], 1)[0])
+        kept = torch.cat([*scalars, unused, atoms.tensors.reshape(1, -1)], 1)
+        return Handed(*(each.squeeze(0) for each in (sent, state, kept)))
 
     def _layers(self, layer: int) -> tuple[Correlation, "_Messages"]:
         """A layer's own modules: the second is what it takes from the layer before."""

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from ase.calculators.lj import LennardJones
+from scipy.special import expit
 from torch._inductor import config
 
 import mlpot
@@ -112,6 +113,13 @@ def test_operations(name, dtype):
         np.testing.assert_allclose(
             result, expected, rtol=tolerance, atol=tolerance * expected.abs().median().item()
         )
+
+
+def test_the_float32_sigmoid_over_all_its_range():
+    x = np.array([*np.linspace(-100, 100, 4001), -1e30, 1e30, -np.inf, np.inf, np.nan], np.float32)
+    found = Kernel(record(torch.sigmoid, [torch.ones(1)], False), [], may_build=True)([x[:, None]])[0]
+    np.testing.assert_allclose(found, expit(x.astype(float)), rtol=5e-6, atol=1e-37)
+    assert np.abs(found - expit(x.astype(float)))[:-1].max() < 2e-7
 
 
 @pytest.mark.parametrize(

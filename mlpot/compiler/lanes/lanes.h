@@ -273,7 +273,17 @@ template <bool EXACT> INLINE V shifted_sine(V x, R turn) {
 }
 template <bool EXACT> INLINE V v_sin(V x) { return shifted_sine<EXACT>(x, 0); }
 template <bool EXACT> INLINE V v_cos(V x) { return shifted_sine<EXACT>(x, 0.5); }
-INLINE V v_sigmoid(V x) { return 1 / (1 + v_exp<false>(-x)); }
+
+// A network's time goes to the length of this chain, so in float32 it has a short one of its own.
+INLINE V v_sigmoid(V x) {
+    if (PRECISE) return 1 / (1 + v_exp<false>(-x));
+    V t = x * (R)-1.4426950408889634074;
+    t = t < -126 ? real(-126) : t, t = t > 128 ? real(128) : t;
+    const V shifted = t + (SHIFTER + 127), f = t - (shifted - (SHIFTER + 127)), square = f * f;
+    // 2^f, to 1e-7.
+    const V power = (1 + f * (R)0.693146978) + square * (((R)0.240222421 + f * (R)0.0555073374) + square * ((R)0.00967151264 + f * (R)0.00132647291));
+    return 1 / (1 + power * (V)((I)shifted << (Z)MANTISSA));
+}
 
 template <bool EXACT> INLINE V v_pow(V x, V y) {
     if (EXACT) return c_pow(x, y);
