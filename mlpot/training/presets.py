@@ -94,9 +94,10 @@ def preset_named(name: str) -> Preset:
 def is_of_preset(network: Network, name: str) -> bool:
     """Networks of any other size count as `fast` or `accurate`."""
     preset = preset_named(name)
-    return isinstance(network, preset.network) and (
-        name != "tiny" or network.readout.shape[1] == preset.sizes["hidden"]
-    )
+    if name != "tiny" or not isinstance(network, LocalNetwork):
+        return isinstance(network, preset.network)
+    own, new = dict(network.named_parameters()), LocalNetwork(network.elements or (), 1.0, **preset.sizes)
+    return all(key in own and own[key].shape == weight.shape for key, weight in new.named_parameters())
 
 
 def recipe_for(terms: Sequence[Any]) -> Recipe:

@@ -154,6 +154,13 @@ def test_a_checkpoint_that_names_code_needs_trust(capsys):
     assert fit("--ckpt_path", "edited.ckpt", "--trust-code") == 0
 
 
+def test_a_tiny_network_is_trained_and_fine_tuned_as_one():
+    assert fit("--preset", "tiny", "--output", "tiny.mlpot") == 0
+    trained = mlpot.load("tiny.mlpot")
+    assert (trained.cutoff, tuple(trained.readout.shape)) == (4.0, (3, 16))
+    assert fit("--preset", "tiny", "--model.start_from", "tiny.mlpot") == 0
+
+
 def test_fine_tuning_adds_a_network_only_where_there_is_none_and_one_is_asked_for(capsys):
     mlpot.save(network([1, 6]), "start.mlpot")
     assert fit("--model.start_from", "start.mlpot", "--model.freeze", "*_weights", "readout") == 0

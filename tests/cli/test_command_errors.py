@@ -30,6 +30,7 @@ ARGUMENTS = {
     "md": "{model} {structures} --steps 1",
     "relax": "{model} {structures}",
     "lammps": "{model} --elements Si {element}",
+    "export": "{model} --elements Si {element} --output Model",
 }
 GOOD = {"model": "good.mlpot", "structures": "SiC.xyz", "test": "SiC.xyz", "element": "C"}
 

@@ -123,10 +123,13 @@ def test_what_a_part_lacks_the_whole_lacks():
     assert set(evaluate(potential, silicon_carbide())) == {"energy", "free_energy", "forces"}
 
 
-@pytest.mark.parametrize("around", [Halved, lambda term: mlpot.Subset(term, [0, 1, 2])])
-def test_check_reports_the_inner_route(around):
-    report = mlpot.check(around(mlpot.wrap(EMT())), bulk("Cu", cubic=True))
+def test_check_reports_the_inner_route():
+    crystal = bulk("Cu", cubic=True)
+    report = mlpot.check(Halved(mlpot.wrap(EMT())), crystal)
     assert (report.ok, report.route, report.reason) == (True, "own-forces", "it is an ASE calculator")
+    # A subset calls it on a structure of its own, so there it is lifted.
+    report = mlpot.check(mlpot.Subset(mlpot.wrap(EMT()), [0, 1, 2]), crystal)
+    assert (report.ok, report.route) == (True, "compiled") and "within 5.877 Å" in report.reason
 
 
 def test_a_model_may_set_its_own_name_and_flags():
