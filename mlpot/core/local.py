@@ -92,6 +92,10 @@ def is_local(term: Potential) -> TypeGuard[LocalPotential]:
     return has_kernels(term) and not term.has_stages
 
 
+def passes_messages(term: Potential) -> bool:
+    return has_kernels(term) and term.has_stages
+
+
 class PairPotential(LocalPotential):
     r"""A sum over the pairs within a cutoff: $E = \sum_{i<j} u(r_{ij}, Z_i, Z_j)$.
 

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <vector>
 
-enum Status { OUT_OF_MEMORY = -1, DONE, NEEDS_KERNELS, NOT_FINITE, BAD_STRUCTURE, UNKNOWN_ELEMENT };
+enum Status { OUT_OF_MEMORY = -1, DONE, NEEDS_KERNELS, NOT_FINITE, BAD_STRUCTURE };
 
 // The squared distance of two atoms at one point.
 static const R COINCIDENT = 1e-12;

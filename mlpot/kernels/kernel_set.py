@@ -18,7 +18,7 @@ from mlpot.core.local import AtomEnvironment, LocalPotential, PairPotential, Sit
 from mlpot.core.verifier import Verifiers
 from mlpot.errors import CompileError, InputError, NotOneGraphError
 from mlpot.kernels.recheck import wrong_site
-from mlpot.kernels.samples import Kind, atoms_by_kind, made_up_site, pair_samples, site_samples
+from mlpot.kernels.samples import Kind, atoms_by_kind, element_pairs, made_up_site, pair_samples, site_samples
 
 # Sites on which a kernel is compared. A network's are dear, and its kernel is one text for most counts.
 _SITE_SAMPLES, _FEW_SITE_SAMPLES = 32, 4
@@ -78,8 +78,9 @@ class KernelSet:
         return self._has_read_numbers and self._only is None
 
     def has_auxiliary(self) -> bool:
-        """Whether the kernels give one more number for each site."""
-        return any(len(kernel.output_shapes) > 2 for kernel in self.by_count.values())
+        """Whether the kernels give one more number for each site, which then follows all their arrays."""
+        outputs = (kernel.output_shapes for kernel in self.by_count.values())
+        return any(len(shapes) > 2 and shapes[-1] == () for shapes in outputs)
 
     def prepare(self, structure: Structure) -> None:
         """Get ready for the elements and charges of this structure, which may drop the kernels."""
@@ -259,7 +260,7 @@ class KernelSet:
             return
         count = kernel.input_shapes[0][0]
         term, atom, is_new = self.term, self._sites[count], kernel.code not in self.codes
-        pairs = sorted({(a[0], b[0]) for pair in kinds for a, b in (pair, pair[::-1])})
+        pairs = element_pairs(kinds)
         wanted = _FEW_SITE_SAMPLES if term.is_smooth and not is_new else _SITE_SAMPLES
         if term.is_smooth:
             # A network looks its elements up in tables, for which a few of the pairs can stand.

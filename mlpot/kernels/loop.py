@@ -36,7 +36,6 @@ class Status(IntEnum):
     NEEDS_KERNELS = 1
     NOT_FINITE = 2
     BAD_STRUCTURE = 3
-    UNKNOWN_ELEMENT = 4
 
 
 def source_of(real: DTypeLike, *files: str) -> str:

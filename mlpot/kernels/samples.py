@@ -1,6 +1,6 @@
 """Made-up pairs and sites on which a kernel is compared, spread so as to take both sides of its masks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from ase import Atoms
@@ -24,6 +24,11 @@ def atoms_by_kind(numbers: np.ndarray, charges: np.ndarray) -> dict[Kind, np.nda
         for number in np.flatnonzero(np.bincount(numbers))
         for each in np.unique(classes[numbers == number])
     }
+
+
+def element_pairs(kinds: Iterable[tuple[Kind, Kind]]) -> list[tuple[int, int]]:
+    """Of these pairs of kinds, each in both orders."""
+    return sorted({(a[0], b[0]) for pair in kinds for a, b in (pair, pair[::-1])})
 
 
 def pair_samples(

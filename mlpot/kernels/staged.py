@@ -1,4 +1,4 @@
-"""The kernels of a term that passes messages, and their loop. `stages.h` says how they are run."""
+"""The kernels of a term that passes messages. `stages.h` says how they are run."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -12,7 +12,7 @@ from mlpot.compiler.lanes.kernel import Kernel, Recording, record_outputs
 from mlpot.core.local import AtomEnvironment, LocalPotential
 from mlpot.core.staged import Handed, StagedPotential
 from mlpot.kernels.kernel_set import KernelSet
-from mlpot.kernels.samples import Kind, site_samples
+from mlpot.kernels.samples import Kind, element_pairs, site_samples
 
 _SITE_SAMPLES = 4
 
@@ -67,18 +67,12 @@ class StagedKernels(KernelSet):
         energy, *auxiliary = (x.sum() for x in (result if isinstance(result, tuple) else [result]))
         return [energy, *torch.autograd.grad(energy, by, materialize_grads=True), *auxiliary]
 
-    def has_auxiliary(self) -> bool:
-        return any(
-            len(kernel.output_shapes) in (3, 6) and place % self._passes == self._last
-            for place, kernel in self.by_count.items()
-        )
-
     def _compare(self, kernel: Kernel, index: int, kinds: Iterable[tuple[Kind, Kind]]) -> None:
         if kernel.code in self.codes and kinds is self._compared:
             # Only the count is new, and the kernel has matched its own recording.
             return
         count = kernel.input_shapes[0][0]
-        pairs = sorted({(a[0], b[0]) for pair in kinds for a, b in (pair, pair[::-1])})
+        pairs = element_pairs(kinds)
         # It looks its elements up in tables, for which one of the pairs can stand.
         pair = pairs[np.random.default_rng(count).integers(len(pairs))]
         for site in site_samples(self._sites[count], [pair], self.term.cutoff, _SITE_SAMPLES, False):

@@ -1,6 +1,6 @@
 """What the networks share: elements, offsets, the repulsive core, and a linear readout."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
@@ -147,7 +147,9 @@ class Network(Potential):
     def forward(self, batch: Batch) -> Tensor:
         self._check_if_eager(batch)
         sites = self.sites(batch)
-        return self.offsets[sites.species] + self._above_offsets(sites, self.features).double()
+        pairs = self.pairs(sites)
+        energies = self._above_offsets(sites, pairs, self.features(sites, pairs))
+        return self.offsets[sites.species] + energies.double()
 
     def sites(self, batch: Batch) -> Sites:
         neighbors, species = batch.neighborhood(self.radius, self.dtype), self.species_of[batch.numbers]
@@ -180,13 +182,12 @@ class Network(Potential):
         species, neighbor_species = (self.species_of[each[None]] for each in (number, neighbor_numbers))
         return Sites(components, distances, None, species, neighbor_species)
 
-    def _above_offsets(self, sites: Sites, features: Callable[[Sites, Pairs], Tensor]) -> Tensor:
+    def _above_offsets(self, sites: Sites, pairs: Pairs, features: Tensor) -> Tensor:
         tables = self.core_distances, self.zbl_strengths, self.zbl_inverse_lengths
         core, *zbl = (self._of_pairs(table, sites) for table in tables)
         switch = envelope((sites.distances / core.clamp(max=self.radius)) ** 3)
         repulsion = sites.masked(switch * zbl_energy(sites.distances, *zbl)).sum(1) / 2
-        pairs = self.pairs(sites)
-        learned = (self._readout_input(features(sites, pairs)) * self.readout[sites.species]).sum(-1)
+        learned = (self._readout_input(features) * self.readout[sites.species]).sum(-1)
         # An atom with no neighbors has exactly its isolated energy; the shift is gone once it has a bond.
         shift = self.isolated_shifts[sites.species] * torch.exp(-16 * pairs.weights.sum(1))
         return shift + (self.energy_scale * learned + repulsion)

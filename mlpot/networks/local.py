@@ -61,4 +61,6 @@ class LocalNetwork(Network, SitePotential):
 
     def site_energy(self, vectors: Tensor, number: Tensor, neighbor_numbers: Tensor) -> Tensor:
         """Less its element's offset, which `offsets_beside_kernel` has."""
-        return self._above_offsets(self._one_site(vectors, number, neighbor_numbers), self.features)[0]
+        sites = self._one_site(vectors, number, neighbor_numbers)
+        pairs = self.pairs(sites)
+        return self._above_offsets(sites, pairs, self.features(sites, pairs))[0]

@@ -75,7 +75,7 @@ class MessagePassingNetwork(Network, StagedPotential):
     @property
     def sizes(self) -> tuple[int, int, int]:
         """A site's state is its gated tensors, and the scalars of each layer but the last."""
-        layers, first = len(self.correlations), self._layers(0)[0]
+        layers, first = len(self.correlations), self._correlation(0)
         tensors = len(first.from_lobes) * first.product_weights.shape[-1]
         return layers, self.pair_weights.shape[-1], tensors + (layers - 1) * len(first.hidden_weights)
 
@@ -99,7 +99,8 @@ class MessagePassingNetwork(Network, StagedPotential):
     ) -> Handed | Tensor:
         """One layer. The energy is less its element's offset, which `offsets_beside_kernel` has."""
         sites, layers = self._one_site(vectors, number, neighbor_numbers), len(self.correlations)
-        geometry, hidden = self._geometry(self.pairs(sites)), self.readout.shape[1] // layers
+        pairs = self.pairs(sites)
+        geometry, hidden = self._geometry(pairs), self.readout.shape[1] // layers
         scalars: list[Tensor] = []
         if given is None:
             state = self._first_state(sites, geometry, self.neighbor_embedding[sites.neighbor_species])
@@ -114,21 +115,21 @@ class MessagePassingNetwork(Network, StagedPotential):
             )
         scalars.append(atoms.scalars)
         if stage == layers - 1:
-            return self._above_offsets(sites, lambda *_: torch.cat(scalars, dim=-1))[0]
+            return self._above_offsets(sites, pairs, torch.cat(scalars, dim=-1))[0]
         atoms, sent = self._sent(stage, geometry, atoms)
         unused = vectors.new_zeros(1, hidden * (layers - 2 - stage))
         kept = torch.cat([*scalars, unused, atoms.tensors.reshape(1, -1)], 1)
         return Handed(*(each.squeeze(0) for each in (sent, state, kept)))
 
-    def _layers(self, layer: int) -> tuple[Correlation, "_Messages"]:
-        """A layer's own modules: the second is what it takes from the layer before."""
-        return cast(Correlation, self.correlations[layer]), cast(
-            _Messages, layer and self.messages[layer - 1]
-        )
+    def _correlation(self, layer: int) -> Correlation:
+        return cast(Correlation, self.correlations[layer])
+
+    def _messages_into(self, layer: int) -> "_Messages":
+        return cast(_Messages, self.messages[layer - 1])
 
     def _geometry(self, pairs: Pairs) -> _Geometry:
         radial = radial_basis(pairs.fractions, len(self.radial_weights), 2, pairs.unrolled)
-        return _Geometry(self._layers(0)[0].angular(pairs, 2), radial, radial * pairs.weights[..., None])
+        return _Geometry(self._correlation(0).angular(pairs, 2), radial, radial * pairs.weights[..., None])
 
     def _first_state(self, sites: Sites, geometry: _Geometry, neighbors: Tensor) -> Tensor:
         """(atoms, slots, width), as is the embedding of the `neighbors`."""
@@ -145,19 +146,21 @@ class MessagePassingNetwork(Network, StagedPotential):
         received: Tensor | None = None,
     ) -> tuple[Tensor, Correlated]:
         """The pairs' next state, and the atoms' features. The last two arguments are from `_sent`."""
-        (correlation, messages), update = self._layers(layer), state @ self.pair_weights[layer]
+        correlation, update = self._correlation(layer), state @ self.pair_weights[layer]
         if before is not None and received is not None:
+            messages = self._messages_into(layer)
             update = update + messages.along_pairs(before, correlation, geometry.angular, 0) + received
         state = state + silu(update)
         filtered = state * (geometry.fading @ self.filter_weights[layer])
         density = geometry.angular.to_harmonics(torch.bmm(geometry.angular.values.mT, filtered))
         if before is not None:
-            density = density + torch.bmm(before.tensors, correlation.by_harmonic(messages.kept_weights))
+            weights = correlation.by_harmonic(self._messages_into(layer).kept_weights)
+            density = density + torch.bmm(before.tensors, weights)
         return state, correlation(density, sites.species)
 
     def _sent(self, layer: int, geometry: _Geometry, atoms: Correlated) -> tuple[Correlated, Tensor]:
         """What the atoms keep for the next layer, and what they send along each pair."""
-        correlation, messages = self._layers(layer + 1)
+        correlation, messages = self._correlation(layer + 1), self._messages_into(layer + 1)
         gated = atoms._replace(tensors=atoms.tensors * (1 + atoms.scalars @ messages.gate_weights))
         return gated, messages.along_pairs(gated, correlation, geometry.angular, 1)
 

@@ -9,7 +9,7 @@ from ase import Atoms
 from mlpot.adapters.lammps.eager import eager_results
 from mlpot.core.batch import bare_batch, search_batch, vectors_of
 from mlpot.core.geometry import Structure
-from mlpot.core.local import LocalPotential, has_kernels, is_local
+from mlpot.core.local import LocalPotential, is_local, passes_messages
 from mlpot.core.placement import placed_copy
 from mlpot.core.potential import Potential
 from mlpot.core.verifier import Verifiers, potentials_in
@@ -36,7 +36,7 @@ def require_local(potential: Potential, before_lifting: bool = False) -> None:
 
 
 def _require_local_term(term: Potential) -> None:
-    if has_kernels(term) and not is_local(term):
+    if passes_messages(term):
         raise InputError(
             f"{term.name} passes messages over {term.reach:g} Å, which pair_style mliap cannot carry between "
             "processes. Use `mlpot export`, which takes it unless the sum has Coulomb or dispersion"
