@@ -46,6 +46,8 @@ _TEXTS = {
     "gather_from_table": "whole({0}[{1}])",
     "lookup": "take({0}, {1})",
     "lookup_four": "take_four({out}, {2}, {0}, {1})",
+    "add_product": "add_product((R *){out} + {0}, {1}, {{{2}, {3}, {4}}}, {{{5}, {6}, {7}}}, {8}, {9}, {10})",
+    "add_to_row": "add_to_row((R *){out} + {0}, {1}, {2}, {3}, {4}, {5})",
     "offset": "checked({0}, {1}, faults) * {2}",
     "add_offsets": "{0} + {1}",
     "search_left": "v_search({0}, {1}, {2}, false)",
@@ -93,12 +95,13 @@ class _Renderer:
             all(buffer.size <= _SMALL for buffer in self._stored) and schedule.arguments[0].size == 1
         )
         self._numbers: list[float] = []
-        self._offsets: set[int] = set()
+        self._offsets: dict[int, int] = {}
+        self._places = {buffer: place for place, buffer in enumerate(schedule.starts)}
         self._names: dict[Buffer, str] = {}
         self._tables: list[Buffer] = []
 
     def source(self) -> Source:
-        arguments, nests, starts, work = self._schedule
+        arguments, nests, starts, work, lives = self._schedule
         lines = []
         for index, buffer in enumerate(arguments):
             lines.append(
@@ -127,7 +130,7 @@ class _Renderer:
         text = [
             'extern "C" int kernel(',
             "    long blocks, const double *numbers, void *const *tables, V *work, V *const *io) {",
-            "@head@  I faults = {};",
+            "  @head@I faults = {};",
             *tables,
             "  for (long block = 0; block < blocks; block++) {",
             *(f"    {line}" for line in lines),
@@ -135,18 +138,18 @@ class _Renderer:
             "  return any(faults);" if any("faults" in line for line in lines) else "  return 0;",
             "}\n",
         ]
-        return Source(
-            "\n".join(text), tuple(self._numbers), tuple(runtime_tables), work, frozenset(self._offsets)
-        )
+        numbers = tuple(self._numbers)
+        return Source("\n".join(text), numbers, tuple(runtime_tables), work, self._offsets, lives)
 
     def _nest(self, nest: list[Statement], starts: dict[Buffer, int]) -> list[str]:
         used = dict.fromkeys(
             access.buffer for statement in nest for access in (statement.target, *statement.reads)
         )
-        lines = ["{"]
+        # With all numbers read at the top, a large kernel would take twice as long to compile.
+        lines = ["{" if self._small else "{ @head@"]
         for buffer in used:
             if buffer in starts:
-                self._offsets.add(len(self._numbers))
+                self._offsets[len(self._numbers)] = self._places[buffer]
                 kind, start = _type(buffer), self._number(starts[buffer])
                 lines.append(f"{kind} *__restrict {self._name(buffer)} = ({kind} *)work + {start};")
         # The compiler cannot tell that no other store reaches a sum, and would keep it in memory.

@@ -403,3 +403,66 @@ static __attribute__((noinline)) void product(
     for (; wide < columns && i < rows; i++)
         for (j = wide; j < columns; j++) tile<1, 1>(c, a, b, i, j, depth);
 }
+
+// out[lane * step] gets that lane of the next LANES `values`. Past `count` of them, the last is repeated.
+INLINE void transposed(V *out, long step, const V *values, long stride, long count) {
+    I starts;
+    if (count >= LANES) {
+#pragma GCC unroll 16
+        EACH_LANE starts[lane] = lane * stride * LANES;
+    } else
+        EACH_LANE starts[lane] = (lane < count ? lane : count - 1) * stride * LANES;
+#pragma GCC unroll 4
+    for (int first = 0; first < LANES; first += 4) take_four(out + first * step, step, (const R *)values + first, starts);
+}
+
+template <int ROWS, int WIDE> INLINE void summed_tile(R *c, long stride, const V *left, Matrix<const V> a, const V *panel, long depth) {
+    V sums[ROWS][WIDE];
+#pragma GCC unroll 16
+    for (int k = 0; k < ROWS * WIDE; k++) sums[k / WIDE][k % WIDE] = ((V *)(c + k / WIDE * stride))[k % WIDE];
+    for (long k = 0; k < depth; k++, left += a.column)
+#pragma GCC unroll 2
+        for (int lane = 0; lane < LANES; lane++, panel += WIDE) {
+            const V rights[] = {in_register(panel[0]), in_register(panel[WIDE - 1])};
+#pragma GCC unroll 8
+            for (int row = 0; row < ROWS; row++) {
+                const V factor = in_register(real(((const R *)(left + row * a.row))[lane]));
+                sums[row][0] += factor * rights[0];
+                if (WIDE > 1) sums[row][WIDE - 1] += factor * rights[1];
+            }
+        }
+#pragma GCC unroll 16
+    for (int k = 0; k < ROWS * WIDE; k++) ((V *)(c + k / WIDE * stride))[k % WIDE] = sums[k / WIDE][k % WIDE];
+}
+
+template <int WIDE> INLINE void add_columns(R *c, long stride, Matrix<const V> a, Matrix<const V> b, long rows, long columns, long depth) {
+    enum { DEEPEST = 16, ROWS = 8 / WIDE };
+    V panel[DEEPEST * LANES * WIDE];
+    for (; depth > 0; depth -= DEEPEST, a.data += DEEPEST * a.column, b.data += DEEPEST * b.row) {
+        const long part = depth < DEEPEST ? depth : (long)DEEPEST;
+        for (long k = 0; k < part; k++)
+            for (int w = 0; w < WIDE; w++)
+                transposed(panel + k * LANES * WIDE + w, WIDE, b.data + k * b.row + w * LANES * b.column, b.column, columns - w * LANES);
+        long i = 0;
+        for (; i + ROWS <= rows; i += ROWS) summed_tile<ROWS, WIDE>(c + i * stride, stride, a.data + i * a.row, a, panel, part);
+        for (; i < rows; i++) summed_tile<1, WIDE>(c + i * stride, stride, a.data + i * a.row, a, panel, part);
+    }
+}
+
+// c += a b, summed over the lanes. The rows of c are whole vectors, whose spare entries get anything.
+template <class = void>
+static __attribute__((noinline)) void add_product(R *c, long stride, Matrix<const V> a, Matrix<const V> b, long rows, long columns, long depth) {
+    for (; columns > LANES; columns -= 2 * LANES, c += 2 * LANES, b.data += 2 * LANES * b.column)
+        add_columns<2>(c, stride, a, b, rows, columns, depth);
+    if (columns > 0) add_columns<1>(c, stride, a, b, rows, columns, depth);
+}
+
+// Each lane's `values` are added to its row of c, which is as above.
+template <class = void>
+static __attribute__((noinline)) void add_to_row(R *c, long stride, I rows, const V *values, long step, long columns) {
+    for (long j = 0; j < columns; j += LANES) {
+        V own[LANES];
+        transposed(own, 1, values + j * step, step, columns - j);
+        EACH_LANE *(V *)(c + rows[lane] * stride + j) += own[lane];
+    }
+}

@@ -122,7 +122,8 @@ def _product(memory: Memory, func: Any, result: Tensor, left: Tensor, right: Ten
     # Constants go on the right, by (A B)ᵀ = Bᵀ Aᵀ.
     matrices = (result, left, right) if memory.varies(left) else (result.mT, right.mT, left.mT)
     target, rows, tables = matrices
-    if result.ndim == 2 or rows.shape[1] > 1 or memory.varies(tables) or memory.preparation.follows(tables):
+    may_change = memory.preparation.follows(tables) and not memory.preparation.are_random
+    if result.ndim == 2 or rows.shape[1] > 1 or memory.varies(tables) or may_change:
         return _multiply(memory, *matrices)
     # Single rows that share a table make one product, which reads that table once.
     starts = [k for k in range(len(tables)) if not k or not torch.equal(tables[k], tables[k - 1])]
@@ -151,6 +152,17 @@ def _join(memory: Memory, func: Any, result: Tensor, parts: list[Tensor], dim: i
     for view, part in zip(views, parts, strict=True):
         value = memory.read(part, part.shape, kind_of(result))
         memory.program.add(tuple(view.shape), memory.access(view, view.shape), value)
+
+
+def _among_zeros(
+    view: Any, memory: Memory, func: Any, result: Tensor, part: Tensor, _: Any, *where: int
+) -> None:
+    """The gradient of a `view`."""
+    target, own = memory.new(result), view(result, *where)
+    if own.numel() < result.numel():
+        memory.program.add(tuple(result.shape), target, Literal(0, kind_of(result)))
+    if own.numel():
+        memory.program.add(tuple(own.shape), memory.access(own, own.shape), memory.read(part, own.shape))
 
 
 def _numbered(tensor: Tensor, start: int = 0) -> Tensor:
@@ -299,15 +311,16 @@ def _search(
     )
 
 
-_MOVING_THE_FIRST = (
-    *("flip", "roll", "repeat", "triu", "tril", "diag_embed", "index_select", "gather"),
-    *("select_backward", "slice_backward", "diagonal_backward"),
-)
+_MOVING_THE_FIRST = ("flip", "roll", "repeat", "triu", "tril", "diag_embed", "index_select", "gather")
 
 LOWERINGS: dict[str, Callable[..., None]] = {
     **{name: partial(_arithmetic, name) for name in (*FLOAT_FUNCTIONS, *ROUNDINGS, *ARITHMETIC, *_ALIASES)},
     **{name: partial(_compare, name) for name in COMPARISONS},
     **dict.fromkeys(_MOVING_THE_FIRST, partial(_move, (0,))),
+    **{
+        f"{x}_backward": partial(_among_zeros, getattr(torch.ops.aten, x))
+        for x in ("select", "slice", "diagonal")
+    },
     **dict.fromkeys(["index_put", "_index_put_impl"], _index_put),
     **dict.fromkeys(["mm", "bmm"], _product),
     **dict.fromkeys(["cat", "stack"], _join),

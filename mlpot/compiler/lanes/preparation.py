@@ -40,9 +40,14 @@ class _Step(NamedTuple):
 
 
 class Preparation:
-    """The steps work on a copy of each storage, so views need no step, and no real tensor is written to."""
+    """The steps work on a copy of each storage, so views need no step, and no real tensor is written to.
 
-    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+    Args:
+        are_random: Whether no two weights are equal, so that equal tables stay equal with any others.
+    """
+
+    def __init__(self, weights: Mapping[str, Tensor], are_random: bool = False) -> None:
+        self.are_random = are_random
         self._storages: dict[int, _Storage] = {}
         self._steps: list[_Step] = []
         self._tables: dict[Buffer, Tensor] = {}

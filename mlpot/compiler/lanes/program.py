@@ -30,6 +30,9 @@ STORES = {
     "matmul": "f",
     "matmul_by_table": "f",  # the same, where `right` is a table
     "lookup_four": "f",  # (table, offset, target's stride): `lookup` of four entries in a row
+    # These sum over the lanes, into a matrix of plain numbers at (start, stride of its rows) in the target.
+    "add_product": "f",  # (start, stride, left, its strides, right, its strides, rows, columns, depth)
+    "add_to_row": "f",  # (start, stride, each lane's row, values, their stride, columns)
 }
 # All that a target must render, with the kinds for which it must.
 OPERATIONS = {

@@ -66,7 +66,10 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         tensors = tensors_in((*args, *kwargs.values()))
-        if isinstance(torch._C._current_autograd_node(), BackwardCFunction):
+        if (
+            isinstance(torch._C._current_autograd_node(), BackwardCFunction)
+            and not self._preparation.are_random
+        ):
             # A custom gradient is Python code in which `ValueReads` is off.
             self._preparation.bake()
         if name in SHAPE_ONLY:

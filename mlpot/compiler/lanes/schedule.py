@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from mlpot.compiler.lanes.program import (
@@ -22,6 +23,12 @@ _JUMPING = frozenset([*ROUNDINGS, *DIVISIONS, "sign", "copysign", "atan2"])
 _STAGGER = 6
 
 
+class Life(NamedTuple):
+    size: int  # vectors
+    first: int  # nest
+    last: int
+
+
 class Schedule(NamedTuple):
     """A buffer that is no table, no argument and not in `starts` lives only within one step of a nest."""
 
@@ -29,13 +36,14 @@ class Schedule(NamedTuple):
     nests: list[list[Statement]]  # each of one shape
     starts: dict[Buffer, int]  # in the scratch memory
     work: int  # vectors of scratch memory
+    lives: tuple[Life, ...]  # of the buffers in `starts`, in their order
 
 
 def schedule(program: Program) -> Schedule:
     nests = _fused(_starts_first(_needed(_hoisted(program))))
-    starts = _allocated(_lives(nests, program.arguments))
-    work = max((start + buffer.size for buffer, start in starts.items()), default=0)
-    return Schedule(program.arguments, nests, starts, work)
+    lives = _lives(nests, program.arguments)
+    starts, work = allocated(lives.values())
+    return Schedule(program.arguments, nests, dict(zip(lives, starts, strict=True)), work, (*lives.values(),))
 
 
 def _hoisted(program: Program) -> Program:
@@ -126,8 +134,8 @@ def _fused(statements: list[Statement]) -> list[list[Statement]]:
     return nests
 
 
-def _lives(nests: list[list[Statement]], arguments: list[Buffer]) -> dict[Buffer, tuple[int, int]]:
-    """The first and last nest of each buffer that needs scratch memory."""
+def _lives(nests: list[list[Statement]], arguments: list[Buffer]) -> dict[Buffer, Life]:
+    """Of each buffer that needs scratch memory."""
     uses: dict[Buffer, list[int]] = defaultdict(list)
     stored = {statement.target.buffer for nest in nests for statement in nest if not statement.is_plain}
     for index, nest in enumerate(nests):
@@ -135,25 +143,26 @@ def _lives(nests: list[list[Statement]], arguments: list[Buffer]) -> dict[Buffer
             for access in (statement.target, *statement.reads):
                 uses[access.buffer].append(index)
     return {
-        buffer: (indices[0], indices[-1])
+        buffer: Life(buffer.size, indices[0], indices[-1])
         for buffer, indices in uses.items()
         if buffer.values is None and buffer not in arguments
         if indices[0] != indices[-1] or buffer in stored
     }
 
 
-def _allocated(lives: dict[Buffer, tuple[int, int]]) -> dict[Buffer, int]:
-    """The first gap that fits, so that what is in use stays in a small part of the cache."""
-    starts: dict[Buffer, int] = {}
+def allocated(lives: Iterable[Life]) -> tuple[list[int], int]:
+    """Each one's start, and the size of all. The first gap that fits keeps them in little of the cache."""
+    starts, work = [], 0
     taken: list[tuple[int, int, int]] = []
-    for buffer, (first, last) in lives.items():
+    for own, first, last in lives:
         taken = sorted(span for span in taken if span[2] >= first)
         # Arrays that begin a power of two apart would push each other out of the cache.
-        start, size = 0, buffer.size + _STAGGER * (buffer.size % 16 == 0)
+        start, size = 0, own + _STAGGER * (own % 16 == 0)
         for low, high, _ in taken:
             if start + size <= low:
                 break
             start = high
-        starts[buffer] = start
+        starts.append(start)
         taken.append((start, start + size, last))
-    return starts
+        work = max(work, start + own)
+    return starts, work
