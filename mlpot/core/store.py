@@ -28,7 +28,7 @@ from mlpot.files import write_atomically
 Model = Potential | str | os.PathLike[str]
 
 # The highest that is read. A file is written as the lowest that has all it needs.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _SOURCE_VERSION = 2
 
 # The only classes that a file can ask for without `trust_code`. The names on the left are part of the
@@ -245,7 +245,7 @@ def _describe_term(term: Potential, folder: Path) -> tuple[dict[str, Any], int]:
         )
     if reference is not None:
         warn_if_unguarded_script(reference)
-    versions = [version]
+    versions = [version, getattr(term, "format_version", 1)]
 
     def nested(inner: Potential) -> list[dict[str, Any]]:
         # Its weights are stored among those of the term that holds it.

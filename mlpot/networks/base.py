@@ -14,10 +14,13 @@ from mlpot.core.batch import Batch, Components
 from mlpot.core.potential import Potential
 from mlpot.networks.basis import envelope
 from mlpot.networks.last_layer import Calibration, digest_of
+from mlpot.networks.sharing import X, sharing
 from mlpot.networks.zbl import zbl_constants, zbl_energy
 
 # Below a pair's core distance repulsion sets in, and over this share of it the network levels off.
 _LEVELING_WIDTH = 0.4
+# Binding saturates with coordination. With this, a metal's dimer has a third of the crystal's for each atom.
+_HALF_SATURATION = 0.3
 _CALIBRATION_KEYS = [f"uncertainty.{name}" for name in Calibration._fields]
 # Volumes or densities that differ by a smaller share than this say nothing of the pressure.
 _SAME_VOLUME = 1e-3
@@ -80,6 +83,7 @@ class Pairs(NamedTuple):
     fractions: Tensor  # distances over the cutoff
     weights: Tensor  # smoothly zero at the cutoff, and in padding
     directions: Components
+    repulsion: Tensor | None  # eV, by the elements' learned sizes
     unrolled: bool  # for one site, whose kernel runs many small steps on each pair best
 
 
@@ -102,6 +106,8 @@ class Network(Potential):
         cutoff: In Å.
         width: How many features there are.
         generator: For the initial weights; the global one is left alone.
+        cohesion: Whether binding fades with an atom's coordination. If not, it is whole with the first bond.
+        shares: Whether like elements learn together, and each has a learned size.
     """
 
     has_stress = has_atom_energies = is_smooth = takes_padding = True
@@ -113,18 +119,29 @@ class Network(Potential):
     isolated_shifts: Tensor
     core_distances: Tensor
     energy_scale: Tensor
+    coordinations: Tensor
+    learns_free_atom: Tensor
+    radii: Tensor
     species_of: Tensor
     zbl_strengths: Tensor
     zbl_inverse_lengths: Tensor
 
     def __init__(
-        self, elements: Sequence[int], cutoff: float, width: int, generator: torch.Generator
+        self,
+        elements: Sequence[int],
+        cutoff: float,
+        width: int,
+        generator: torch.Generator,
+        cohesion: bool = False,
+        shares: bool = False,
     ) -> None:
         super().__init__(cutoff, elements)
         self.radius = float(cutoff)
         numbers = list(self.elements or ())
         count = len(numbers)
         self.readout = random_weights(generator, count, width, fan_in=100 * width)
+        self.readout_sharing = sharing(numbers, self.readout, shares, generator)
+        self.has_cohesion, self.shares = cohesion, shares
         self._readout_input = nn.Identity()
         self._calibration: Calibration | None = None
 
@@ -134,11 +151,43 @@ class Network(Potential):
         self.register_buffer("isolated_shifts", torch.zeros(count, dtype=torch.float64))
         self.register_buffer("core_distances", 0.8 * (radii[:, None] + radii))
         self.register_buffer("energy_scale", torch.ones(()))
+        if cohesion:
+            self.register_buffer("coordinations", torch.ones(count))
+            self.register_buffer("learns_free_atom", torch.zeros(count))
+            self.free_atom_changes = nn.Parameter(torch.zeros(count))
+        if shares:
+            self.register_buffer("radii", radii)
+            self.size_changes = nn.Parameter(torch.zeros(count, 4))
+            self.size_sharing = sharing(numbers, self.size_changes, shares, generator)
 
         strengths, inverse_lengths = zbl_constants(torch.tensor(numbers))
         self.register_buffer("species_of", species_table(numbers), persistent=False)
         self.register_buffer("zbl_strengths", strengths, persistent=False)
         self.register_buffer("zbl_inverse_lengths", inverse_lengths, persistent=False)
+
+    @property
+    def format_version(self) -> int:
+        return 4 if self.has_cohesion or self.shares else 1
+
+    def derived(self) -> dict[str, Tensor]:
+        """All that is computed from the weights alone, which kernels for training take as it is."""
+        found = {"readout": self.readout_sharing(self.readout)}
+        if self.shares:
+            changes = self.size_sharing(self.size_changes)
+            ones = torch.ones_like(self.radii)
+            first = torch.stack(
+                [
+                    X.get("sh", 0.7) * (self.radii - 1.3) / self.radius,
+                    self.radii * X.get("rr", 1),
+                    X.get("b", 1.2) * ones,
+                    0 * ones,
+                ],
+                1,
+            )
+            found["sizes"] = first + changes * changes.new_tensor(
+                [X.get("shl", 0.3) / self.radius, 0.3, 0.3, 0.3]
+            )
+        return found
 
     def features(self, sites: Sites, pairs: Pairs) -> Tensor:
         """(atoms, width), and zero for an atom with no neighbors."""
@@ -165,7 +214,23 @@ class Network(Potential):
         leveled = torch.maximum(distances, (1 - _LEVELING_WIDTH) * core)
         fractions = (leveled + _LEVELING_WIDTH * core * depth**3 * (1 - depth / 2)) / self.radius
         directions = tuple(component / distances for component in sites.components)
-        return Pairs(fractions, sites.masked(envelope(fractions)), directions, sites.mask is None)
+        weights, repulsion = sites.masked(envelope(fractions)), None
+        if self.shares:
+            sizes = self.derived()["sizes"]
+            others = sizes[sites.neighbor_species] if len(sizes) > 1 else sizes.expand(*distances.shape, -1)
+            shift, radius, decay, strength = (
+                (sizes[sites.species][:, None] + others).unbind(-1)
+                if len(sizes) > 1
+                else (0 * distances[..., None] + others + others).unbind(-1)
+            )
+            if X.get("rep", 0.1):
+                repulsion = (
+                    X.get("rep", 0.1)
+                    * weights
+                    * torch.exp(strength + decay * (radius - fractions * self.radius))
+                )
+            fractions = fractions.clamp(max=1) - shift
+        return Pairs(fractions, weights, directions, repulsion, sites.mask is None)
 
     def _of_pairs(self, table: Tensor, sites: Sites) -> Tensor:
         """From (elements, elements), what broadcasts against (atoms, slots)."""
@@ -187,10 +252,21 @@ class Network(Potential):
         core, *zbl = (self._of_pairs(table, sites) for table in tables)
         switch = envelope((sites.distances / core.clamp(max=self.radius)) ** 3)
         repulsion = sites.masked(switch * zbl_energy(sites.distances, *zbl)).sum(1) / 2
-        learned = (self._readout_input(features) * self.readout[sites.species]).sum(-1)
-        # An atom with no neighbors has exactly its isolated energy; the shift is gone once it has a bond.
-        shift = self.isolated_shifts[sites.species] * torch.exp(-16 * pairs.weights.sum(1))
-        return shift + (self.energy_scale * learned + repulsion)
+        if pairs.repulsion is not None:
+            repulsion = repulsion + pairs.repulsion.sum(1)
+        learned = (self._readout_input(features) * self.derived()["readout"][sites.species]).sum(-1)
+        freedom = self.freedom(sites, pairs)
+        if self.has_cohesion:
+            changes = freedom * self.learns_free_atom[sites.species] * self.free_atom_changes[sites.species]
+            repulsion = repulsion + changes
+        return self.isolated_shifts[sites.species] * freedom + (self.energy_scale * learned + repulsion)
+
+    def freedom(self, sites: Sites, pairs: Pairs) -> Tensor:
+        """(atoms,) the share of its cohesive energy that each lacks: 1 if alone, and 0 as in the data."""
+        if not self.has_cohesion:
+            return torch.exp(-16 * pairs.weights.sum(1))
+        share = pairs.weights.sum(1) / self.coordinations[sites.species]
+        return (1 - share) / (1 + share / _HALF_SATURATION)
 
     @contextmanager
     def watching_features(self) -> Iterator[list[Tensor]]:

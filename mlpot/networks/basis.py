@@ -13,12 +13,12 @@ from torch import Tensor
 # Up to this degree, expansions are multiplied with each other. It has 16 harmonics.
 PRODUCT_DEGREE = 3
 # In the order of the harmonics: so many of the 16 are even, and the rest odd.
-_DEGREES, PARITIES = (0, 2, 1, 3, 4), [6, 10]
+DEGREES, PARITIES = (0, 2, 1, 3, 4), [6, 10]
 
 
 def degrees_up_to(degree: int) -> Tensor:
     """The degree l of each harmonic."""
-    return torch.tensor([each for each in _DEGREES if each <= degree for _ in range(2 * each + 1)])
+    return torch.tensor([each for each in DEGREES if each <= degree for _ in range(2 * each + 1)])
 
 
 def spherical_harmonics(directions: Iterable[Tensor], degree: int, axis: int = 0) -> Tensor:
@@ -39,7 +39,7 @@ def spherical_harmonics(directions: Iterable[Tensor], degree: int, axis: int = 0
             legendre.append(raised - step / steps[k - 1] * legendre[k - 1] if k else raised)
         for each, factor in enumerate(legendre, m):
             by_degree[each] += [factor * wave for wave in waves]
-    return torch.stack([row for each in _DEGREES if each <= degree for row in by_degree[each]], axis)
+    return torch.stack([row for each in DEGREES if each <= degree for row in by_degree[each]], axis)
 
 
 def sphere_grid() -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """The work on one atom that both networks share: from its neighbor density to many-body features."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from mlpot.core.potential import MixedPrecision
 from mlpot.errors import InputError
 from mlpot.networks.base import Pairs, random_weights
 from mlpot.networks.basis import (
+    DEGREES,
     PARITIES,
     PRODUCT_DEGREE,
     degrees_up_to,
@@ -19,6 +21,7 @@ from mlpot.networks.basis import (
     sphere_grid,
     spherical_harmonics,
 )
+from mlpot.networks.sharing import sharing
 
 _HARMONICS = (PRODUCT_DEGREE + 1) ** 2
 
@@ -65,12 +68,13 @@ class Correlation(MixedPrecision):
 
     def __init__(
         self,
-        elements: int,
+        elements: Sequence[int],
         densities: int,
         degree: int,
         channels: int,
         hidden: int,
         generator: torch.Generator,
+        shares: bool,
     ) -> None:
         super().__init__()
         if degree not in (PRODUCT_DEGREE, PRODUCT_DEGREE + 1):
@@ -78,8 +82,13 @@ class Correlation(MixedPrecision):
         self.degree, count = degree, PRODUCT_DEGREE + 1
         random = partial(random_weights, generator)
         # With one element, `forward` skips them.
-        self.center_gains = nn.Parameter(torch.ones(elements, 2, channels), requires_grad=elements > 1)
-        self.center_biases = nn.Parameter(torch.zeros(elements, hidden))
+        self.center_gains = nn.Parameter(
+            torch.full((len(elements), 2, channels), float(not shares)), requires_grad=len(elements) > 1
+        )
+        self.center_biases = nn.Parameter(torch.zeros(len(elements), hidden))
+        self.gain_sharing = sharing(elements, self.center_gains, shares and len(elements) > 1, generator)
+        self.bias_sharing = sharing(elements, self.center_biases, shares, generator)
+        self._shares = shares
         self.density_weights = random(count, densities, 3 * channels, fan_in=densities)
         self.product_weights = random(count, channels, channels, fan_in=channels)
         self.radial_weights = random(hidden, densities, fan_in=4 * densities)
@@ -105,29 +114,41 @@ class Correlation(MixedPrecision):
         x, y, z = (component.unsqueeze(axis) * along for component, along in both)
         return Angular(lobe(x + y + z, self.degree), self.from_lobes)
 
+    def derived(self) -> dict[str, Tensor]:
+        """All that is computed from the weights alone, which kernels for training take as it is."""
+        whitening, biases = self.whitening, self.bias_sharing(self.center_biases)
+        found = {
+            "mixing": whitening[: PRODUCT_DEGREE + 1] @ self.density_weights,
+            "radial": whitening[0] @ self.radial_weights.T,
+            "gains": 1 + self.gain_sharing(self.center_gains) if self._shares else self.center_gains,
+            "biases": biases,
+            "alone": self._mlp(biases),
+        }
+        return found | (
+            {"top": whitening[-1] @ self.top_density_weights} if self.degree > PRODUCT_DEGREE else {}
+        )
+
     def forward(self, density: Tensor, species: Tensor) -> Correlated:
         """From (harmonics, atoms, densities)."""
-        whitening, (low, *top) = self.whitening[: PRODUCT_DEGREE + 1], density.split(_HARMONICS)
-        weights = self.by_harmonic(whitening @ self.density_weights).chunk(3, dim=-1)
+        derived, (low, *top) = self.derived(), density.split(_HARMONICS)
+        weights = self.by_harmonic(derived["mixing"]).chunk(3, dim=-1)
         left, right, probe = (torch.bmm(low, each) for each in weights)  # (16, atoms, channels)
         if len(self.center_gains) > 1:
-            gains = self.center_gains[species]
+            gains = derived["gains"][species]
             left, probe = left * gains[:, 0], probe * gains[:, 1]
         product = self._product(left, right)
         remixed = torch.bmm(product, self.by_harmonic(self.product_weights))
         tensors = right + remixed
-        inputs = low[0] @ (whitening[0] @ self.radial_weights.T)
+        inputs = low[0] @ derived["radial"]
         # Three- and four-body invariants, then four- and five-body ones.
         for squares, each in zip(
             (probe * tensors, product * (left + remixed)), self.input_weights, strict=True
         ):
             inputs = inputs + linear(transform(self._product_sums, squares).transpose(0, 1).flatten(1), each)
         if self.degree > PRODUCT_DEGREE:
-            pair = (self.whitening[-1] @ self.top_density_weights).chunk(2, dim=-1)
-            first, second = (top[0] @ each for each in pair)
+            first, second = (top[0] @ each for each in derived["top"].chunk(2, dim=-1))
             inputs = inputs + (first * second).mean(0) @ self.top_input_weights
-        biases = self.center_biases
-        return Correlated(self._mlp(inputs + biases[species]) - self._mlp(biases)[species], tensors)
+        return Correlated(self._mlp(inputs + derived["biases"][species]) - derived["alone"][species], tensors)
 
     def _product(self, left: Tensor, right: Tensor) -> Tensor:
         """A quarter of it. Even and odd parts are multiplied apart, which halves the work."""
@@ -142,8 +163,9 @@ class Correlation(MixedPrecision):
         return self.degree_sums[: PRODUCT_DEGREE + 1, :_HARMONICS]
 
     def by_harmonic(self, by_degree: Tensor) -> Tensor:
-        """(4, rows, columns) to (16, rows, columns). As a product, since an index's gradient is a scatter."""
-        return transform(self._product_sums.T.sign(), by_degree)
+        """(4, rows, columns) to (16, rows, columns). Not by an index, whose gradient is a scatter."""
+        parts = by_degree.unbind()
+        return torch.cat([parts[each].expand(2 * each + 1, -1, -1) for each in DEGREES[: len(parts)]])
 
     def _mlp(self, values: Tensor) -> Tensor:
         first = silu(values)

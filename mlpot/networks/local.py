@@ -9,9 +9,7 @@ from mlpot.core.local import SitePotential
 from mlpot.networks.base import Network, Pairs, Sites, random_weights
 from mlpot.networks.basis import radial_basis
 from mlpot.networks.correlation import Correlation
-
-# Up to this many elements each get their own density. More share them, so the cost stops growing.
-_SPECIES_CHANNELS = 4
+from mlpot.networks.sharing import sharing
 
 
 class LocalNetwork(Network, SitePotential):
@@ -25,6 +23,9 @@ class LocalNetwork(Network, SitePotential):
         channels: Equivariant channels.
         hidden: Width of the MLP.
         seed: For the initial weights; the global generator is left alone.
+        species_channels: Up to this many elements each get their own density. More share them.
+        cohesion: As for `Network`.
+        shares: Likewise.
     """
 
     cutoff: float
@@ -38,22 +39,30 @@ class LocalNetwork(Network, SitePotential):
         channels: int,
         hidden: int,
         seed: int = 0,
+        species_channels: int = 4,
+        cohesion: bool = False,
+        shares: bool = False,
     ) -> None:
         generator = torch.Generator().manual_seed(seed)
-        super().__init__(elements, cutoff, hidden, generator)
-        self.radial, count = radial, len(self.offsets)
-        shared = random_weights(generator, count, _SPECIES_CHANNELS, fan_in=_SPECIES_CHANNELS)
+        super().__init__(elements, cutoff, hidden, generator, cohesion, shares)
+        self.radial, numbers = radial, self.elements or ()
+        count, are_many = len(numbers), len(numbers) > species_channels
+        shared = random_weights(generator, count, species_channels, fan_in=species_channels)
         # With one element, `features` skips it.
         own = nn.Parameter(torch.eye(count), requires_grad=count > 1)
-        self.neighbor_embedding = shared if count > _SPECIES_CHANNELS else own
+        self.neighbor_embedding = shared if are_many else own
+        self.neighbor_sharing = sharing(numbers, shared, shares and are_many, generator)
         densities = radial * self.neighbor_embedding.shape[1]
-        self.correlation = Correlation(count, densities, degree, channels, hidden, generator)
+        self.correlation = Correlation(numbers, densities, degree, channels, hidden, generator, shares)
         self.float()
+
+    def derived(self) -> dict[str, Tensor]:
+        return super().derived() | {"neighbors": self.neighbor_sharing(self.neighbor_embedding)}
 
     def features(self, sites: Sites, pairs: Pairs) -> Tensor:
         radial = pairs.weights[:, None] * radial_basis(pairs.fractions, self.radial, 1, pairs.unrolled)
         if len(self.offsets) > 1:
-            embedding = self.neighbor_embedding.T[:, sites.neighbor_species].transpose(0, 1)
+            embedding = self.derived()["neighbors"][sites.neighbor_species].mT
             radial = (embedding[:, :, None] * radial[:, None]).flatten(1, 2)
         angular = self.correlation.angular(pairs, axis=1)
         density = angular.to_harmonics(torch.bmm(angular.values, radial.mT))

@@ -11,6 +11,7 @@ from mlpot.core.staged import Handed, StagedPotential
 from mlpot.networks.base import Network, Pairs, Sites, random_weights
 from mlpot.networks.basis import PRODUCT_DEGREE, radial_basis
 from mlpot.networks.correlation import Angular, Correlated, Correlation
+from mlpot.networks.sharing import sharing
 
 
 class _Geometry(NamedTuple):
@@ -37,6 +38,8 @@ class MessagePassingNetwork(Network, StagedPotential):
         hidden: Invariant features of an atom.
         layers: How many densities are summed, one after another.
         seed: For the initial weights; the global generator is left alone.
+        cohesion: As for `Network`.
+        shares: Likewise.
     """
 
     cutoff: float
@@ -51,17 +54,22 @@ class MessagePassingNetwork(Network, StagedPotential):
         hidden: int,
         layers: int,
         seed: int = 0,
+        cohesion: bool = False,
+        shares: bool = False,
     ) -> None:
         generator = torch.Generator().manual_seed(seed)
-        super().__init__(elements, cutoff, layers * hidden, generator)
-        count = len(self.offsets)
+        super().__init__(elements, cutoff, layers * hidden, generator, cohesion, shares)
+        count, numbers = len(self.offsets), self.elements or ()
         self.center_embedding = random_weights(generator, count, width, fan_in=2)
         self.neighbor_embedding = random_weights(generator, count, width, fan_in=2)
+        self.center_sharing = sharing(numbers, self.center_embedding, shares, generator)
+        self.neighbor_sharing = sharing(numbers, self.neighbor_embedding, shares, generator)
         self.radial_weights = random_weights(generator, radial, width, fan_in=radial / 2)
         self.filter_weights = random_weights(generator, layers, radial, width, fan_in=radial / 2)
         self.pair_weights = random_weights(generator, layers, width, width, fan_in=width)
         self.correlations = nn.ModuleList(
-            Correlation(count, width, PRODUCT_DEGREE, channels, hidden, generator) for _ in range(layers)
+            Correlation(numbers, width, PRODUCT_DEGREE, channels, hidden, generator, shares)
+            for _ in range(layers)
         )
         self.messages = nn.ModuleList(
             _Messages(width, channels, hidden, generator) for _ in range(layers - 1)
@@ -79,10 +87,17 @@ class MessagePassingNetwork(Network, StagedPotential):
         tensors = len(first.from_lobes) * first.product_weights.shape[-1]
         return layers, self.pair_weights.shape[-1], tensors + (layers - 1) * len(first.hidden_weights)
 
+    def derived(self) -> dict[str, Tensor]:
+        centers = self.center_sharing(self.center_embedding)
+        return super().derived() | {
+            "centers": centers,
+            "neighbors": self.neighbor_sharing(self.neighbor_embedding),
+        }
+
     def features(self, sites: Sites, pairs: Pairs) -> Tensor:
         geometry, last = self._geometry(pairs), len(self.correlations) - 1
         # As a message, since an index's gradient is a scatter.
-        sent = self.neighbor_embedding[sites.species][:, None].expand(-1, geometry.radial.shape[1], -1)
+        sent = self.derived()["neighbors"][sites.species][:, None].expand(-1, geometry.radial.shape[1], -1)
         state = self._first_state(sites, geometry, _Mirror.apply(sent, sites.mirrors))
         state, atoms = self._layer(0, sites, geometry, state)
         scalars = [atoms.scalars]
@@ -103,7 +118,7 @@ class MessagePassingNetwork(Network, StagedPotential):
         geometry, hidden = self._geometry(pairs), self.readout.shape[1] // layers
         scalars: list[Tensor] = []
         if given is None:
-            state = self._first_state(sites, geometry, self.neighbor_embedding[sites.neighbor_species])
+            state = self._first_state(sites, geometry, self.derived()["neighbors"][sites.neighbor_species])
             state, atoms = self._layer(0, sites, geometry, state)
         else:
             rest = self.sizes[2] - (layers - 1) * hidden
@@ -133,8 +148,8 @@ class MessagePassingNetwork(Network, StagedPotential):
 
     def _first_state(self, sites: Sites, geometry: _Geometry, neighbors: Tensor) -> Tensor:
         """(atoms, slots, width), as is the embedding of the `neighbors`."""
-        species = self.center_embedding[sites.species][:, None] + neighbors
-        return silu(geometry.radial @ self.radial_weights + species)
+        center = self.derived()["centers"][sites.species][:, None]
+        return silu(geometry.radial @ self.radial_weights + center + neighbors)
 
     def _layer(
         self,

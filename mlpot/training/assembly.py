@@ -1,6 +1,6 @@
 """Putting together the potential to train: from the options, the data, or a checkpoint."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from fnmatch import fnmatchcase
 from functools import partial
@@ -13,14 +13,19 @@ from mlpot.errors import InputError
 from mlpot.networks.base import Network, TrainingRange, featured_term, training_range
 from mlpot.networks.embedded import require_electrostatic_cutoff, with_electrostatics
 from mlpot.networks.extension import with_elements
+from mlpot.networks.sharing import X
+from mlpot.serving.samples import Sample
 from mlpot.terms.selection import Selection
 from mlpot.terms.subset import Subset, innermost, members_of, with_innermost
-from mlpot.training.calibration import calibrate, holder_of, is_calibrated, last_network, recalibrate
+from mlpot.training.calibration import calibrate, is_calibrated, recalibrate
 from mlpot.training.data import StructureDataModule
+from mlpot.training.free_atoms import atom_energies_by_number, with_free_atoms
+from mlpot.training.network_data import holder_of, last_network
 from mlpot.training.presets import choose_cutoff, preset_named
 from mlpot.training.reference_energies import offsets_in, sum_of, with_needed_offsets, with_offsets_for
 
 _NEEDS_REGION = "electrostatic_cutoff needs a region: give region or region_tags"
+_NEEDS_NETWORK = "atom_energies are for a network on all atoms, and there is none"
 
 
 class Assembly:
@@ -28,6 +33,7 @@ class Assembly:
 
     Attributes:
         is_fine_tuning: Whether the network came trained.
+        atom_energies: In eV, by atomic number.
     """
 
     def __init__(
@@ -38,6 +44,7 @@ class Assembly:
         electrostatic_cutoff: float | None,
         freeze: Sequence[str],
         free_offsets: bool,
+        atom_energies: Mapping[str, float] | None,
     ) -> None:
         if preset is not None:
             preset_named(preset)
@@ -46,6 +53,7 @@ class Assembly:
             if preset is not None and region is None:
                 raise InputError(_NEEDS_REGION)
         self.preset, self.is_fine_tuning = preset, False
+        self.atom_energies = atom_energies_by_number(atom_energies)
         self._freeze = [freeze] if isinstance(freeze, str) else list(freeze)
         self._cutoff, self._region, self._electrostatic_cutoff = cutoff, region, electrostatic_cutoff
         # The preset's name, its network's arguments and its region, once that is built.
@@ -81,7 +89,7 @@ class Assembly:
             potential = self._with_network(potential, self._chosen_settings(self.preset, data))
             network = last_network(potential)
             assert network is not None
-            calibrate(network, potential, data.representative_samples(potential))
+            calibrate(network, potential, self._samples(potential, data))
         assert potential is not None
         return self._adapted(potential, data) if self.preset is None and stage == "fit" else potential
 
@@ -90,10 +98,12 @@ class Assembly:
     ) -> Potential:
         """With the chosen parameters frozen, and then `with_needed_offsets`."""
         _freeze_matching(potential, self._freeze)
+        if self.atom_energies and featured_term(potential) is None:
+            raise InputError(_NEEDS_NETWORK)
         # A network on all atoms has offsets of its own.
         adds = self._free_offsets and last_network(potential) not in potential.terms
         result = with_offsets_for(potential, data.elements()) if adds else potential
-        result = with_needed_offsets(result, data, agreed)
+        result = with_needed_offsets(result, data, self.atom_energies, agreed)
         self._has_added_offsets = len(result.terms) > len(potential.terms)
         return result
 
@@ -143,6 +153,10 @@ class Assembly:
             return with_offsets_for(potential, stored["offsets"])
         return sum_of(potential.terms[:-1]) if self._has_added_offsets else potential
 
+    def _samples(self, potential: Potential, data: StructureDataModule) -> list[Sample]:
+        energies = self.atom_energies if featured_term(potential) else {}
+        return with_free_atoms(potential, data.representative_samples(potential), energies)
+
     def _chosen_settings(self, name: str, data: StructureDataModule) -> dict[str, Any]:
         preset, region = preset_named(name), self._region
         members = None if region is None else region.members
@@ -153,7 +167,7 @@ class Assembly:
         chosen = {"elements": elements, "cutoff": cutoff, "seed": torch.initial_seed() % 2**31}
         if region is not None:
             chosen |= {"region": region.arguments(), "electrostatic_cutoff": self._electrostatic_cutoff}
-        return {"preset": name} | preset.sizes | chosen
+        return {"preset": name} | preset.sizes | chosen | {"cohesion": True} | X.get("net", {})
 
     def _with_network(self, potential: Potential | None, settings: dict[str, Any]) -> Potential:
         arguments = dict(settings)
@@ -171,7 +185,7 @@ class Assembly:
         holder, self.is_fine_tuning = _only_holder(given, potential), is_calibrated(given)
         elements = data.elements(None if holder is given else partial(members_of, holder))
         potential = _covering(potential, data.elements(), elements)
-        network, samples = last_network(potential) or given, data.representative_samples(potential)
+        network, samples = last_network(potential) or given, self._samples(potential, data)
         if self.is_fine_tuning:
             recalibrate(network, potential, samples, sorted(set(elements).difference(given.elements or ())))
         else:

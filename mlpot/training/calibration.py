@@ -1,19 +1,20 @@
 """What a new network takes from the training data before the first step, and after the last."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from ase.data import chemical_symbols, covalent_radii
 from torch import Tensor
 
-from mlpot.core.batch import Batch, join_batches
+from mlpot.core.batch import Batch
 from mlpot.core.potential import Potential, device_of
 from mlpot.networks.base import Network
 from mlpot.networks.correlation import Correlation
-from mlpot.serving.samples import Sample, Values, chunks, join_samples, join_values, predict
-from mlpot.terms.subset import batch_within, innermost, members_of
+from mlpot.networks.sharing import X
+from mlpot.serving.samples import Sample
+from mlpot.training.free_atoms import refit_offsets, start_cohesion
+from mlpot.training.network_data import batches_of, element_counts, holder_of, members
 from mlpot.training.presets import recipe_for
 
 _DENSITY_SCALE = 2.0
@@ -23,48 +24,9 @@ _CORE_MARGIN = 0.85
 _SAME_ZERO = 0.1
 
 
-def last_network(potential: Potential) -> Network | None:
-    """It may be inside a subset, and then must not be given whole structures."""
-    return next((term for term in map(innermost, potential.terms[::-1]) if isinstance(term, Network)), None)
-
-
-def holder_of(network: Network, potential: Potential) -> Potential:
-    """The term that is `network`, or a subset around it."""
-    return next(term for term in potential.terms[::-1] if innermost(term) is network)
-
-
 def is_calibrated(network: Network) -> bool:
     """False for one straight from its constructor."""
     return bool(network.offsets.any() or network.energy_scale != 1)
-
-
-def _batches(holder: Potential, samples: Sequence[Sample]) -> Iterator[Batch]:
-    """What the network that `holder` is or holds sees of `samples`."""
-    joined = (join_batches([sample.batch for sample in chunk]) for chunk in chunks(samples))
-    return filter(None, (batch_within(holder, batch) for batch in joined))
-
-
-def _members(holder: Potential, sample: Sample) -> np.ndarray:
-    return members_of(holder, sample.batch.structures[0])
-
-
-def element_counts(holder: Potential, samples: Sequence[Sample]) -> Tensor:
-    """(frames, elements of `holder`'s innermost term) in float64, among the atoms that it sees."""
-    elements = innermost(holder).elements
-    numbers = (sample.batch.structures[0].numbers[_members(holder, sample)] for sample in samples)
-    return torch.from_numpy(np.array([(each[:, None] == elements).sum(0) for each in numbers], np.float64))
-
-
-@torch.no_grad()
-def residuals(potential: Potential, samples: Sequence[Sample]) -> Values:
-    """Labels less predictions, on the CPU."""
-    parts = []
-    for chunk in (join_samples(each).to(device_of(potential)) for each in chunks(samples)):
-        predictions = predict(potential, chunk.batch, chunk.known)
-        parts.append(
-            Values(*((label - value).cpu() for label, value in zip(chunk.labels, predictions, strict=True)))
-        )
-    return join_values(parts)
 
 
 @torch.no_grad()
@@ -74,11 +36,12 @@ def calibrate(network: Network, total: Potential, samples: Sequence[Sample]) -> 
     _set_core_distances(network, holder, samples)
     _whiten_densities(network, holder, samples)
     network.energy_scale.zero_()
-    missing = refit_offsets(network, total, samples)
+    start_cohesion(network, total, samples, network.elements or ())
+    missing = refit_offsets(network, total, samples, network.elements)
     by_frame = zip(
         missing.forces.split([len(sample.batch.numbers) for sample in samples]), samples, strict=True
     )
-    own = torch.cat([forces[_members(holder, sample)] for forces, sample in by_frame])
+    own = torch.cat([forces[members(holder, sample)] for forces, sample in by_frame])
     spread = own.square().nanmean().sqrt()
     network.energy_scale.fill_(spread.nan_to_num(1.0).clamp(min=1e-3))
 
@@ -91,6 +54,7 @@ def recalibrate(network: Network, total: Potential, samples: Sequence[Sample], n
     _set_core_distances(network, holder, samples)
     network.core_distances.clamp_(max=cores)
 
+    start_cohesion(network, total, samples, new)
     refit_offsets(network, total, samples, new)
     elements = network.elements or ()
     counts = zip(elements, element_counts(holder, samples).sum(0), strict=True)
@@ -103,51 +67,28 @@ def recalibrate(network: Network, total: Potential, samples: Sequence[Sample], n
         )
 
 
-def refit_offsets(
-    network: Network, total: Potential, samples: Sequence[Sample], new: Sequence[int] = ()
-) -> Values:
-    """Least squares on the energy per atom, but exact for isolated atoms. Returns the earlier residuals."""
-    holder, errors = holder_of(network, total), residuals(total, samples)
-    missing = errors.energy
-    counts, count = element_counts(holder, samples), len(network.offsets)
-    sizes = torch.tensor([len(sample.batch.numbers) for sample in samples])
-    alone = torch.tensor([_is_alone(network, holder, sample) for sample in samples])
-    singles, bonded = missing.isfinite() & alone, missing.isfinite() & ~alone
-    fractions = counts[bonded] / sizes[bonded, None]
-    isolated = counts[singles].T @ missing[singles] / counts[singles].sum(0).clamp(min=1)
-    # One composition cannot tell the elements' zeros apart, so they start from the isolated atoms': a huge
-    # isolated shift would be a pit or a wall as an atom leaves. The rest goes to the least known elements.
-    change, is_open = isolated.clone(), ~counts[singles].any(0)
-    is_new = torch.tensor([number in new for number in network.elements or ()])
-    for free in (is_new & is_open, is_open, torch.ones(count)):
-        change += torch.linalg.pinv(fractions * free, rtol=1e-8) @ (missing[bonded] - fractions @ change)
-    network.offsets += change.to(network.offsets.device)
-    network.isolated_shifts += ((isolated - change) * ~is_open).to(network.offsets.device)
-    return errors
-
-
-def _is_alone(network: Network, holder: Potential, sample: Sample) -> bool:
-    batch = batch_within(holder, sample.batch) if len(sample.batch.numbers) == 1 else None
-    return batch is not None and not batch.neighborhood(network.radius).mask.any()
-
-
 def _set_core_distances(network: Network, holder: Potential, samples: Sequence[Sample]) -> None:
     """A little under the shortest distance seen for each pair of elements, or under a covalent bond."""
     radii = torch.from_numpy(covalent_radii[list(network.elements or ())])
     closest = (radii[:, None] + radii).flatten()
-    for batch in _batches(holder, samples):
+    for batch in batches_of(holder, samples):
         neighbors = batch.neighborhood(network.radius)
         species = network.species_of.cpu()[batch.numbers]
         kinds = species[:, None] * len(radii) + species[neighbors.indices]
         closest.scatter_reduce_(0, kinds[neighbors.mask], neighbors.distances[neighbors.mask], "amin")
-    network.core_distances.copy_(_CORE_MARGIN * closest.view_as(network.core_distances))
+    closest = closest.view_as(network.core_distances)
+    if network.shares and X.get("core", 1):
+        # Most pairs are rare, but an element that is squeezed by one partner can be by others.
+        least = radii * (closest / (radii[:, None] + radii)).amin(1)
+        closest = closest.minimum(least[:, None] + least)
+    network.core_distances.copy_(_CORE_MARGIN * closest)
 
 
 def _whiten_densities(network: Network, holder: Potential, samples: Sequence[Sample]) -> None:
     """Make the densities of each degree less correlated and of unit size, whatever the material's density."""
-    atoms = sum(len(_members(holder, sample)) for sample in samples)
+    atoms = sum(len(members(holder, sample)) for sample in samples)
     some = samples[:: min(max(1, atoms // 5000), max(1, len(samples) // 20))]
-    batches = [batch.to(device_of(network)) for batch in _batches(holder, some)]
+    batches = [batch.to(device_of(network)) for batch in batches_of(holder, some)]
     # Layer by layer, since each one's densities depend on the whitening of those before it.
     for layer in (module for module in network.modules() if isinstance(module, Correlation)):
         moments = _density_moments(network, layer, batches)

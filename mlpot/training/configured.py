@@ -9,8 +9,8 @@ from mlpot.core.references import find_code
 from mlpot.core.store import potential_from
 from mlpot.errors import InputError
 from mlpot.files import files_named_in
-from mlpot.training.calibration import last_network
 from mlpot.training.module import PotentialModule
+from mlpot.training.network_data import last_network
 from mlpot.training.presets import is_of_preset
 from mlpot.training.reference_energies import sum_of
 from mlpot.wrapping.pair import wrap_pair

@@ -81,6 +81,8 @@ class PotentialModule(pl.LightningModule):
         freeze: Shell-style patterns for the names of parameters that are not to be trained.
         bounds: `(lower, upper)` for the parameters of formulas, by name, in place of those that they have.
         free_offsets: Give formulas a constant for each element, for labels with another zero of energy.
+        atom_energies: Of free atoms, by element, in eV and with the labels' zero. Otherwise they are taken
+            from frames of one atom, learned from frames of gas, or guessed from measured cohesive energies.
         learning_rate: The peak of the schedule, which falls to zero at the trainer's limit. By default
             the preset's, or a fifth of that for fine-tuning.
         regularization: A factor on the preset's penalty for large weights; in fine-tuning, for changed ones.
@@ -105,6 +107,7 @@ class PotentialModule(pl.LightningModule):
         freeze: Sequence[str] = (),
         bounds: dict[str, Any] | None = None,
         free_offsets: bool = False,
+        atom_energies: dict[str, float] | None = None,
         learning_rate: float | None = None,
         regularization: float = 1.0,
         energy_weight: float = 20.0,
@@ -117,7 +120,9 @@ class PotentialModule(pl.LightningModule):
             require_potential(potential)
         selection = None if region is None and region_tags is None else Selection.of(region, region_tags)
         preset = "fast" if potential is None and preset is None else preset
-        self._assembly = Assembly(preset, cutoff, selection, electrostatic_cutoff, freeze, free_offsets)
+        self._assembly = Assembly(
+            preset, cutoff, selection, electrostatic_cutoff, freeze, free_offsets, atom_energies
+        )
         self._bounds = bounds
         require_compile_mode(compile)
         self._loss_weights = energy_weight, forces_weight, stress_weight
@@ -258,7 +263,7 @@ class PotentialModule(pl.LightningModule):
             self._runner, self._has_finished = None, True
             self.model_step = self._averaging.finish(self.global_step)
             # Noisy steps never quite remove the mean energy error of each element.
-            refit_zeros(self.potential, self._data())
+            refit_zeros(self.potential, self._data(), self._assembly.atom_energies)
         return self.model_step
 
     def on_train_end(self) -> None:

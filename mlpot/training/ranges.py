@@ -10,8 +10,8 @@ from mlpot.data.loading import FRAMES_IN_MEMORY
 from mlpot.networks.base import Network, TrainingRange, featured_term, is_one_value
 from mlpot.serving.samples import Sample, frozen_terms, naming, spread
 from mlpot.terms.subset import batch_within, innermost, members_of
-from mlpot.training.calibration import holder_of, last_network
 from mlpot.training.data import StructureDataModule
+from mlpot.training.network_data import holder_of, last_network
 
 # Beyond this share of its cutoff, a network hardly feels a neighbor.
 _FELT = 0.8

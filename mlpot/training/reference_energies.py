@@ -1,7 +1,7 @@
 """The data's zeros of energy, where no network covers all atoms and takes them into its own offsets."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -11,9 +11,10 @@ from mlpot.serving.samples import Sample, frozen_terms
 from mlpot.terms.coulomb import Coulomb
 from mlpot.terms.offsets import Offsets
 from mlpot.terms.subset import innermost
-from mlpot.training.calibration import element_counts, holder_of, last_network, refit_offsets, residuals
 from mlpot.training.constants import is_formula
 from mlpot.training.data import StructureDataModule
+from mlpot.training.free_atoms import refit_offsets, with_free_atoms
+from mlpot.training.network_data import element_counts, holder_of, last_network, residuals
 
 _logger = logging.getLogger("mlpot.training")
 
@@ -46,7 +47,10 @@ def with_offsets_for(potential: Potential, elements: Sequence[int]) -> Potential
 
 
 def with_needed_offsets(
-    potential: Potential, data: StructureDataModule, agreed: Callable[[bool], bool]
+    potential: Potential,
+    data: StructureDataModule,
+    atom_energies: Mapping[int, float],
+    agreed: Callable[[bool], bool],
 ) -> Potential:
     """With fitted offsets, if it has or needs such a term. `agreed` turns a rank's verdict into that of all.
 
@@ -70,7 +74,7 @@ def with_needed_offsets(
             size,
         )
         potential = with_offsets_for(potential, data.elements())
-    refit_zeros(potential, data)
+    refit_zeros(potential, data, atom_energies)
     if network is not None and (offsets := offsets_in(potential)) is not None:
         # Their steps would only be noise on the network's energy.
         offsets.requires_grad_(False)
@@ -78,14 +82,14 @@ def with_needed_offsets(
 
 
 @torch.no_grad()
-def refit_zeros(potential: Potential, data: StructureDataModule) -> None:
+def refit_zeros(potential: Potential, data: StructureDataModule, atom_energies: Mapping[int, float]) -> None:
     """Take out the mean energy error of each element, in whichever terms have a place for it."""
     term, network = offsets_in(potential), last_network(potential)
     samples = data.representative_samples(potential) if term or network else []
     if term is not None:
         term.offsets.add_(_lacking(potential, samples, term)[0].to(term.offsets.device))
     if network is not None:
-        refit_offsets(network, potential, samples)
+        refit_offsets(network, potential, with_free_atoms(potential, samples, atom_energies))
 
 
 def _lacking(potential: Potential, samples: Sequence[Sample], term: Offsets) -> tuple[Tensor, float, float]:

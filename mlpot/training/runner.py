@@ -4,6 +4,7 @@ import logging
 import statistics
 import time
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from mlpot.compiler.policy import CompileMode, CompilePolicy, Cost
 from mlpot.core.potential import Potential, differentiate
 from mlpot.errors import CompileError
+from mlpot.kernels.batches import BatchKernels, trains_on_kernels
 from mlpot.networks.base import Network
 from mlpot.serving.samples import Sample, split_sample
 from mlpot.terms.subset import innermost
@@ -49,8 +51,12 @@ class LossRunner:
         worthwhile = (term for term in potential.terms if mode is True or not is_formula(innermost(term)))
         candidates = sorted(filter(can_compile, worthwhile), key=lambda x: isinstance(innermost(x), Network))
         self._term = candidates[-1] if candidates else potential
+        self._rest = list(potential.terms)
+        if candidates:
+            self._rest.remove(self._term)
         self._policy = CompilePolicy(mode if candidates else False, f"the training of {self._term.name}")
-        self._seconds_ahead = 0.0
+        self._seconds_ahead, self._threads = 0.0, torch.get_num_threads()
+        self._has_kernels = trains_on_kernels(self._term)
         # Wrapped code is not called for atoms without neighbors, and a user's model may leave weights unused,
         # but DDP waits for every gradient.
         self._may_be_unused = [
@@ -62,12 +68,13 @@ class LossRunner:
         ]
         self._times: list[float] = []
         self.compiled: CompiledLoss | None = None
+        self.kernels: BatchKernels | None = None
         self.seconds_compiling = 0.0
 
     @property
     def will_compile(self) -> bool:
         """Whether the next call may take a minute."""
-        is_built = self.compiled and self.compiled.kernels
+        is_built = self.kernels or self.compiled and self.compiled.kernels
         return not is_built and self._policy.should_build(self._cost, self._seconds_ahead)
 
     def __call__(self, sample: Sample, objective: Objective) -> Tensor:
@@ -77,7 +84,8 @@ class LossRunner:
     def _loss(self, sample: Sample, objective: Objective) -> Tensor:
         if self._policy.should_build(self._cost, self._seconds_ahead):
             try:
-                if (loss := self._compiled_loss(sample, objective)) is not None:
+                compute = self._loss_by_kernels if self._has_kernels else self._compiled_loss
+                if (loss := compute(sample, objective)) is not None:
                     return loss
             except CompileError as error:
                 self._policy.failed(error)
@@ -91,17 +99,25 @@ class LossRunner:
                 self._seconds_ahead = self._seconds_left(statistics.median(self._times)) / RUN_OVER_COMPILING
         return loss
 
+    def _loss_by_kernels(self, sample: Sample, objective: Objective) -> Tensor:
+        if self.kernels is None:
+            _logger.info("Building the training kernels")
+            start, kernels = time.perf_counter(), BatchKernels(cast(Network, self._term), self._threads)
+            self.kernels, self.seconds_compiling = kernels, time.perf_counter() - start
+        found = self.kernels(sample.batch)
+        if self._rest:
+            found += differentiate(self._rest, sample.batch, sample.known)
+        return loss_of(found, sample.batch, targets_of(sample, objective, self._potential.has_stress))
+
     def _compiled_loss(self, sample: Sample, objective: Objective) -> Tensor | None:
         if self.compiled is None:
             self.compiled = CompiledLoss(self._term)
             _logger.info("Compiling the training step, which can take about %.0f s", self._cost.build_seconds)
-        rest = list(self._potential.terms)
-        rest.remove(self._term)
         threads = torch.get_num_threads() if sample.batch.positions.device.type == "cpu" else 1
         parts = [
             Part(
                 part.batch,
-                differentiate(rest, part.batch, part.known) if rest else None,
+                differentiate(self._rest, part.batch, part.known) if self._rest else None,
                 targets_of(part, objective, self._potential.has_stress),
             )
             for part in split_sample(
