@@ -87,7 +87,11 @@ def run(arguments: list[str]) -> None:
     if not cli.trainer.is_global_zero:
         return
     sys.stderr.flush()
-    splits = {name: data.samples_of(name, module.potential) for name in data.splits()}
+    splits = {
+        title: data.samples_of(name, module.potential)[part]
+        for name in data.splits()
+        for title, part in data.parts_of(name).items()
+    }
     print(f"\n{metrics.format_table(metrics.error_rows(module.potential, splits))}\n")
     for term in module.potential.terms:
         if isinstance(term, WrappedFunction) and term.trainable:

@@ -17,7 +17,11 @@ from mlpot.errors import InputError, MLPotError
 
 PARSER_MODE = "mlpot"
 # These take several words, and may be given again.
-_WORD_LISTS = ("--data.train", "--data.validation", "--data.test", "--model.freeze", "--model.region_tags")
+_WORD_LISTS = (
+    *(f"--data.{name}" for name in ("train", "replay", "validation", "test")),
+    "--model.freeze",
+    "--model.region_tags",
+)
 # These may be given again, which jsonargparse spells with a plus.
 _OBJECT_LISTS = ("--model.terms", "--trainer.callbacks", "--trainer.plugins")
 # A second of these could be meant as an addition or as a correction.

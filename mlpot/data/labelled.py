@@ -107,6 +107,13 @@ class Frames(Sequence[Frame]):
     def subset(self, chosen: np.ndarray | slice) -> "Frames":
         return Frames(self.store, self.indices[chosen], self.sizes[chosen], self.elements)
 
+    def followed_by(self, other: "Frames") -> "Frames":
+        """In memory only if both are. No frame is read or copied."""
+        store: Sequence[Frame] = _Concatenation(self, other)
+        sizes, elements = np.append(self.sizes, other.sizes), sorted({*self.elements, *other.elements})
+        store = list(store) if self.in_memory and other.in_memory else store
+        return Frames(store, np.arange(len(sizes)), sizes, elements)
+
     def split(self, count: int, seed: int) -> tuple["Frames", "Frames"]:
         """The frames to train on, and up to `count` others chosen at random."""
         held_out = np.zeros(len(self), bool)
@@ -121,3 +128,15 @@ class Frames(Sequence[Frame]):
                 count -= 1
             seen.update(elements)
         return self.subset(~held_out), self.subset(held_out)
+
+
+@dataclass(frozen=True, eq=False)
+class _Concatenation(Sequence[Frame]):
+    first: Frames
+    second: Frames
+
+    def __len__(self) -> int:
+        return len(self.first) + len(self.second)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.first[index] if index < len(self.first) else self.second[index - len(self.first)]

@@ -29,7 +29,7 @@ from mlpot.serving.samples import (
     with_results_of,
 )
 from mlpot.training.loaders import OrderedLoader, TrainingLoader, without_labels
-from mlpot.training.sampler import Share, ShuffledBatches, ordered_batches
+from mlpot.training.sampler import Share, ShuffledBatches, epoch_sizes, ordered_batches
 
 # Small batches learn most per second on a CPU; below about this many atoms the step's overhead dominates.
 _ATOMS_PER_BATCH = 250
@@ -37,6 +37,8 @@ _ATOMS_PER_EVALUATION_BATCH = 1000
 _ATOMS_TO_REPRESENT, _FRAMES_PER_ELEMENT = 30_000, 20
 # More validation frames than these would take time from training, and tell little more.
 _VALIDATION_FRACTION, _MOST_VALIDATION_FRAMES = 0.05, 2000
+# However few the new validation frames are, replayed data may add so many for each of their elements.
+_WATCHED_FRAMES_PER_ELEMENT = 5
 
 Data = str | Path | list[str] | list[Path] | list[Atoms]
 
@@ -49,6 +51,9 @@ class StructureDataModule(pl.LightningDataModule):
             of labelled `Atoms` in eV and Å.
         validation: The same, for validation. Left out, it is split from the training frames.
         test: The same, for the final error table, `Trainer.test` and `Trainer.predict`.
+        replay: The same, for fine-tuning: what the model was trained on before, with the same zeros of
+            energy. Each epoch takes a fresh random share with about as many atoms as `train` has, and a few
+            frames join the validation frames.
         validation_fraction: The share of the training frames to split off. By default 0.05, but no more
             than 2,000 frames.
         batch_size: Frames per step and rank. By default, batches are filled by their number of atoms.
@@ -72,6 +77,7 @@ class StructureDataModule(pl.LightningDataModule):
         validation: Data | None = None,
         test: Data | None = None,
         *,
+        replay: Data | None = None,
         validation_fraction: float | None = None,
         batch_size: int | None = None,
         energy_key: str | None = None,
@@ -96,7 +102,7 @@ class StructureDataModule(pl.LightningDataModule):
             if count < 0:
                 raise InputError(f"{name} must be at least 0, not {count}")
         self._options = ReadOptions(energy_key, forces_key, stress_key, units, stress_unit, elements, format)
-        given = {"train": train, "validation": validation, "test": test}
+        given = {"train": train, "replay": replay, "validation": validation, "test": test}
         self._items = {
             name: paths_or_atoms(source, name, self._options)
             for name, source in given.items()
@@ -109,6 +115,8 @@ class StructureDataModule(pl.LightningDataModule):
         self.batch_size, self._workers, self._shuffle_seed = batch_size, num_workers, shuffle_seed
         self.atoms_per_batch, self.prints_survey = _ATOMS_PER_BATCH, True
         self._frames: dict[str, Frames] = {}
+        # How many frames at the end of a split are replayed ones.
+        self._replayed: Counter[str] = Counter()
         self._unreported: dict[str, Findings] = {}
         self._samples: dict[Hashable, list[Sample]] = {}
         # Only in `predict`, where no rank waits for another.
@@ -128,7 +136,10 @@ class StructureDataModule(pl.LightningDataModule):
         self._unreported = {}
 
     def splits(self) -> dict[str, Frames]:
-        """Whichever of "train", "validation" and "test" have frames. The first call reads them."""
+        """Whichever of "train", "validation" and "test" have frames. The first call reads them.
+
+        Replayed frames are at the end of the first two.
+        """
         if self._frames:
             return self._frames
         frames = {}
@@ -139,12 +150,33 @@ class StructureDataModule(pl.LightningDataModule):
                 else load_files(source, self._options, self._cache)
             )
         if "validation" not in frames:
-            count = min(math.ceil(_VALIDATION_FRACTION * len(frames["train"])), _MOST_VALIDATION_FRAMES)
-            if self._validation_fraction is not None:
-                count = math.ceil(self._validation_fraction * len(frames["train"]))
+            count = self._validation_count(frames["train"])
             frames["train"], frames["validation"] = frames["train"].split(count, self._split_seed)
+        if (old := frames.get("replay")) is not None:
+            # As in training, a large old set must not drown the new frames.
+            as_many = round(frames["validation"].sizes.sum() / old.sizes.mean())
+            most = max(as_many, _WATCHED_FRAMES_PER_ELEMENT * len(old.elements))
+            parts = old.split(min(self._validation_count(old), most), self._split_seed)
+            for name, part in zip(("train", "validation"), parts, strict=True):
+                frames[name], self._replayed[name] = frames[name].followed_by(part), len(part)
         self._frames = {name: frames[name] for name in ("train", "validation", "test") if frames.get(name)}
         return self._frames
+
+    def _validation_count(self, frames: Frames) -> int:
+        if self._validation_fraction is not None:
+            return math.ceil(self._validation_fraction * len(frames))
+        return min(math.ceil(_VALIDATION_FRACTION * len(frames)), _MOST_VALIDATION_FRAMES)
+
+    def parts_of(self, name: str) -> dict[str, slice]:
+        """Where in a split its own frames are, and its replayed ones, by their titles. None is empty."""
+        count = len(self.splits()[name])
+        own = count - self._replayed[name]
+        parts = {name: slice(0, own), f"{name} (replay)": slice(own, count)}
+        return {title: part for title, part in parts.items() if part.stop > part.start}
+
+    def epoch_sizes(self) -> np.ndarray:
+        """(frames,) atoms in each frame of an average epoch."""
+        return epoch_sizes(self.splits()["train"].sizes, self._replayed["train"])
 
     def elements(self, members: Callable[[Structure], np.ndarray] | None = None) -> list[int]:
         """The atomic numbers in the training frames, in order: of all atoms, or of those that are members."""
@@ -160,8 +192,12 @@ class StructureDataModule(pl.LightningDataModule):
     def representatives(self) -> list[int]:
         """Indices of training frames that stand for all: some evenly spread, and some with each element."""
         frames = self.splits()["train"]
-        sizes = frames.sizes
-        chosen = set(spread(len(sizes), max(100, round(_ATOMS_TO_REPRESENT / sizes.mean()))))
+        sizes, parts = frames.sizes, self.parts_of("train").values()
+        chosen: set[int] = set()
+        # Part by part, or a few new frames would be lost among many replayed ones.
+        for part in parts:
+            most = max(100, round(_ATOMS_TO_REPRESENT / len(parts) / sizes[part].mean()))
+            chosen.update(part.start + index for index in spread(len(sizes[part]), most))
         seen = Counter(number for index in chosen for number in frames[index].structure.elements)
         rare = {number for number in frames.elements if seen[number] < _FRAMES_PER_ELEMENT}
         for index in range(len(sizes)):
@@ -213,7 +249,8 @@ class StructureDataModule(pl.LightningDataModule):
     def train_dataloader(self) -> TrainingLoader:
         trainer, samples, share = self._prepare("train", self.atoms_per_batch)
         widths = np.array([sample.width for sample in samples]) if isinstance(samples, list) else None
-        plan = ShuffledBatches(self._frames["train"].sizes, share, self._shuffle_seed, widths)
+        sizes, replayed = self._frames["train"].sizes, self._replayed["train"]
+        plan = ShuffledBatches(sizes, share, self._shuffle_seed, widths, replayed)
         return TrainingLoader(samples, plan, self._workers, trainer)
 
     def val_dataloader(self) -> Iterable[Sample]:

@@ -33,7 +33,7 @@ from mlpot.training.loss import Objective, loss_of, targets_of
 from mlpot.training.optimizer import Penalty, RotatedAdam
 from mlpot.training.per_structure import require_potential
 from mlpot.training.presets import recipe_for
-from mlpot.training.ranges import network_share, record_range, warn_of_short_cutoffs
+from mlpot.training.ranges import network_share, record_range, warn_of_forgetting, warn_of_short_cutoffs
 from mlpot.training.reference_energies import refit_zeros
 from mlpot.training.runner import LossRunner
 from mlpot.training.schedule import (
@@ -162,11 +162,13 @@ class PotentialModule(pl.LightningModule):
             self._data_record = data_record(data.splits()["train"])
             if self.trainer.is_global_zero:
                 warn_of_short_cutoffs(self.potential, data)
+                if self._assembly.is_fine_tuning:
+                    warn_of_forgetting(self.potential, data)
         self._plan_batches(data)
 
     def _plan_batches(self, data: StructureDataModule) -> None:
         """The recipe counts only the atoms that the network sees."""
-        sizes, share = data.splits()["train"].sizes, network_share(self.potential, data)
+        sizes, share = data.epoch_sizes(), network_share(self.potential, data)
         self._frame_size, self._learned_atoms = float(sizes.mean()), round(share * sizes.sum().item())
         _, seconds = time_limit(self.trainer) or (0, 0)
         recipe = recipe_for(self.potential.terms)

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable
 
 import numpy as np
+from ase.data import chemical_symbols
 
 from mlpot.core.potential import Potential
 from mlpot.data.loading import FRAMES_IN_MEMORY
@@ -15,6 +16,7 @@ from mlpot.training.network_data import holder_of, last_network
 
 # Beyond this share of its cutoff, a network hardly feels a neighbor.
 _FELT = 0.8
+_MOST_ELEMENTS_NAMED = 10
 
 
 def record_range(potential: Potential, data: StructureDataModule, *, learns_stress: bool) -> None:
@@ -27,7 +29,8 @@ def record_range(potential: Potential, data: StructureDataModule, *, learns_stre
         return
     frames, samples = data.splits()["train"], data.samples_of("train", potential)
     volumes, has_stress = {}, False
-    for index in range(len(frames)) if frames.in_memory else spread(len(frames), FRAMES_IN_MEMORY):
+    searched = range(len(frames)) if frames.in_memory else data.representatives()
+    for index in sorted({*searched, *spread(len(frames), FRAMES_IN_MEMORY)}):
         frame = frames[index]
         if frame.structure.pbc.all() and not (
             frames.sizes[index] == 1 and _neighbor_range([samples[index]], network.radius) is None
@@ -36,8 +39,7 @@ def record_range(potential: Potential, data: StructureDataModule, *, learns_stre
             has_stress |= bool("stress" in frame.labels and frame.weights[2] > 0)
     densities = {index: float(frames.sizes[index] / volume) for index, volume in volumes.items()}
     ends = [choose(densities, key=densities.__getitem__) for choose in (min, max) if densities]
-    chosen = range(len(frames)) if frames.in_memory else {*data.representatives(), *ends}
-    neighbors = _neighbor_range((samples[index] for index in chosen), network.radius)
+    neighbors = _neighbor_range((samples[index] for index in {*searched, *ends}), network.radius)
     one_volume = is_one_value(densities.values()) or is_one_value(volumes.values())
     network.widen_range(
         TrainingRange(
@@ -85,6 +87,22 @@ def warn_of_short_cutoffs(potential: Potential, data: StructureDataModule) -> No
         warnings.warn(
             f"the cutoff of {inner.cutoff:g} Å is too short for {inner.name} to learn from these data: "
             f"{finding}. Raise it, or check the data's unit of length",
+            stacklevel=2,
+        )
+
+
+def warn_of_forgetting(potential: Potential, data: StructureDataModule) -> None:
+    """For a trained network that is about to be trained on without some of its elements."""
+    network = last_network(potential)
+    if network is None or holder_of(network, potential) in frozen_terms(potential):
+        return
+    if absent := sorted(set(network.elements or ()).difference(data.elements())):
+        names = ", ".join(chemical_symbols[number] for number in absent[:_MOST_ELEMENTS_NAMED])
+        if len(absent) > _MOST_ELEMENTS_NAMED:
+            names += f" and {len(absent) - _MOST_ELEMENTS_NAMED} more"
+        warnings.warn(
+            f"the model may forget {names}, which these data lack. To keep what it knows, give its earlier "
+            "training data as replay, or --data.replay",
             stacklevel=2,
         )
 

@@ -87,9 +87,9 @@ def fit(
         ckpt_path: A checkpoint to resume from, with the arguments that wrote it.
         trust_code: Allow a saved model or the checkpoint to name Python code.
         options: Any keyword of `mlpot.training.PotentialModule`, such as `cutoff` and `freeze`; of
-            `mlpot.training.StructureDataModule`, such as `units` and `batch_size`; or of Lightning's
-            `Trainer`, such as `max_steps`, `max_epochs` and `enable_progress_bar`. Logs and checkpoints are
-            written only on request: `default_root_dir` asks for both.
+            `mlpot.training.StructureDataModule`, such as `replay`, `units` and `batch_size`; or of
+            Lightning's `Trainer`, such as `max_steps`, `max_epochs` and `enable_progress_bar`. Logs and
+            checkpoints are written only on request: `default_root_dir` asks for both.
 
     Returns:
         The terms, then the network with its calibrated uncertainty, as one potential on the CPU. If several

@@ -3,6 +3,7 @@
 import signal
 import sys
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
 from ase.build import bulk
@@ -36,6 +37,15 @@ def crystals(*constants, stress=False, element="Cu"):
     for seed, atoms in enumerate(frames):
         atoms.rattle(0.005, seed=seed)
     return [by_emt(atoms, stress) for atoms in frames]
+
+
+def shaken(element, count, seed=0):
+    """Cells of four atoms at several volumes, labelled by EMT."""
+    frames, random = [bulk(element, cubic=True) for _ in range(count)], np.random.default_rng(seed)
+    for atoms in frames:
+        atoms.set_cell(atoms.cell * random.uniform(0.97, 1.04), scale_atoms=True)
+        atoms.rattle(0.12, rng=random)
+    return [by_emt(atoms) for atoms in frames]
 
 
 def gradients(runner, potential, sample):
