@@ -149,6 +149,11 @@ class PotentialModule(pl.LightningModule):
         if potential is not None:
             self.potential = self._assembly.from_options(potential)
 
+    @property
+    def loss_weights(self) -> tuple[float, float, float]:
+        """Of energy, forces and stress."""
+        return self._loss_weights
+
     def setup(self, stage: str) -> None:
         require_precision(self.trainer.precision)
         data = self._data()

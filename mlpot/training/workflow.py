@@ -38,6 +38,7 @@ from mlpot.training.launching import Job, new_trainer, without_slurm_detection
 from mlpot.training.logs import begin_logs, log_folder
 from mlpot.training.module import PotentialModule
 from mlpot.training.stopping import TrainingStopped
+from mlpot.training.underfitting import warn_of_underfitting
 from mlpot.uncertainty.calibration import calibrate
 
 _NOISE = (
@@ -244,6 +245,7 @@ def train(
         potential, message = finished(module.model_step)
     if message:
         raise MLPotError(message)
+    warn_of_underfitting(module.potential, data, trainer.global_step, module.loss_weights)
     return potential
 
 
