@@ -1,6 +1,8 @@
 """Adam in the axes that suit each kind of parameter, in one optimizer."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -11,19 +13,12 @@ from mlpot.core.potential import Potential
 from mlpot.networks.base import Network
 from mlpot.terms.subset import innermost
 from mlpot.training.constants import Constant, is_formula
+from mlpot.training.moments import SECOND_MOMENTUM, Moments, State, adopt
+from mlpot.training.threads import one_thread
 from mlpot.wrapping.base import WrappedFunction
 
-_MOMENTUM, _SECOND_MOMENTUM = 0.95, 0.99
-# A matrix's axes are found anew at each of the first steps, and then this rarely.
-_EARLY_STEPS, _STEPS_PER_ROTATION, _STEPS_PER_COVARIANCE = 10, 40, 2
 # A batch with a far larger gradient than those before it would otherwise throw the weights off for long.
 _LARGEST_JUMP, _NORM_MOMENTUM = 2.0, 0.95
-
-# Variances below this share of a matrix's mean are taken for that much. Without it, directions that the data
-# hardly constrain would get steps as large as any, and fill with noise.
-_DAMPING = 1e-3
-
-State = dict[str, Any]
 
 
 class Penalty(NamedTuple):
@@ -47,6 +42,9 @@ class RotatedAdam(torch.optim.Optimizer):
     - All else takes plain Adam steps.
 
     Those of `constants` that have bounds are put back within them after each step.
+
+    A step whose gradient is not finite moves no weight. That is decided on the parameters' device,
+    from which nothing is read but to find eigenvectors.
     """
 
     def __init__(
@@ -70,128 +68,93 @@ class RotatedAdam(torch.optim.Optimizer):
             for each in constants
             if each.is_bounded
         ]
+        # Laid out at the first step, from whatever state has been loaded by then.
+        self._moments: list[Moments] = []
 
-    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._moments = []
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none:
+            return super().zero_grad(False)
+        # torch's own spends far longer on telling its profiler and Dynamo.
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        states = [self.state[group["params"][0]] for group in self.param_groups]
+        if not self._moments:
+            self._lay_out(states)
+        steps = states[0].get("steps", 0) + 1
+        for state in states:
+            state["steps"] = steps
+        with one_thread(), torch.inference_mode():
+            self._update(states[0], steps, loss)
+        return loss
+
+    @torch.no_grad()
+    def _lay_out(self, states: list[State]) -> None:
+        by_dtype: dict[torch.dtype, list[int]] = {}
+        for index, group in enumerate(self.param_groups):
+            by_dtype.setdefault(group["params"][0].dtype, []).append(index)
+        from_start = self._penalty.from_start and bool(self._penalty.strength)
+        self._moments = [
+            Moments([self.param_groups[k] for k in indices], [states[k] for k in indices], from_start)
+            for indices in by_dtype.values()
+        ]
+        # Both are zero until they have had a value. A loaded state takes its parameter's dtype.
+        first = self.param_groups[0]["params"][0]
+        adopt(states[0], loss=first.new_zeros(()), usual_norm=first.new_zeros(()))
+
+    def _update(self, shared: State, steps: int, loss: Tensor | None) -> None:
         for tensor, lower, upper in self._bounded:
             # The pull against a bound would otherwise steer the other parameters through their covariance.
             if (pull := tensor.grad) is not None:
                 pull.masked_fill_((tensor <= lower) & (pull > 0) | (tensor >= upper) & (pull < 0), 0)
-        gradients = [_stacked_gradient(group) for group in self.param_groups]
+        for moments in self._moments:
+            moments.gather()
         if self._penalty.strength and loss is not None:
-            self._penalize(gradients, loss)
-        factor = self._clipping(
-            torch.stack([gradient.norm().double() for gradient in gradients]).norm().item()
-        )
-        if factor is None:
-            return loss
-        for group, gradient in zip(self.param_groups, gradients, strict=True):
-            parameters, state = group["params"], self.state[group["params"][0]]
-            gradient *= factor
-            state["steps"] = steps = state.get("steps", 0) + 1
-            direction = _DIRECTIONS[group["rule"]](state, gradient).flatten()
-            rate = group["lr"] * (1 - _SECOND_MOMENTUM**steps) ** 0.5 / (1 - _MOMENTUM**steps)
-            parts = direction.split([parameter.numel() for parameter in parameters])
-            for parameter, size, part in zip(parameters, group["sizes"], parts, strict=True):
-                parameter.sub_(part.view_as(parameter), alpha=rate * size)
+            level = _level(shared["loss"], loss)
+            for moments in self._moments:
+                moments.penalize(self._penalty.strength, level)
+        norms = (torch.linalg.vector_norm(moments.values) for moments in self._moments)
+        norm = reduce(torch.hypot, norms).to(shared["usual_norm"].dtype)
+        factor, is_finite = _clipping(shared["usual_norm"], norm)
+        for moments in self._moments:
+            moments.values.mul_(factor).nan_to_num_(0.0)
+            moments.precondition(steps)
+            moments.move(steps, is_finite)
         for tensor, lower, upper in self._bounded:
             tensor.clamp_(lower, upper)
-        return loss
-
-    def _penalize(self, gradients: list[Tensor], loss: Tensor) -> None:
-        level = loss.detach().clone()
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            torch.distributed.all_reduce(level)
-            level /= torch.distributed.get_world_size()
-        state = self.state[self.param_groups[0]["params"][0]]
-        # A batch's own loss would tie the penalty to which frames it holds.
-        state["loss"] = level.item() + _SECOND_MOMENTUM * (state.get("loss", level.item()) - level.item())
-        for group, gradient in zip(self.param_groups, gradients, strict=True):
-            if group["rule"] == "matrix":
-                weights = _stacked(group["params"])
-                if self._penalty.from_start:
-                    weights = weights - self.state[group["params"][0]].setdefault("start", weights)
-                gradient.add_(weights, alpha=2 * self._penalty.strength * state["loss"])
-
-    def _clipping(self, norm: float) -> float | None:
-        """The factor on this step's gradient, or None if it is not finite and would spoil the weights."""
-        if not norm < float("inf"):
-            return None
-        state = self.state[self.param_groups[0]["params"][0]]
-        usual = state.get("usual_norm") or norm
-        allowed = min(norm, _LARGEST_JUMP * usual)
-        state["usual_norm"] = allowed + _NORM_MOMENTUM * (usual - allowed)
-        return allowed / norm if norm else 1.0
 
 
-def _stacked(matrices: list[Tensor]) -> Tensor:
-    return torch.cat([matrix.reshape(-1, *matrix.shape[-2:]) for matrix in matrices])
+def _level(average: Tensor, loss: Tensor) -> Tensor:
+    """The `average` with `loss` taken in. A batch's own loss would tie the penalty to which frames it holds.
+
+    It is stored only if it is finite.
+    """
+    level = loss.to(average.dtype, copy=True).reshape(())
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.all_reduce(level)
+        level /= torch.distributed.get_world_size()
+    level = level.lerp(torch.where(average.bool(), average, level), SECOND_MOMENTUM)
+    torch.where(level < math.inf, level, average, out=average)
+    return level
 
 
-def _stacked_gradient(group: dict[str, Any]) -> Tensor:
-    """A copy: (matrices, rows, columns), or flat."""
-    parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in group["params"]]
-    if group["rule"] == "matrix":
-        return _stacked(parts)
-    return torch.cat([size * part.flatten() for part, size in zip(parts, group["sizes"], strict=True)])
+def _clipping(usual_norm: Tensor, norm: Tensor) -> tuple[Tensor, Tensor]:
+    """The factor on a gradient, and whether its `norm` is finite. Only then does `usual_norm` take that in.
 
-
-def _average(state: State, name: str, value: Tensor, momentum: float) -> Tensor:
-    if name not in state:
-        state[name] = torch.zeros_like(value)
-    return state[name].lerp_(value, 1 - momentum)
-
-
-def _moments(state: State, gradient: Tensor) -> tuple[Tensor, Tensor]:
-    """Adam's two averages."""
-    variances = _average(state, "square", gradient.square(), _SECOND_MOMENTUM)
-    return _average(state, "mean", gradient, _MOMENTUM), variances
-
-
-def _plain(state: State, gradient: Tensor) -> Tensor:
-    mean, variances = _moments(state, gradient)
-    return mean / variances.sqrt().add_(1e-12)
-
-
-def _together(state: State, gradient: Tensor) -> Tensor:
-    covariance = _average(state, "square", torch.outer(gradient, gradient), _SECOND_MOMENTUM)
-    variances, axes = torch.linalg.eigh(covariance)
-    mean = _average(state, "mean", gradient, _MOMENTUM)
-    return axes @ (mean @ axes / ((variances.abs() + 1e-12 * variances[-1]).sqrt() + 1e-12))
-
-
-def _matrix(state: State, gradient: Tensor) -> Tensor:
-    early = state["steps"] <= _EARLY_STEPS
-    if early or state["steps"] % _STEPS_PER_COVARIANCE == 0:
-        _average(state, "rows", torch.bmm(gradient, gradient.mT), _SECOND_MOMENTUM)
-        _average(state, "columns", torch.bmm(gradient.mT, gradient), _SECOND_MOMENTUM)
-    if early or state["steps"] % _STEPS_PER_ROTATION == 0:
-        left, right = _axes(state["rows"]), _axes(state["columns"])
-        if "mean" in state:
-            # Adam's averages are carried over, taking the entries along the old axes as independent.
-            from_left, from_right = left.mT @ state["left"], state["right"].mT @ right
-            state["mean"] = from_left @ state["mean"] @ from_right
-            state["square"] = from_left.square() @ state["square"] @ from_right.square()
-        state["left"], state["right"] = left, right
-    left, right = state["left"], state["right"]
-    mean, variances = _moments(state, torch.bmm(torch.bmm(left.mT, gradient), right))
-    damped = variances + _DAMPING * variances.mean((1, 2), keepdim=True)
-    return torch.bmm(torch.bmm(left, mean / damped.sqrt().add_(1e-12)), right.mT)
-
-
-def _axes(covariances: Tensor) -> Tensor:
-    scaled = covariances / (covariances.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] + 1e-30)
-    scaled.diagonal(dim1=1, dim2=2).add_(1e-7)
-    try:
-        return torch.linalg.eigh(scaled)[1]
-    except torch.linalg.LinAlgError:
-        # In float32 the iteration now and then fails on many equal eigenvalues.
-        return torch.linalg.svd(scaled.double())[0].to(scaled.dtype)
-
-
-_DIRECTIONS = {"plain": _plain, "together": _together, "matrix": _matrix}
+    Otherwise the factor is zero or NaN, and so it is for a gradient of zero.
+    """
+    is_finite, usual = norm < math.inf, torch.where(usual_norm.bool(), usual_norm, norm)
+    allowed = torch.minimum(norm, _LARGEST_JUMP * usual)
+    torch.where(is_finite, allowed.lerp(usual, _NORM_MOMENTUM), usual_norm, out=usual_norm)
+    return allowed / norm, is_finite
 
 
 def _treatment(term: Potential, name: str) -> tuple[str, float]:
