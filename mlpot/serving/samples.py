@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 from mlpot.core.batch import Batch, join_batches, search_batch
 from mlpot.core.potential import Potential, cutoffs_of, device_of, differentiate
 from mlpot.core.results import Results, concatenated
+from mlpot.core.transfer import sent
 from mlpot.core.verifier import Verifiers
 from mlpot.data.labelled import Frame, Frames
 from mlpot.errors import InputError
@@ -58,9 +60,10 @@ class Sample:
     def to(self, device: torch.device, non_blocking: bool = False) -> "Sample":
         if torch.device(device) == self.weights.device:
             return self
-        known = {term: results.map(lambda part: part.to(device)) for term, results in self.known.items()}
-        labels = Values(*(label.to(device) for label in self.labels))
-        return Sample(self.batch.to(device), labels, known, self.weights.to(device), self.places)
+        send = partial(sent, device=torch.device(device))
+        known = {term: results.map(send) for term, results in self.known.items()}
+        labels = Values(*map(send, self.labels))
+        return Sample(self.batch.map(send), labels, known, send(self.weights), self.places)
 
 
 def constant_terms(potential: Potential) -> tuple[Potential, ...]:

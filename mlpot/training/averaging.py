@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mlpot.errors import InputError
+from mlpot.training.threads import one_thread
 
 _STEPS_PER_UPDATE = 10
 _WINDOW = 0.01  # of the steps so far
@@ -38,10 +39,13 @@ class WeightAveraging(pl.Callback):
         self._averaged = self._averaged or self._snapshot()
 
     def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
-        # Here the weights have just given a finite loss, so the average is always safe to fall back on.
         step = trainer.global_step
         if step < _STEPS_PER_UPDATE or step % _STEPS_PER_UPDATE == 0:
-            self._averaged, self._averaged_step = self._average_at(step), step
+            # Only weights that have just given a finite loss, so the average is always safe to fall back on.
+            with one_thread():
+                is_finite, new = loss.isfinite(), self._average_at(step)
+                self._averaged = {name: new[name].where(is_finite, self._averaged[name]) for name in new}
+            self._averaged_step = step
 
     def on_validation_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if _is_training(trainer):

@@ -53,7 +53,7 @@ class LatestCheckpoint(Checkpoint):
         has_stepped, self._step = trainer.global_step > self._step, trainer.global_step
         if has_stepped and (self._has_validated or is_due(self._step, trainer.estimated_stepping_batches)):
             self._has_validated = False
-            pl_module.checkpoint_file.write(trainer)
+            pl_module.write_checkpoint()
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: Any) -> None:
-        pl_module.checkpoint_file.write(trainer)
+        pl_module.write_checkpoint()

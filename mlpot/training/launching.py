@@ -30,7 +30,7 @@ from mlpot.training.cadence import LatestCheckpoint, StepCadence
 from mlpot.training.checkpoints import read_checkpoint
 from mlpot.training.logs import MetricsLog
 from mlpot.training.module import require_precision
-from mlpot.training.progress import RunProgressBar
+from mlpot.training.progress import NoProfiler, RunProgressBar
 
 # Of all ranks and of those on this node: Open MPI's, then MPICH's and Intel MPI's.
 _MPI_COUNTS = (("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"), ("PMI_SIZE", "MPI_LOCALNRANKS"))
@@ -76,6 +76,8 @@ def new_trainer(**options: Any) -> pl.Trainer:
     with without_slurm_detection():
         trainer = pl.Trainer(**options)
         _require_counts(trainer, launch)
+    if options.get("profiler") is None:
+        trainer.profiler = NoProfiler()  # type: ignore[attr-defined]
     is_default = options.get("logger") in (None, True) and isinstance(trainer.logger, CSVLogger)
     if is_default and trainer.is_global_zero:
         trainer.logger = MetricsLog.in_new_folder(trainer.default_root_dir)

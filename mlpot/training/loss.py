@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mlpot.core.batch import Batch
 from mlpot.core.results import Results
+from mlpot.core.transfer import sent
 from mlpot.serving.samples import Sample
 
 
@@ -31,8 +32,10 @@ class Targets(NamedTuple):
 
 def targets_of(sample: Sample, objective: Objective, has_stress: bool) -> Targets:
     structures, (energy, forces, stress) = sample.batch.structures, sample.labels
-    sizes, volumes = energy.new_tensor([(len(s.numbers), s.volume * has_stress) for s in structures]).T
-    weights = sample.weights * energy.new_tensor(objective.weights)
+    given = [*objective.weights, *objective.softenings]
+    given += [number for s in structures for number in (len(s.numbers), s.volume * has_stress)]
+    numbers = sent(torch.tensor(given, dtype=energy.dtype), energy.device)
+    weights, (sizes, volumes) = sample.weights * numbers[:3], numbers[6:].view(-1, 2).T
     # A missing label has no weight, nor has the stress of a molecule or of a model without one.
     columns = (
         sizes.reciprocal(),
@@ -42,7 +45,7 @@ def targets_of(sample: Sample, objective: Objective, has_stress: bool) -> Target
     )
     frames = torch.column_stack([energy * sizes, stress * volumes[:, None], *columns])
     atoms = torch.column_stack([forces, weights[sample.batch.structure_index, 1] * ~forces[:, 0].isnan()])
-    return Targets(frames.nan_to_num(), atoms.nan_to_num(), energy.new_tensor(objective.softenings))
+    return Targets(frames.nan_to_num(), atoms.nan_to_num(), numbers[3:6].clone())
 
 
 def loss_of(found: Results[Tensor], batch: Batch, targets: Targets) -> Tensor:

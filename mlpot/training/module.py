@@ -45,6 +45,7 @@ from mlpot.training.schedule import (
     time_limit,
 )
 from mlpot.training.stopping import DIVERGED, StopSignals, TrainingStopped, describe_stop
+from mlpot.training.threads import is_small, one_thread
 
 _logger = logging.getLogger("mlpot.training")
 
@@ -144,6 +145,7 @@ class PotentialModule(pl.LightningModule):
         self._has_other_data = False
         self._runner: LossRunner | None = None
         self._progress = self._seconds_paused = 0.0
+        self._has_logged = self._is_small = False
         # Over the batches so far: the loss, and then the flattened `error_sums`.
         self._sums = torch.zeros(10, dtype=torch.float64)
         if potential is not None:
@@ -177,7 +179,8 @@ class PotentialModule(pl.LightningModule):
         self._frame_size, self._learned_atoms = float(sizes.mean()), round(share * sizes.sum().item())
         _, seconds = time_limit(self.trainer) or (0, 0)
         recipe = recipe_for(self.potential.terms)
-        atoms = recipe.batch_for(seconds, torch.get_num_threads(), share * self._frame_size)
+        threads = torch.get_num_threads() if self.trainer.strategy.root_device.type == "cpu" else None
+        atoms = recipe.batch_for(seconds, threads, share * self._frame_size)
         # Machines may differ in their threads, but every rank must cut an epoch alike.
         data.atoms_per_batch = self.trainer.strategy.broadcast(round(atoms / share))
         self._batch_atoms = data.batch_size * self._frame_size if data.batch_size else data.atoms_per_batch
@@ -222,6 +225,7 @@ class PotentialModule(pl.LightningModule):
             # Errors on the old data say nothing of which weights suit the new.
             self._averaging.forget_best()
             self._annealing.forget_best()
+        self._has_logged = False
         subject = self._assembly.summary(self.potential)
         _logger.info("%s, about %.0f atoms per batch", subject, self._batch_atoms)
         # A checkpoint brings back its own rate, which may be the one that diverged.
@@ -236,33 +240,50 @@ class PotentialModule(pl.LightningModule):
         # The first process's progress: clocks differ between processes, and their weights must not.
         scheduled = self.trainer.strategy.broadcast(local_progress(self.trainer, self._seconds_paused))
         self._progress = self._annealing.progress(self.global_step, scheduled)
+        factor = rate_factor(self._progress)
         for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = rate_factor(self._progress) * group.setdefault("peak_lr", group["lr"])
+            group["lr"] = factor * group.setdefault("peak_lr", group["lr"])
         if self.trainer.world_size > 1 and self.global_step % _STEPS_PER_BROADCAST == 0:
             for parameter in self.parameters():
                 torch.distributed.broadcast(parameter.data, 0)
 
     def training_step(self, sample: Sample, batch_idx: int) -> Tensor:
         assert self._runner is not None
-        before = self._runner.seconds_compiling
+        before, self._is_small = self._runner.seconds_compiling, is_small(self.potential, sample)
         compute = partial(self._runner, sample, self._objective(self._progress, self._batch_atoms))
         loss = self._signals.loss_or_cause(self.trainer, compute, self._runner.will_compile)
         self._seconds_paused += self._runner.seconds_compiling - before
         if isinstance(loss, int):
             self._stop(loss)
-        # Logging at every step would take a tenth of a compiled one.
+        # Logging takes as long as the optimizer's step, and waits for the device.
         every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if not batch_idx or (every and (self.global_step + 1) % every == 0):
-            self.log("train_loss", loss, prog_bar=True, batch_size=len(sample.labels.energy))
-            self.log("learning_rate", self.trainer.optimizers[0].param_groups[0]["lr"], batch_size=1)
+        if not self._has_logged or (every and (self.global_step + 1) % every == 0):
+            self._has_logged, rate = True, self.trainer.optimizers[0].param_groups[0]["lr"]
+            # On the host, since Lightning reads a logged value again at every later step.
+            self.log("train_loss", loss.detach().cpu(), prog_bar=True, batch_size=len(sample.labels.energy))
+            self.log("learning_rate", rate, batch_size=1)
         return loss
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        with one_thread(self._is_small):
+            super().backward(loss, *args, **kwargs)
+
+    def write_checkpoint(self) -> None:
+        """The run's latest, unless a loss that was not finite has yet to stop the run."""
+        self._stop_if_diverged()
+        self.checkpoint_file.write(self.trainer)
+
+    def _stop_if_diverged(self) -> None:
+        if self._signals.diverged_at() is not None:
+            self._stop(DIVERGED)
 
     def _stop(self, cause: int) -> NoReturn:
         """On all ranks at once, before the step has changed anything."""
-        safe_step = self._averaging.retreat() if cause == DIVERGED else self.global_step
-        checkpoint = self.checkpoint_file.write(self.trainer) if self.global_step else None
+        step = self.global_step if (earlier := self._signals.diverged_at()) is None else earlier
+        safe_step = min(step, self._averaging.retreat()) if cause == DIVERGED else step
+        checkpoint = self.checkpoint_file.write(self.trainer) if step else None
         model_step = min(safe_step, self.finish())
-        raise TrainingStopped(describe_stop(cause, self.global_step), model_step, checkpoint, self.potential)
+        raise TrainingStopped(describe_stop(cause, step), model_step, checkpoint, self.potential)
 
     def finish(self) -> int:
         """Give the potential its final weights, if it lacks them. Returns the step that they are from."""
@@ -274,6 +295,7 @@ class PotentialModule(pl.LightningModule):
         return self.model_step
 
     def on_train_end(self) -> None:
+        self._stop_if_diverged()
         if (step := self.finish()) < self.global_step:
             _logger.info("Keeping the weights of step %d, which were clearly better than the last", step)
 
@@ -283,10 +305,11 @@ class PotentialModule(pl.LightningModule):
             self.on_train_end()
 
     def validation_step(self, sample: Sample, batch_idx: int) -> None:
-        found = differentiate(self.potential.terms, sample.batch, sample.known)
         batch, has_stress = sample.batch, self.potential.has_stress
-        loss = loss_of(found, batch, targets_of(sample, self._objective(1.0, 1.0), has_stress))
-        errors = error_sums(sample.labels, as_values(found, batch, has_stress))
+        with one_thread(is_small(self.potential, sample)):
+            found = differentiate(self.potential.terms, batch, sample.known)
+            loss = loss_of(found, batch, targets_of(sample, self._objective(1.0, 1.0), has_stress))
+            errors = error_sums(sample.labels, as_values(found, batch, has_stress))
         self._sums = self._sums + torch.cat([loss.detach().cpu()[None], errors.flatten()])
 
     def test_step(self, sample: Sample, batch_idx: int) -> None:

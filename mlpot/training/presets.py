@@ -21,6 +21,8 @@ _FEWEST_ATOMS = 8000
 # A compiled step takes a third of the time or less, so it breaks even at one and a half times the compiling.
 RUN_OVER_COMPILING = 2.0
 _MOST_THREADS = 8
+# A GPU spends a small step on launching its operations, so a batch so many times as large costs little more.
+_ACCELERATOR_BATCHES = 4
 
 
 class Recipe(NamedTuple):
@@ -38,9 +40,14 @@ class Recipe(NamedTuple):
         """In units of the mean loss, for so many training atoms."""
         return self.penalty / max(atoms, _FEWEST_ATOMS)
 
-    def batch_for(self, seconds: float, threads: int, frame_size: float) -> int:
-        """In atoms, for a run of so many `seconds`, or 0 if the clock does not limit it."""
+    def batch_for(self, seconds: float, threads: int | None, frame_size: float) -> int:
+        """In atoms, for a run of so many `seconds`, or 0 if the clock does not limit it.
+
+        `threads` is None on an accelerator.
+        """
         atoms = self.atoms_per_batch * np.clip(seconds / self.seconds_for_batch, 1, 16) ** 0.5
+        if threads is None:
+            return round(atoms * (_ACCELERATOR_BATCHES if seconds else 1))
         if seconds < RUN_OVER_COMPILING * self.compile_seconds:
             return round(atoms)
         # A compiled step gives each thread frames of its own.

@@ -20,6 +20,7 @@ from mlpot.training.compiled import CompiledLoss, Part, can_compile
 from mlpot.training.constants import is_formula
 from mlpot.training.loss import Objective, loss_of, targets_of
 from mlpot.training.presets import RUN_OVER_COMPILING
+from mlpot.training.threads import is_small, one_thread
 
 _logger = logging.getLogger("mlpot.training")
 
@@ -90,8 +91,9 @@ class LossRunner:
             except CompileError as error:
                 self._policy.failed(error)
         start = time.perf_counter()
-        found = differentiate(self._potential.terms, sample.batch, sample.known)
-        loss = loss_of(found, sample.batch, targets_of(sample, objective, self._potential.has_stress))
+        with one_thread(is_small(self._potential, sample)):
+            found = differentiate(self._potential.terms, sample.batch, sample.known)
+            loss = loss_of(found, sample.batch, targets_of(sample, objective, self._potential.has_stress))
         if len(self._times) < _STEPS_TO_TIME:
             self._times.append(_STEP_OVER_FORWARD * (time.perf_counter() - start))
             if len(self._times) == _STEPS_TO_TIME:

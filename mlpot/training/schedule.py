@@ -22,7 +22,8 @@ def time_limit(trainer: pl.Trainer) -> tuple[float, float] | None:
     """The seconds used and the seconds allowed. Both are restored with a checkpoint."""
     for timer in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(timer, Timer) and (remaining := timer.time_remaining()) is not None:
-            return timer.time_elapsed(), timer.time_elapsed() + remaining
+            used = timer.time_elapsed()
+            return used, used + remaining
     return None
 
 
@@ -31,8 +32,8 @@ def local_progress(trainer: pl.Trainer, paused: float = 0.0) -> float:
     fractions = []
     if limit := time_limit(trainer):
         fractions.append((limit[0] - paused) / (limit[1] - paused) if limit[1] > paused else 1.0)
-    if 0 < trainer.estimated_stepping_batches < math.inf:
-        fractions.append((trainer.global_step + 0.5) / trainer.estimated_stepping_batches)
+    if 0 < (steps := trainer.estimated_stepping_batches) < math.inf:
+        fractions.append((trainer.global_step + 0.5) / steps)
     # With no limit at all, the rate stays at its peak.
     return max(0.0, min(1.0, max(fractions, default=_WARM_UP)))
 
