@@ -52,7 +52,9 @@ def differentiate_term(energy: Callable[[Batch], Tensor], batch: Batch) -> Resul
     forces = -by_position
     strain = batch.sum_per_structure(batch.positions[:, :, None] * by_position[:, None, :])
     strain = strain + (batch.cells[..., None] * by_cell[:, :, None]).sum(1)
-    strain = (strain + strain.mT)[:, VOIGT_ROWS, VOIGT_COLUMNS] / 2
+    # Not by a list of indices, whose copy to a GPU would wait for it.
+    entries = (strain + strain.mT).flatten(1).unbind(1)
+    strain = torch.stack([entries[3 * i + j] for i, j in zip(VOIGT_ROWS, VOIGT_COLUMNS, strict=True)], 1) / 2
     if table is not None:
         forces = forces + torch.stack(
             [(g - g[table.indices, table.mirrors]).sum(1) for g in by_vector], dim=1

@@ -19,6 +19,7 @@ from mlpot.core.neighbors import (
     neighbor_arrays,
     still_covers,
 )
+from mlpot.core.transfer import sent
 from mlpot.errors import InputError
 from mlpot.terms.selection import Selection
 
@@ -119,7 +120,7 @@ class RegionFinder:
             if tables[0] is None:
                 return None
             arrays = tables[0] if len(tables) == 1 else join_arrays(tables, counts)
-            return NeighborTable(*map(torch.from_numpy, arrays)).to(device)
+            return NeighborTable(*(sent(torch.from_numpy(array), device) for array in arrays))
 
         neighbors = joined([each.neighbors for each in regions], [len(each.members) for each in regions])
         # A structure with no region has no rows here, but its atoms still count.
@@ -128,7 +129,7 @@ class RegionFinder:
             surroundings = surroundings._replace(indices=surroundings.indices + int(starts[owners[0]]))
         return RegionBatch(
             **fields_of(replace(batch, tables={}, pair_vectors=None)),
-            members=torch.from_numpy(members).to(device),
+            members=sent(torch.from_numpy(members), device),
             parts=tuple(region.structure for region in regions),
             owners=None if len(owners) == len(found) else owners,
             cutoff=self._cutoff,

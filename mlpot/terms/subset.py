@@ -14,6 +14,7 @@ from mlpot.core.derivatives import differentiate_term
 from mlpot.core.geometry import Structure
 from mlpot.core.potential import Potential, Sum, device_of, results_of
 from mlpot.core.results import Results
+from mlpot.core.transfer import sent
 from mlpot.core.verifier import Engine
 from mlpot.errors import InputError, NotOneGraphError
 from mlpot.terms.regions import RegionBatch, RegionFinder
@@ -142,7 +143,7 @@ class Subset(Potential):
             return Results(*(x / self.weight for x in (energies[members], forces[members], strain)))
 
         energies, forces, strain = results_of(self.potential, region, inner_engine)
-        owners = members.new_tensor(prepared.owners or range(structures))
+        owners = sent(torch.tensor(prepared.owners or range(structures), device="cpu"), members.device)
         return Results(
             self._placed(energies, members, count),
             self._placed(forces, members, count),
