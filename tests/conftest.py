@@ -22,6 +22,7 @@ LONGEST = [
     "tests/test_docs.py",
     "tests/training/test_compiled_training.py",
     "tests/compiler/test_inductor.py",
+    "tests/devices/test_devices.py",
     "tests/tracer/test_legacy_code.py",
     "tests/compiler/test_expressions.py",
     "tests/tracer/test_operations.py",
