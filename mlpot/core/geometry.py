@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,7 @@ class Structure:
         """The atomic numbers that are present, in order."""
         return np.flatnonzero(np.bincount(self.numbers)).tolist()
 
-    @property
+    @cached_property
     def volume(self) -> float:
         return volume_of(self.cell)
 

@@ -61,8 +61,8 @@ extern "C" void find_directions(const Pairs &pairs, const double *by_forces, con
 
 // An array's last row stands for the atoms and pairs that a group lacks, and is only read.
 enum Rows { BY_ATOM, BY_PAIR, BY_MIRROR };
-struct Argument { R *data; long width, rows; };
-enum { MOST_ARGUMENTS = 32 };
+// In a group's kept vectors, it begins at `start` plus `growth` for each slot.
+struct Argument { R *data; long width, rows, start, growth; };
 
 static void read_rows(V *vectors, const Argument &from, I rows) {
     long k = 0;
@@ -82,19 +82,19 @@ static void write_rows(const V *vectors, const Argument &to, I rows, long paddin
 
 extern "C" int lanes() { return LANES; }
 
-// Every `step`th group from `first` on. `order` has the atoms of each, and `numbers` the kernel's for its `slots`.
-// `work` has room for a group's arguments, and then for the kernel's own.
-extern "C" int run_groups(const Pairs &pairs, const int64_t *order, const int64_t *slots, Kernel kernel, const double *const *numbers,
-                          void *const *tables, const Argument *arguments, long inputs, long count, V *work, V *sums, long first, long step) {
+// Every `step`th group from `first` to `last`. `order` has the atoms of each, and `numbers` the kernel's for its `slots`.
+extern "C" int run_groups(const Pairs &pairs, const int64_t *order, const int64_t *slots, V *const *kept, Kernel kernel, const double *const *numbers,
+                          void *const *tables, const Argument *arguments, long inputs, long count, V *work, V *sums, long first, long last, long step) {
     const long padding = pairs.starts[pairs.atoms];
     int faults = 0;
-    for (long group = first; group * LANES < pairs.atoms; group += step) {
+    for (long group = first; group != last + step; group += step) {
         I atoms, starts, ends;
         EACH_LANE {
             const long atom = atoms[lane] = group * LANES + lane < pairs.atoms ? order[group * LANES + lane] : pairs.atoms;
             starts[lane] = pairs.starts[atom], ends[lane] = pairs.starts[atom + (atom < pairs.atoms)];
         }
-        auto each_row = [&](const Argument &argument, V *vectors, auto move) {
+        auto each_row = [&](const Argument &argument, auto move) {
+            V *vectors = kept[group] + argument.start + argument.growth * slots[group];
             if (argument.rows == BY_ATOM) return move(vectors, atoms, pairs.atoms);
             for (Z slot = 0; slot < slots[group]; slot++) {
                 I rows = starts + slot < ends ? starts + slot : whole(padding);
@@ -102,12 +102,10 @@ extern "C" int run_groups(const Pairs &pairs, const int64_t *order, const int64_
                 move(vectors + slot * argument.width, rows, padding);
             }
         };
-        V *io[MOST_ARGUMENTS], *next = work;
-        for (long k = 0; k < count; k++) io[k] = next, next += arguments[k].width * (arguments[k].rows == BY_ATOM ? 1 : slots[group]);
-        io[count] = sums;
-        for (long k = 0; k < inputs; k++) each_row(arguments[k], io[k], [&](V *to, I rows, long) { read_rows(to, arguments[k], rows); });
-        faults |= kernel(1, numbers[group], tables, next, io);
-        for (long k = inputs; k < count; k++) each_row(arguments[k], io[k], [&](V *from, I rows, long last) { write_rows(from, arguments[k], rows, last); });
+        V *io[] = {kept[group], sums};
+        for (long k = 0; k < inputs; k++) each_row(arguments[k], [&](V *to, I rows, long) { read_rows(to, arguments[k], rows); });
+        faults |= kernel(1, numbers[group], tables, work, io);
+        for (long k = inputs; k < count; k++) each_row(arguments[k], [&](V *from, I rows, long last) { write_rows(from, arguments[k], rows, last); });
     }
     return faults;
 }

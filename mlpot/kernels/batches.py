@@ -1,10 +1,10 @@
 """A site potential's results on a batch, and their gradients by its weights, from kernels."""
 
-import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_long, c_void_p, cast
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,9 @@ from mlpot.core.batch import Batch
 from mlpot.core.local import LocalPotential, has_kernels
 from mlpot.core.potential import Potential, device_of, differentiate
 from mlpot.core.results import Results
+from mlpot.core.staged import StagedPotential
 from mlpot.errors import CompileError
-from mlpot.kernels.passes import COUNTS, Pass, Passes, Rows, trained_tensors
+from mlpot.kernels.training_step import COUNTS, Recorded, TrainingStep, trained_tensors
 
 _FAR = 1000.0  # Å, where padding stands
 # With fewer, waking another thread takes longer than its share of the work.
@@ -30,6 +31,12 @@ _GROUPS_PER_THREAD = 3
 _BATCHES_TO_COMPARE = 2
 # In a perfect crystal, forces are sums that cancel.
 _TOLERANCES = {torch.float32: Tolerance(2e-3, floor=0.05), torch.float64: Tolerance(1e-8, floor=0.05)}
+
+
+class _Rows(IntEnum):
+    """What an array has a row for. A message is written in its pair's row, and read from the mirror's."""
+
+    ATOM, PAIR, MIRROR = range(3)
 
 
 def trains_on_kernels(term: Potential) -> bool:
@@ -47,7 +54,7 @@ class _Pairs:
 
     Attributes:
         header: `Pairs` of batches.cpp.
-        site: The first three inputs of any pass.
+        site: The inputs of the first kernel.
         order: The atoms, from the one with the most neighbors down. Each run of `lanes` is a group.
         slots: For each group, the most neighbors in it.
     """
@@ -69,22 +76,37 @@ class _Pairs:
         self.order = np.argsort(-counts, kind="stable")
         self.slots = np.maximum(counts[self.order[:: library.lanes()]], 1)
 
-    def rows(self, kind: Rows) -> int:
-        return 1 + (self.atoms if kind == Rows.ATOM else self.pairs)
-
 
 class _Kernel:
-    """`starts` has the place of each distinct table among those that are taken from the weights."""
+    """One part of the step, which the compiler builds in `pool`.
 
-    def __init__(self, recorded: Pass, real: Any, pool: ThreadPoolExecutor, starts: dict[bytes, int]) -> None:
-        source, self.outputs = recorded.sources[0], recorded.outputs
-        self.library = pool.submit(load_library, header(real) + source.text(recorded.sources))
-        self._sizes = Sizes(recorded.sources, COUNTS)
+    Args:
+        layouts: The rows and the width of each input and output.
+        inputs: How many of those are inputs.
+        starts: Of each distinct table among all that are taken from the weights. It adds its own.
+    """
+
+    def __init__(
+        self,
+        recorded: Sequence[Recorded],
+        layouts: Sequence[tuple[_Rows, int]],
+        inputs: int,
+        real: Any,
+        pool: ThreadPoolExecutor,
+        starts: dict[bytes, int],
+    ) -> None:
+        sources, self.outputs = [each.source for each in recorded], layouts[inputs:]
+        self.library = pool.submit(load_library, header(real) + sources[0].text(sources))
+        self._sizes = Sizes(sources, COUNTS)
         self._by_slots: dict[int, tuple[int, int, np.ndarray]] = {}
-        layouts = [*recorded.inputs, *recorded.outputs]
-        self.arguments = np.array([(0, math.prod(shape), rows) for rows, shape in layouts])
-        self._constants, addresses = [table_values(table, real) for table in source.tables], []
-        for places, array in zip(recorded.places, self._constants, strict=True):
+        growths = np.subtract(recorded[1].starts, recorded[0].starts) // (COUNTS[1] - COUNTS[0])
+        *spans, self.kept = zip(recorded[0].starts - COUNTS[0] * growths, growths, strict=True)
+        # `Argument`s of batches.cpp, but for their addresses.
+        self.arguments = np.array(
+            [(0, width, rows, *span) for (rows, width), span in zip(layouts, spans, strict=True)]
+        )
+        self._constants, addresses = [table_values(table, real) for table in sources[0].tables], []
+        for places, array in zip(recorded[0].places, self._constants, strict=True):
             if places is None:
                 addresses.append((array.ctypes.data, 0))
             else:
@@ -96,10 +118,9 @@ class _Kernel:
         return self._addresses + weights.ctypes.data * self._is_relative
 
     def at(self, slots: int) -> tuple[int, int, np.ndarray]:
-        """The address of its numbers, the vectors that it and its arguments need, and those numbers."""
+        """The address of its numbers, its vectors of scratch memory, and those numbers."""
         if slots not in self._by_slots:
-            (numbers, work), (_, widths, rows) = self._sizes.at(slots), self.arguments.T
-            work += int(widths @ np.where(rows == Rows.ATOM, 1, slots))
+            numbers, work = self._sizes.at(slots)
             self._by_slots[slots] = numbers.ctypes.data, work, numbers
         return self._by_slots[slots]
 
@@ -117,27 +138,34 @@ class BatchKernels:
         self._real = np.float64 if term.dtype == torch.float64 else np.float32
         self._pool, self._scratch = ThreadPoolExecutor(threads), threading.local()
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            passes, starts = Passes(term), dict[bytes, int]()
-            self._last = passes.stages - 1
-            # The largest first, so that the compiler has it while the others are recorded.
-            self._kernels = {
-                (stage, sweep, is_backward): _Kernel(
-                    passes.record(stage, sweep, is_backward), self._real, self._pool, starts
-                )
-                for sweep in (1, 0)
-                for is_backward in (True, False)
-                for stage in range(self._last + is_backward)
-            }
-        self._library = load_library(header(self._real) + Path(__file__).with_name("batches.cpp").read_text())
-        for kernel in self._kernels.values():
+            step, starts = TrainingStep(term), dict[bytes, int]()
+        width = term.sizes[1] if isinstance(term, StagedPotential) else 0
+        results = [(_Rows.ATOM, 1), (_Rows.PAIR, 3)]
+        given = {0: [(_Rows.PAIR, 3), (_Rows.ATOM, 1), (_Rows.PAIR, 1)], step.second_half: results}
+        found = {step.second_half - 1: results, len(step.parts) - 1: []}
+        kernels = []
+        for index, part in enumerate(step.parts):
+            inputs, outputs = (
+                given.get(index, [(_Rows.MIRROR, width)]),
+                found.get(index, [(_Rows.PAIR, width)]),
+            )
+            kernels.append(_Kernel(part, inputs + outputs, len(inputs), self._real, self._pool, starts))
+        source = header(self._real) + Path(__file__).with_name("batches.cpp").read_text("utf-8")
+        self._library = self._pool.submit(load_library, source).result()
+        for kernel in kernels:
             kernel.library.result()
-        self._places, self._summed = np.frombuffer(b"".join(starts), np.int64), passes.sums.weights()
-        # Only those that a kernel reads are passed to it, and their entries are numbered anew.
-        owners = np.repeat(np.arange(len(passes.sizes)), list(passes.sizes.values()))
-        is_read = np.isin(owners, owners[self._places])
-        self._names = [name for index, name in enumerate(passes.sizes) if index in owners[is_read]]
-        numbers = np.concatenate([[0], is_read.cumsum() * is_read])
-        self._places, self._summed = numbers[self._places + 1] - 1, numbers[self._summed]
+        self._halves = kernels[: step.second_half], kernels[step.second_half :]
+        # Only the tensors that a kernel reads are passed to it, and their entries are numbered anew.
+        places, owners = (
+            np.frombuffer(b"".join(starts), np.int64),
+            np.repeat(list(step.sizes), list(step.sizes.values())),
+        )
+        read = set(owners[places].tolist())
+        self._names, is_read = [name for name in step.sizes if name in read], np.isin(owners, list(read))
+        numbers = np.append(0, is_read.cumsum() * is_read)
+        self._places, self._summed = numbers[places + 1] - 1, numbers[step.summed]
+        # The memory that the last step kept its values in. Fresh pages would cost more than the step.
+        self._spare = [aligned(0, self._real)]
 
     def __call__(self, batch: Batch) -> Results[Tensor]:
         """They backpropagate to the weights, once. The first few are compared with eager execution."""
@@ -169,34 +197,38 @@ class BatchKernels:
             _Pairs(batch, self._term.cutoff, self._real, self._library),
             np.concatenate(weights, None),
         )
-        tables, last = flat[self._places], self._last
+        (start, growth), lanes = self._halves[0][0].kept, self._library.lanes()
+        ends = np.cumsum(lanes * (start + growth * pairs.slots))
+        memory = self._spare.pop() if self._spare else np.empty(0)
+        memory = memory if len(memory) >= ends[-1] else aligned(ends[-1] * 5 // 4, self._real)
+        kept, tables = memory.ctypes.data + memory.itemsize * np.append(0, ends[:-1]), flat.take(self._places)
         threads = max(1, min(self._threads, len(pairs.slots) // _GROUPS_PER_THREAD))
         sums = [aligned(len(self._summed), self._real) for _ in range(threads)]
 
-        def run(stage: int, sweep: int, is_backward: bool, *inputs: np.ndarray) -> list[np.ndarray]:
-            kernel = self._kernels[stage, sweep, is_backward]
-            return self._run(kernel, pairs, tables, sums, [*pairs.site, *given[stage], *inputs])
+        shares = [range(thread, len(pairs.slots), threads) for thread in range(threads)]
 
-        given: list[list[np.ndarray]] = [[]]
-        for stage in range(last):
-            given.append(run(stage, 0, False))
-        energies, forces = np.zeros(pairs.atoms), np.zeros((pairs.atoms, 3))
-        strain, gradients = np.zeros((pairs.structures, 6)), {last + 1: list[np.ndarray]()}
-        for stage in range(last, -1, -1):
-            own, by_vector, *gradients[stage] = run(stage, 0, True, *gradients[stage + 1])
-            _call(self._library.add_forces, pairs.header, by_vector, forces, strain)
-            energies += own[:-1]
+        def run(half: int, arrays: list[np.ndarray]) -> list[np.ndarray]:
+            for kernel in self._halves[half]:
+                arrays = self._run(kernel, pairs, kept, tables, list(zip(sums, shares, strict=True)), arrays)
+                # The groups that came last are still in the cache.
+                shares[:] = [share[::-1] for share in shares]
+            return arrays
+
+        own, by_vector = run(0, pairs.site)
+        energies, forces, strain = (
+            own[:-1, 0].astype(float),
+            np.zeros((pairs.atoms, 3)),
+            np.zeros((pairs.structures, 6)),
+        )
+        _call(self._library.add_forces, pairs.header, by_vector, forces, strain)
         if (offsets := self._term.offsets_beside_kernel(batch.numbers.numpy())) is not None:
             energies += offsets
 
         def backward(by_energy: np.ndarray, by_force: np.ndarray, by_strain: np.ndarray) -> np.ndarray:
-            directions, tangents = np.zeros_like(pairs.site[0]), [list[np.ndarray]()]
-            _call(self._library.find_directions, pairs.header, by_force, by_strain, directions)
-            for stage in range(last):
-                tangents.append(run(stage, 1, False, directions, *tangents[stage]))
-            seeds = [np.append(by_energy, 0).astype(self._real)]
-            for stage in range(last, -1, -1):
-                seeds = run(stage, 1, True, directions, *tangents[stage], *gradients[stage + 1], *seeds)
+            own[:-1, 0] = by_energy
+            _call(self._library.find_directions, pairs.header, by_force, by_strain, by_vector)
+            run(1, [own, by_vector])
+            self._spare[:] = [memory]
             return np.bincount(self._summed, sum(sums[1:], sums[0]), len(flat) + 1)[1:].astype(self._real)
 
         return [energies, forces, strain], backward
@@ -205,11 +237,13 @@ class BatchKernels:
         self,
         kernel: _Kernel,
         pairs: _Pairs,
+        kept: np.ndarray,
         weights: np.ndarray,
-        sums: list[np.ndarray],
+        shares: list[tuple[np.ndarray, range]],
         inputs: list[np.ndarray],
     ) -> list[np.ndarray]:
-        outputs = [np.empty((pairs.rows(rows), *shape), self._real) for rows, shape in kernel.outputs]
+        counts = 1 + pairs.atoms, 1 + pairs.pairs
+        outputs = [np.empty((counts[rows], width), self._real) for rows, width in kernel.outputs]
         for output in outputs:
             output[-1] = 0
         arguments = kernel.arguments.copy()
@@ -219,17 +253,25 @@ class BatchKernels:
             cast(kernel.library.result().kernel, c_void_p).value,
             max(works) * self._library.lanes(),
         )
-        shared = pairs.header, pairs.order, pairs.slots, function, np.array(addresses), kernel.tables(weights)
+        shared = (
+            pairs.header,
+            pairs.order,
+            pairs.slots,
+            kept,
+            function,
+            np.array(addresses),
+            kernel.tables(weights),
+        )
 
-        def share(thread: int) -> int:
+        def share(sums: np.ndarray, groups: range) -> int:
             if len(getattr(self._scratch, "work", ())) < size:
                 self._scratch.work = aligned(size, self._real)
-            own = self._scratch.work, sums[thread], thread, len(sums)
+            own = self._scratch.work, sums, groups[0], groups[-1], groups.step
             return _call(self._library.run_groups, *shared, arguments, len(inputs), len(arguments), *own)
 
-        others = [self._pool.submit(share, thread) for thread in range(1, len(sums))]
+        others = [self._pool.submit(share, *each) for each in shares[1:]]
         try:
-            faults = [share(0)]
+            faults = [share(*shares[0])]
         finally:
             # They write into arrays that an exception would free.
             faults_of_others = [other.result() for other in others]
@@ -251,5 +293,7 @@ class _Differentiated(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         flat = torch.from_numpy(context.by_weights(*(each.contiguous().numpy() for each in gradients)))
+        # Its memory now serves another step.
+        del context.by_weights
         parts = flat.split_with_sizes([shape.numel() for shape in context.shapes])
         return None, None, *map(Tensor.view, parts, context.shapes)

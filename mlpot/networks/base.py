@@ -230,6 +230,9 @@ class Network(Potential):
                     * torch.exp(strength + decay * (radius - fractions * self.radius))
                 )
             fractions = fractions.clamp(max=1) - shift
+        if k := X.get("warp"):
+            fractions = fractions.clamp(max=1.3)
+            fractions = (1 + k) * fractions / (1 + k * fractions.clamp(min=0))
         return Pairs(fractions, weights, directions, repulsion, sites.mask is None)
 
     def _of_pairs(self, table: Tensor, sites: Sites) -> Tensor:

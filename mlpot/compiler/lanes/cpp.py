@@ -1,6 +1,7 @@
 """Rendering a scheduled program as C++ that calls `lanes.h`."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -84,16 +85,16 @@ CPP = {
 _SMALL = 64
 
 
-def render(schedule: Schedule) -> Source:
-    return _Renderer(schedule).source()
+def render(schedule: Schedule, places: Mapping[Buffer, tuple[int, int]] | None = None) -> Source:
+    """With `places`, the arguments share arrays: each has the index of its array, and its start in that."""
+    return _Renderer(schedule, places or {}).source()
 
 
 class _Renderer:
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, places: Mapping[Buffer, tuple[int, int]]) -> None:
         self._schedule, self._stored = schedule, {*schedule.arguments, *schedule.starts}
-        self._small = (
-            all(buffer.size <= _SMALL for buffer in self._stored) and schedule.arguments[0].size == 1
-        )
+        self._shared, is_small = places, all(buffer.size <= _SMALL for buffer in self._stored)
+        self._small = is_small and not places and schedule.arguments[0].size == 1
         self._numbers: list[float] = []
         self._offsets: dict[int, int] = {}
         self._places = {buffer: place for place, buffer in enumerate(schedule.starts)}
@@ -103,7 +104,7 @@ class _Renderer:
     def source(self) -> Source:
         arguments, nests, starts, work, lives = self._schedule
         lines = []
-        for index, buffer in enumerate(arguments):
+        for index, buffer in enumerate([] if self._shared else arguments):
             lines.append(
                 f"V *__restrict {self._name(buffer)} = io[{index}] + block * {self._number(buffer.size)};"
             )
@@ -152,6 +153,11 @@ class _Renderer:
                 self._offsets[len(self._numbers)] = self._places[buffer]
                 kind, start = _type(buffer), self._number(starts[buffer])
                 lines.append(f"{kind} *__restrict {self._name(buffer)} = ({kind} *)work + {start};")
+            elif buffer in self._shared:
+                kind, (array, first) = _type(buffer), self._shared[buffer]
+                lines.append(
+                    f"{kind} *__restrict {self._name(buffer)} = ({kind} *)io[{array}] + {self._number(first)};"
+                )
         # The compiler cannot tell that no other store reaches a sum, and would keep it in memory.
         totals = {each.target: f"s{k}" for k, each in enumerate(nest) if _reduces_last_axis(each)}
         for axis, length in enumerate(shape := nest[0].shape):

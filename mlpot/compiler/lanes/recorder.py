@@ -19,7 +19,7 @@ from mlpot.compiler.lanes.choices import CHOICES
 from mlpot.compiler.lanes.lowering import DECOMPOSITIONS, LOWERINGS, SHAPE_ONLY
 from mlpot.compiler.lanes.memory import Memory
 from mlpot.compiler.lanes.preparation import Preparation, tensors_in
-from mlpot.compiler.lanes.program import Literal, Program, leaves
+from mlpot.compiler.lanes.program import Buffer, Literal, Program, leaves
 from mlpot.errors import NotOneGraphError
 
 _DTYPES = (torch.float64, torch.float32, torch.int64, torch.bool)
@@ -51,10 +51,7 @@ class Recorder(TorchDispatchMode):
 
     def finish(self, outputs: Sequence[Tensor]) -> Program:
         memory = self._memory
-        for output in outputs:
-            target = memory.new(torch.empty(output.shape, dtype=output.dtype))
-            memory.program.add(tuple(output.shape), target, memory.read(output, output.shape))
-            memory.program.arguments.append(target.buffer)
+        memory.program.arguments += map(self._output, outputs)
         for leaf in (leaf for statement in memory.program.statements for leaf in leaves(statement.value)):
             if isinstance(leaf, Literal):
                 if leaf.kind == "i" and math.isfinite(leaf.value):
@@ -62,6 +59,11 @@ class Recorder(TorchDispatchMode):
             elif leaf.buffer.kind == "i" and leaf.buffer.values is not None:
                 require_fitting(leaf.buffer.values, self._real)
         return memory.program
+
+    def _output(self, tensor: Tensor) -> Buffer:
+        target = self._memory.new(torch.empty(tensor.shape, dtype=tensor.dtype))
+        self._memory.program.add(tuple(tensor.shape), target, self._memory.read(tensor, tensor.shape))
+        return target.buffer
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__

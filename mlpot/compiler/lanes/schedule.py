@@ -40,8 +40,8 @@ class Schedule(NamedTuple):
 
 
 def schedule(program: Program) -> Schedule:
-    nests = _fused(_starts_first(_needed(_hoisted(program))))
-    lives = _lives(nests, program.arguments)
+    nests = _fused(_starts_first(needed(_hoisted(program))))
+    lives = _lives(nests, set(program.arguments))
     starts, work = allocated(lives.values())
     return Schedule(program.arguments, nests, dict(zip(lives, starts, strict=True)), work, (*lives.values(),))
 
@@ -87,7 +87,7 @@ def _substituted(value: Value, accesses: dict[Access, Access]) -> Value:
     return accesses.get(value, value) if isinstance(value, Access) else value
 
 
-def _needed(program: Program) -> list[Statement]:
+def needed(program: Program) -> list[Statement]:
     """Those that an output depends on. Each is exact if one that jumps depends on it."""
     live, kept = set(program.arguments), []
     exact: set[Buffer] = set()
@@ -134,7 +134,7 @@ def _fused(statements: list[Statement]) -> list[list[Statement]]:
     return nests
 
 
-def _lives(nests: list[list[Statement]], arguments: list[Buffer]) -> dict[Buffer, Life]:
+def _lives(nests: list[list[Statement]], arguments: set[Buffer]) -> dict[Buffer, Life]:
     """Of each buffer that needs scratch memory."""
     uses: dict[Buffer, list[int]] = defaultdict(list)
     stored = {statement.target.buffer for nest in nests for statement in nest if not statement.is_plain}

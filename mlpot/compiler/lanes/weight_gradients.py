@@ -5,7 +5,9 @@ Each is traced back through its additions and moves, to the products and scatter
 these add into plain arrays.
 """
 
+from bisect import bisect_right
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ import torch
 from torch import Tensor
 
 from mlpot.compiler.lanes.lowering import SHAPE_ONLY
+from mlpot.compiler.lanes.parts import Part
 from mlpot.compiler.lanes.preparation import Preparation
 from mlpot.compiler.lanes.program import Access, Buffer, Literal, Operation, Program, Statement, Value
 from mlpot.compiler.lanes.recorder import Recorder
@@ -50,15 +53,37 @@ class _Origin(NamedTuple):
 
 
 class SummingRecorder(Recorder):
-    """Its program takes one more array after the outputs, which is laid out by `sums`."""
+    """Records a program in parts, which adds into the buffer `target` as `sums` lays it out."""
 
-    maximum_statements = 20_000
+    maximum_statements = 50_000
 
     def __init__(self, inputs: Sequence[Tensor], preparation: Preparation, sums: Sums) -> None:
         super().__init__(inputs, False, preparation)
-        self._sums, self._target = sums, Buffer(0, "f", is_joined=True)
+        self._sums, self.target = sums, Buffer(0, "f", is_joined=True)
         self._origins: dict[int, _Origin] = {}
         self._additions: list[tuple[int, Statement]] = []
+        self._inputs, self._outputs = [list(self._memory.program.arguments)], list[list[Buffer]]()
+        self._ends: list[int] = []
+
+    def cut(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        """End a part with `outputs`. Returns the next part's inputs, which have the same shapes."""
+        self._outputs.append([self._output(output.detach()) for output in outputs])
+        self._ends.append(len(self._memory.program.statements))
+        inputs = [torch.full(output.shape, 0.1, dtype=output.dtype) for output in outputs]
+        self._inputs.append([self._memory.new(tensor).buffer for tensor in inputs])
+        return inputs
+
+    def parts(self) -> list[Part]:
+        parts = [
+            Part(inputs, [], outputs)
+            for inputs, outputs in zip(self._inputs, [*self._outputs, []], strict=True)
+        ]
+        # Each addition stands where its operands are new, so that they need not be kept.
+        for position, statement in sorted(
+            [*self._additions, *enumerate(self.finish([]).statements)], key=itemgetter(0)
+        ):
+            parts[bisect_right(self._ends, position)].statements.append(statement)
+        return parts
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
@@ -111,12 +136,6 @@ class SummingRecorder(Recorder):
         else:
             self._add_entries(result, own, position)
 
-    def finish(self, outputs: Sequence[Tensor]) -> Program:
-        program = super().finish(outputs)
-        # Each where its operands are new, so that they need not be kept.
-        ordered = sorted([*self._additions, *enumerate(program.statements)], key=lambda each: each[0])
-        return Program([*program.arguments, self._target], [statement for _, statement in ordered])
-
     def _add_products(self, weights: Tensor, left: Tensor, right: Tensor, position: int) -> None:
         def cost(rows: int, columns: int) -> int:
             return (rows + 3) * (columns + -columns % _WIDEST)
@@ -133,7 +152,7 @@ class SummingRecorder(Recorder):
                 if end > start + 1
                 else (left[start], right[start])
             )
-            operands: list[Value] = []
+            operands: list[Access | Literal] = []
             for matrix in pair:
                 access = self._memory.access(matrix, matrix.shape, "address")
                 operands += [access._replace(strides=(0,)), *_sizes(*access.strides)]
@@ -164,12 +183,14 @@ class SummingRecorder(Recorder):
         self._add_to_rows(weights.permute(order).reshape(count, -1)[:1], None, values, position)
 
     def _emit(self, name: str, weights: Tensor, count: int, operands: Sequence[Value], position: int) -> None:
+        if not weights.any():
+            return
         single, value = Program(), Operation(name, "f", (*_sizes(*self._sums.place(weights)), *operands))
-        single.add((count,), Access(self._target, 0, (0,), "address"), value)
+        single.add((count,), Access(self.target, 0, (0,), "address"), value)
         self._additions.append((position, single.statements[0]))
 
 
-def _sizes(*values: int) -> list[Value]:
+def _sizes(*values: int) -> list[Literal]:
     return [Literal(value, "size") for value in values]
 
 
