@@ -17,7 +17,11 @@ _GROUPS: dict[str, dict[str, str | None]] = {
     "the run": {"ensemble": None, "steps": "N", "timestep": "fs", "new_velocities": None, "seed": "N"},
     "temperature": {"temperature": "K", "thermostat": None, "thermostat_time": "fs"},
     "pressure": {"pressure": "GPa", "barostat": "WHAT", "barostat_time": "fs"},
-    "when to give up; inf for never": {"max_temperature": "K", "max_uncertainty": "eV/Å"},
+    "when to give up; inf for never": {
+        "max_temperature": "K",
+        "max_uncertainty": "eV/Å",
+        "max_grade": "GRADE",
+    },
     "output": {"trajectory_every": "STEPS", "log_every": "STEPS", "checkpoint_seconds": "s"},
 }
 

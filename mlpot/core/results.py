@@ -23,6 +23,7 @@ class Results(Generic[Array]):
     # (structures, 6) eV: stress times volume, in ASE's sign and order. NaN where it was not found.
     strain_gradients: Array
     uncertainties: np.ndarray | None = field(default=None, kw_only=True)  # (atoms,) eV/Å
+    grades: np.ndarray | None = field(default=None, kw_only=True)  # (atoms,) of extrapolation
 
     def __iter__(self) -> Iterator[Array]:
         return iter((self.energies, self.forces, self.strain_gradients))
@@ -33,11 +34,12 @@ class Results(Generic[Array]):
             self.forces + other.forces,
             self.strain_gradients + other.strain_gradients,
             uncertainties=other.uncertainties if self.uncertainties is None else self.uncertainties,
+            grades=other.grades if self.grades is None else self.grades,
         )
 
     def map(self, function: Callable[[Array], Any]) -> "Results[Any]":
         """With `function` applied to the energies, the forces and the strain gradients."""
-        return Results(*map(function, self), uncertainties=self.uncertainties)
+        return Results(*map(function, self), uncertainties=self.uncertainties, grades=self.grades)
 
     def without_stress(self) -> "Results[Array]":
         return replace(self, strain_gradients=self.strain_gradients * np.nan)

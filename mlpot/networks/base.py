@@ -21,7 +21,6 @@ from mlpot.networks.zbl import zbl_constants, zbl_energy
 _LEVELING_WIDTH = 0.4
 # Binding saturates with coordination. With this, a metal's dimer has a third of the crystal's for each atom.
 _HALF_SATURATION = 0.3
-_CALIBRATION_KEYS = [f"uncertainty.{name}" for name in Calibration._fields]
 # Volumes or densities that differ by a smaller share than this say nothing of the pressure.
 _SAME_VOLUME = 1e-3
 
@@ -167,7 +166,8 @@ class Network(Potential):
 
     @property
     def format_version(self) -> int:
-        return 4 if self.has_cohesion or self.shares else 1
+        has_domain = (calibration := self.calibration()) is not None and calibration.domain is not None
+        return 4 if self.has_cohesion or self.shares or has_domain else 1
 
     def derived(self) -> dict[str, Tensor]:
         """All that is computed from the weights alone, which kernels for training take as it is."""
@@ -312,16 +312,13 @@ class Network(Potential):
         # A model file holds each term's own state. A checkpoint holds it as part of a larger one, whose
         # keys must not come and go as the weights are trained.
         if not prefix and (calibration := self.calibration()):
-            destination.update(zip(_CALIBRATION_KEYS, calibration, strict=True))
+            destination.update(calibration.tensors())
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        keys = [prefix + key for key in _CALIBRATION_KEYS]
-        if all(key in state_dict for key in keys):
-            stored = Calibration(*(state_dict[key].cpu() for key in keys))
-            # One that does not fit is left for torch to report.
-            if stored.fits(*self.readout.shape):
-                self._calibration = stored
-                state_dict = {key: value for key, value in state_dict.items() if key not in keys}
+        # One that does not fit is left for torch to report.
+        if (stored := Calibration.among(state_dict, prefix)) and stored.fits(*self.readout.shape):
+            self._calibration, keys = stored, {prefix + key for key in stored.tensors()}
+            state_dict = {key: value for key, value in state_dict.items() if key not in keys}
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 

@@ -20,6 +20,7 @@ from mlpot.core.results import Results
 from mlpot.core.verifier import potentials_in
 from mlpot.errors import CompileError, InputError, MLPotError
 from mlpot.networks.base import Network, featured_term
+from mlpot.serving.estimates import distances_in, with_estimates, with_neighbors
 from mlpot.serving.evaluator import Evaluator
 from mlpot.terms.subset import innermost, with_innermost
 from mlpot.wrapping.own_results import Calculate, OwnResults, calculator_of
@@ -45,14 +46,7 @@ def labelled(atoms: Atoms, results: Results[np.ndarray]) -> Atoms:
     atoms.calc = SinglePointCalculator(
         atoms, energy=energy, free_energy=energy, forces=results.forces, stress=stress
     )
-    return with_uncertainties(atoms, results.uncertainties)
-
-
-def with_uncertainties(atoms: Atoms, uncertainties: np.ndarray | None) -> Atoms:
-    """The same `atoms`, now with each atom's and the largest, if there are any."""
-    if uncertainties is not None:
-        atoms.arrays["uncertainties"], atoms.info["uncertainty"] = uncertainties, float(uncertainties.max())
-    return atoms
+    return with_estimates(atoms, results.uncertainties, results.grades)
 
 
 def in_groups(
@@ -82,7 +76,7 @@ class BatchPredictor:
 
     Args:
         wants_stress: Also find the stress, of periodic frames that have one.
-        wants_uncertainties: Also find these, if the potential has them.
+        wants_uncertainties: Also find these and the extrapolation grades, if the potential has them.
         keeping: From an ASE calculator's call and its settings, one that looks for kept results first.
 
     Attributes:
@@ -122,10 +116,17 @@ class BatchPredictor:
 
 def _split(results: Results[np.ndarray], sizes: list[int], strains: Iterable[np.ndarray]) -> list[Found]:
     """Into each structure's, with these (1, 6) strain gradients. `np.split` takes ten times as long."""
-    energies, forces, extra = results.energies, results.forces, results.uncertainties
+    energies, forces = results.energies, results.forces
+    uncertainties, grades = results.uncertainties, results.grades
     rows = (slice(end - size, end) for end, size in zip(accumulate(sizes), sizes, strict=True))
     return [
-        Results(energies[own], forces[own], strain, uncertainties=None if extra is None else extra[own])
+        Results(
+            energies[own],
+            forces[own],
+            strain,
+            uncertainties=None if uncertainties is None else uncertainties[own],
+            grades=None if grades is None else grades[own],
+        )
         for own, strain in zip(rows, strains, strict=False)
     ]
 
@@ -185,6 +186,8 @@ class _TermPredictor:
                 self._evaluators[key].start_estimating()
         evaluator = self._evaluators[key]
         results = evaluator(atoms, self._wants_stress and bool(atoms.pbc.any()))
+        if results.grades is not None:
+            results.grades = evaluator.with_neighbors(results.grades, atoms)
         return results if self._has_stress(evaluator.members[0], atoms) else results.without_stress()
 
     def _has_stress(self, term: Potential, atoms: Atoms) -> bool:
@@ -216,7 +219,7 @@ class _TermPredictor:
 
     def _joined(self, frames: list[Atoms]) -> list[Found]:
         """As one batch, eagerly."""
-        term = self._term
+        term, sizes = self._term, list(map(len, frames))
         batch = Batch.from_atoms(frames, term.cutoff)
         batch = replace(batch, wants_stress=self._wants_stress).to(device_of(term))
         with torch.no_grad():
@@ -225,9 +228,13 @@ class _TermPredictor:
             raise InputError(f"{term.name} gives a NaN or infinite energy or force")
         if self._estimates and isinstance(term, Network) and (calibration := term.calibration()):
             species = term.species_in(batch.numbers.cpu().numpy())
-            results.uncertainties = calibration.uncertainties(term.descriptors(batch), species)
+            distances = distances_in(batch, term.descriptors(batch), term, calibration)
+            results.uncertainties = calibration.uncertainties(distances, species)
+            if (grades := calibration.grades(distances, species)) is not None:
+                each = zip(np.split(grades, np.cumsum(sizes)[:-1]), frames, strict=True)
+                results.grades = np.concatenate([with_neighbors(*pair, term.radius) for pair in each])
         strains = (
             strain[None] if self._has_stress(term, atoms) else _NO_STRESS
             for atoms, strain in zip(frames, results.strain_gradients, strict=True)
         )
-        return _split(results, list(map(len, frames)), strains)
+        return _split(results, sizes, strains)

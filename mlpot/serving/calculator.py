@@ -28,7 +28,8 @@ from mlpot.terms.coulomb import charges_and_dipole, only_coulomb
 
 _PROPERTIES = frozenset(["energy", "free_energy", "forces", "energies", "stress"])
 # These are computed only for those who ask.
-_ON_REQUEST = frozenset(["stresses", "charges", "dipole", "hessian", "uncertainties", "descriptors"])
+_ESTIMATES = frozenset(["uncertainties", "extrapolation_grades"])
+_ON_REQUEST = _ESTIMATES | {"stresses", "charges", "dipole", "hessian", "descriptors"}
 
 
 class MLPotCalculator(BaseCalculator):
@@ -36,8 +37,9 @@ class MLPotCalculator(BaseCalculator):
 
     On request it also gives `stresses` and `hessian`, and with a Coulomb term `charges` and `dipole`.
     Through `get_property`, a calibrated network or a committee also gives `uncertainties`, (atoms,) eV/Å,
-    which come with all later forces once they have been asked for. A network gives `descriptors`,
-    (atoms, width).
+    which come with all later forces once they have been asked for. A calibrated network, or a committee of
+    those, gives `extrapolation_grades`, (atoms,), which are above 1 outside the training data. A network
+    gives `descriptors`, (atoms, width).
 
     Args:
         potential: A potential, which is copied as it is now, or the path of a saved model. A list of
@@ -88,7 +90,8 @@ class MLPotCalculator(BaseCalculator):
             "charges": has_charges,
             "dipole": has_charges,
             "hessian": True,
-            "uncertainties": self.evaluator.can_estimate,
+            "uncertainties": self.evaluator.has_uncertainties,
+            "extrapolation_grades": self.evaluator.has_grades,
             "descriptors": bool(self.evaluator.networks),
         }
         return ["energy", "free_energy", "forces", *(name for name, has in optional.items() if has)]
@@ -172,6 +175,17 @@ class MLPotCalculator(BaseCalculator):
         self.results["energies"] = Evaluator(self.evaluator.members, False)(self.atoms, False).energies
         return self.results["energies"].copy()
 
+    def own_grades(self, atoms: Atoms) -> np.ndarray:
+        """(atoms,) extrapolation grades, with nothing handed on to neighbors, which may take a search.
+
+        The largest is that of `extrapolation_grades`, so this is the one to watch at every step.
+        """
+        self._want_estimates("extrapolation_grades")
+        if self.check_state(atoms):
+            self._calculate(atoms, None, False)
+        assert self._found is not None and self._found.grades is not None
+        return self._found.grades.copy()
+
     def get_hessian(self, atoms: Atoms | None = None) -> np.ndarray:
         """(3 atoms, 3 atoms) eV/Å², as `VibrationsData.from_2d` takes it. Constraints are ignored."""
         return self.get_property("hessian", atoms)
@@ -194,8 +208,8 @@ class MLPotCalculator(BaseCalculator):
 
     def _provide(self, name: str, atoms: Atoms | None) -> None:
         """Put one of `_ON_REQUEST` into `results`, with no more evaluation than it takes."""
-        if name == "uncertainties":
-            self._want_uncertainties()
+        if name in _ESTIMATES:
+            self._want_estimates(name)
         atoms = self.atoms if atoms is None else atoms
         if name == "stresses":
             self.get_property("stress", atoms)
@@ -207,6 +221,8 @@ class MLPotCalculator(BaseCalculator):
         assert self._state is not None and atoms is not None
         if name == "descriptors":
             self.results[name] = self.evaluator.descriptors(atoms, self._state)
+        elif name == "extrapolation_grades":
+            self.results[name] = self.evaluator.with_neighbors(self.own_grades(atoms), atoms)
         elif name != "uncertainties":
             total = reduce(iadd, (self._of_member(name, member, atoms) for member in self.evaluator.members))
             self.results[name] = itruediv(total, len(self.evaluator.members))
@@ -220,9 +236,9 @@ class MLPotCalculator(BaseCalculator):
         assert term is not None
         return charges_and_dipole(term, atoms)[name]
 
-    def _want_uncertainties(self) -> None:
-        if not self.evaluator.can_estimate:
-            raise PropertyNotImplementedError(self._why_missing("uncertainties"))
+    def _want_estimates(self, name: str) -> None:
+        if not (self.evaluator.has_uncertainties if name == "uncertainties" else self.evaluator.has_grades):
+            raise PropertyNotImplementedError(self._why_missing(name))
         if not self.evaluator.is_estimating:
             self.evaluator.start_estimating()
             self._state = self._found = self._results = None
@@ -231,8 +247,8 @@ class MLPotCalculator(BaseCalculator):
         self, atoms: Atoms | None = None, properties: Sequence[str] = (), system_changes: Sequence[str] = ()
     ) -> None:
         """Fill `results` with every property at once, since they come from one gradient."""
-        if "uncertainties" in properties:
-            self._want_uncertainties()
+        for name in _ESTIMATES.intersection(properties):
+            self._want_estimates(name)
         self._calculate(atoms, None, "stress" in properties or "stresses" in properties)
         if "energies" in properties and "energies" in self.implemented_properties:
             self.get_property("energies")
@@ -254,7 +270,21 @@ class MLPotCalculator(BaseCalculator):
     def _why_missing(self, name: str) -> str:
         if name == "descriptors":
             return "descriptors are a network's features: this potential has none, or its last is on a subset"
-        if name == "uncertainties" and self.evaluator.networks:
+        networks = self.evaluator.networks
+        if name == "extrapolation_grades" and len(networks) < len(self.evaluator.members):
+            return "an extrapolation grade needs a network on all atoms, in each model of a committee"
+        if name == "extrapolation_grades":
+            return (
+                "a network has no extrapolation grade until it is calibrated, nor once its weights have "
+                "changed. `mlpot fit` calibrates what it trains, and mlpot.uncertainty.calibrate(potential, "
+                "data) any other network, such as one from an older file."
+            )
+        if name == "uncertainties" and self.evaluator.has_grades:
+            return (
+                "this network's data had no force errors to calibrate an uncertainty on. It has "
+                "extrapolation_grades, and a committee of several models has uncertainties."
+            )
+        if name == "uncertainties" and networks:
             return (
                 "this network's uncertainty is not calibrated, or its weights have changed since. "
                 "`mlpot fit` calibrates what it trains, and mlpot.uncertainty.calibrate(potential, data) any "

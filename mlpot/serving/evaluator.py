@@ -14,6 +14,7 @@ from mlpot.core.snapshot import Snapshot, State, state_of
 from mlpot.core.verifier import Route, potentials_in, refresher
 from mlpot.errors import InputError
 from mlpot.networks.base import featured_term
+from mlpot.serving.estimates import with_neighbors
 from mlpot.serving.network_runner import NetworkRunner
 from mlpot.serving.runner import TermRunner
 from mlpot.serving.subset_runner import runner_for
@@ -33,7 +34,9 @@ class Evaluator:
     Attributes:
         reads_details: Whether any part reads more of an `Atoms` than its geometry, elements and charges.
         networks: The runner of each member's featured network.
-        is_estimating: Whether results come with uncertainties.
+        has_uncertainties: Whether it is a committee, or its network's uncertainty is calibrated.
+        has_grades: Whether each member has a network with an extrapolation grade.
+        is_estimating: Whether results come with those two. The grades are each atom's own.
     """
 
     def __init__(self, members: Sequence[Potential], mode: CompileMode, skin: float | None = None) -> None:
@@ -48,6 +51,9 @@ class Evaluator:
         self._by_member = [self._runners_for(member, reported) for member in members]
         self.runners = [runner for member in self._by_member for runner in member]
         self.networks = [runner for runner in self.runners if isinstance(runner, NetworkRunner)]
+        known = [network.calibration for network in self.networks if network.calibration]
+        self.has_uncertainties = len(members) > 1 or any(each.scales is not None for each in known)
+        self.has_grades = sum(each.domain is not None for each in known) == len(members)
         self.is_estimating = False
         cutoffs = sorted({cutoff for member in members for cutoff in cutoffs_of(member)})
         skin = _EAGER_SKIN if skin is None else skin
@@ -61,15 +67,10 @@ class Evaluator:
         if is_estimating:
             self.start_estimating()
 
-    @property
-    def can_estimate(self) -> bool:
-        """Whether it is a committee, or has a calibrated network."""
-        return len(self.members) > 1 or any(network.calibration for network in self.networks)
-
     def start_estimating(self) -> None:
         """A committee's spread takes nothing but its members' forces."""
-        if len(self.members) == 1:
-            self.networks[0].start_estimating()
+        for network in self.networks if len(self.members) == 1 or self.has_grades else ():
+            network.start_estimating()
         self.is_estimating = True
 
     def routes(self) -> list[Route]:
@@ -87,26 +88,33 @@ class Evaluator:
             atoms, state or state_of(atoms, self.reads_details, None), self._caches, wants_stress
         )
         if len(self._by_member) > 1:
-            return self._mean([add_up(runner(snapshot) for runner in each) for each in self._by_member])
+            return self._mean(snapshot)
         results = None
         # Spelled out, since a small step is a few microseconds in all.
         for runner in self.runners:
             results = runner(snapshot) if results is None else results + runner(snapshot)
         assert results is not None
         if self.is_estimating:
-            results.uncertainties = self.networks[0].uncertainties(snapshot)
+            results.uncertainties, results.grades = self.networks[0].estimates(snapshot)
         return results
+
+    def with_neighbors(self, grades: np.ndarray, atoms: Atoms) -> np.ndarray:
+        """(atoms,) extrapolation grades as they are served, from the atoms' own."""
+        return with_neighbors(grades, atoms, max(network.term.radius for network in self.networks))
 
     def descriptors(self, atoms: Atoms, state: State) -> np.ndarray:
         """(atoms, width), of the last call."""
         snapshot = Snapshot(atoms, state, self._caches, False)
         return np.hstack([network.descriptors(snapshot) for network in self.networks])
 
-    def _mean(self, each: list[Results[np.ndarray]]) -> Results[np.ndarray]:
+    def _mean(self, snapshot: Snapshot) -> Results[np.ndarray]:
         """The uncertainty is the RMS distance of the members' forces from their mean."""
+        each = [add_up(runner(snapshot) for runner in member) for member in self._by_member]
         mean = add_up(each).map(lambda total: total / len(each))
         if self.is_estimating:
             mean.uncertainties = np.sqrt(np.var([results.forces for results in each], axis=0).sum(1))
+        if self.is_estimating and self.has_grades:
+            mean.grades = np.array([network.estimates(snapshot)[1] for network in self.networks]).mean(0)
         return mean
 
     def _runners_for(self, member: Potential, reported: set[str]) -> list[TermRunner]:

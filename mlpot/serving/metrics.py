@@ -16,6 +16,7 @@ from mlpot.errors import InputError
 from mlpot.files import write_atomically
 from mlpot.networks.base import featured_term
 from mlpot.networks.last_layer import Calibration
+from mlpot.serving.estimates import distances_in
 from mlpot.serving.samples import Sample, Values, chunks, join_samples, join_values, predict, spread
 
 UNITS = {"energy": "eV/atom", "forces": "eV/Å", "stress": "eV/Å³"}
@@ -68,8 +69,8 @@ def _predicted(
         values = Values(*(value.cpu() for value in predict(potential, placed.batch, placed.known)))
     if network is None or calibration is None:
         return values, None
-    species = network.species_in(sample.batch.numbers.numpy())
-    return values, calibration.uncertainties(seen[-1].detach().cpu().numpy(), species)
+    distances = distances_in(placed.batch, seen[-1].detach().cpu().numpy(), network, calibration)
+    return values, calibration.uncertainties(distances, network.species_in(sample.batch.numbers.numpy()))
 
 
 def error_rows(

@@ -1,4 +1,4 @@
-"""Serving a network's uncertainties and descriptors along with its forces."""
+"""Serving a network's uncertainties, extrapolation grades and descriptors along with its forces."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,18 +12,20 @@ from mlpot.core.batch import Batch
 from mlpot.core.local import AtomEnvironment, LocalPotential, SitePotential
 from mlpot.core.results import Results
 from mlpot.core.snapshot import Snapshot, State
-from mlpot.core.staged import StagedPotential
+from mlpot.core.staged import Handed, StagedPotential
 from mlpot.networks.base import Network
+from mlpot.networks.domain import Surroundings
 from mlpot.networks.last_layer import Calibration
+from mlpot.serving.estimates import distances_in
 from mlpot.serving.runner import TermRunner
 
-# In eV/Å. A kernel is compared with eager relative to each output's size, and whitening amplifies float32
-# rounding to about that tolerance. Raised by this, a small uncertainty cannot make a sound kernel fail.
-_KERNEL_OFFSET = 1.0
+# A kernel is compared with eager relative to each output's size, and whitening amplifies float32 rounding
+# past that tolerance. Raised by this, a small distance cannot make a sound kernel fail.
+_KERNEL_OFFSET = 256.0
 
 
 class NetworkRunner(TermRunner):
-    """Keeps what a step's own evaluation gives: the features in torch, or the uncertainties in a kernel."""
+    """Keeps what a step's own evaluation gives: the features in torch, or the distances in a kernel."""
 
     term: Network
 
@@ -34,21 +36,25 @@ class NetworkRunner(TermRunner):
         self._features_of: State | None = None
 
     def start_estimating(self) -> None:
-        """Have the kernels compute the uncertainties too, from now on."""
+        """Have the kernels compute the distances from the training data too, from now on."""
         assert self.calibration is not None
         if self._local_term is self.term:
-            kind = _StagesWithUncertainty if isinstance(self.term, StagedPotential) else _SiteWithUncertainty
+            kind = _StagesWithDistance if isinstance(self.term, StagedPotential) else _SiteWithDistance
             self._local_term = kind(self.term, self.calibration)
             # The cache may have this kernel, although it lacked the plain one.
             self.local, self._has_tried_cache = None, False
 
-    def uncertainties(self, snapshot: Snapshot) -> np.ndarray:
-        """(atoms,) eV/Å, of the last call."""
-        assert self.calibration is not None
+    def estimates(self, snapshot: Snapshot) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """Of the last call, where it has them: (atoms,) uncertainties in eV/Å, and the atoms' own grades."""
+        calibration, species = self.calibration, self.term.species_in(snapshot.numbers)
+        assert calibration is not None
         if self.local is not None and self.local.auxiliary is not None:
-            return np.maximum(self.local.auxiliary - _KERNEL_OFFSET, 0)
-        species = self.term.species_in(snapshot.numbers)
-        return self.calibration.uncertainties(self.descriptors(snapshot), species)
+            distances = self.local.auxiliary - _KERNEL_OFFSET
+        else:
+            with torch.inference_mode(False):
+                batch = snapshot.batch(self.term.cutoff, self._device)
+                distances = distances_in(batch, self.descriptors(snapshot), self.term, calibration)
+        return calibration.uncertainties(distances, species), calibration.grades(distances, species)
 
     def descriptors(self, snapshot: Snapshot) -> np.ndarray:
         """(atoms, width), of the last call. After a kernel they take an eager evaluation."""
@@ -72,8 +78,8 @@ class NetworkRunner(TermRunner):
         return super()._received(outputs[:-1])
 
 
-class _WithUncertainty(LocalPotential):
-    """Only for recording kernels, whose auxiliary output is then the uncertainty."""
+class _WithDistance(LocalPotential):
+    """Only for recording kernels, whose auxiliary output is then the distance from the training data."""
 
     is_smooth = takes_padding = True
 
@@ -88,24 +94,26 @@ class _WithUncertainty(LocalPotential):
     def energy_without_kernel(self, atom: AtomEnvironment) -> float:
         return self.network.energy_without_kernel(atom)
 
-    def _with_uncertainty(self, energy: Callable[[], Any], number: Tensor) -> Any:
+    def _with_distance(self, energy: Callable[[], Any], *site: Tensor) -> Any:
         """Unless it is a stage before the last, which reads no features out."""
         with self.network.watching_features() as seen:
             result = energy()
         if not seen:
             return result
-        species = self.network.species_of[number[None]]
-        return result, _KERNEL_OFFSET + self._calibration.site_uncertainty(seen[-1], species)
-
-
-class _SiteWithUncertainty(_WithUncertainty, SitePotential):
-    def site_energy(self, vectors: Tensor, number: Tensor, neighbor_numbers: Tensor) -> Any:
-        return self._with_uncertainty(
-            lambda: self.network.site_energy(vectors, number, neighbor_numbers), number
+        vectors, number, neighbor_numbers = site
+        atom = Surroundings.of_site(
+            vectors, number, neighbor_numbers, self.network.radius, self.network.species_of
         )
+        return result, _KERNEL_OFFSET + self._calibration.site_distance(seen[-1], atom)
 
 
-class _StagesWithUncertainty(_WithUncertainty, StagedPotential):
+class _SiteWithDistance(_WithDistance, SitePotential):
+    def site_energy(self, vectors: Tensor, number: Tensor, neighbor_numbers: Tensor) -> Any:
+        site = vectors, number, neighbor_numbers
+        return self._with_distance(lambda: self.network.site_energy(*site), *site)
+
+
+class _StagesWithDistance(_WithDistance, StagedPotential):
     @property
     def sizes(self) -> tuple[int, int, int]:
         return self.network.sizes
@@ -113,7 +121,8 @@ class _StagesWithUncertainty(_WithUncertainty, StagedPotential):
     def forward(self, batch: Batch) -> Tensor:
         return self.network(batch)
 
-    def site_stage(self, stage: int, vectors: Tensor, number: Tensor, *others: Any) -> Any:
-        return self._with_uncertainty(
-            lambda: self.network.site_stage(stage, vectors, number, *others), number
-        )
+    def site_stage(
+        self, stage: int, vectors: Tensor, number: Tensor, neighbor_numbers: Tensor, given: Handed | None
+    ) -> Any:
+        site = vectors, number, neighbor_numbers
+        return self._with_distance(lambda: self.network.site_stage(stage, *site, given), *site)

@@ -139,8 +139,8 @@ def _remove_beginnings(path: StrPath) -> None:
 
 
 def _noting_lost_arrays(atoms: Atoms) -> Atoms:
-    # The largest uncertainty is in the info.
-    for name in atoms.arrays.keys() - _IN_TRAJ - {"uncertainties"}:
+    # The largest uncertainty and grade are in the info.
+    for name in atoms.arrays.keys() - _IN_TRAJ - {"uncertainties", "extrapolation_grades"}:
         warnings.warn(f"a .traj file has no place for each atom's {name}; an .xyz file has", stacklevel=1)
     return atoms
 

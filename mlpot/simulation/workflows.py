@@ -79,7 +79,8 @@ def predict(
 
     Returns:
         A list, even for one `Atoms`, of copies whose old labels are replaced. With a calibrated model each
-        has `arrays["uncertainties"]` in eV/Å, and the largest of them as `info["uncertainty"]`.
+        has `arrays["uncertainties"]` in eV/Å, and the largest of them as `info["uncertainty"]`, and
+        likewise `arrays["extrapolation_grades"]` and `info["extrapolation_grade"]`.
 
     Raises:
         MLPotError: If a frame fails, once all have been tried. If others did not, its `frames` has all of
@@ -217,13 +218,15 @@ def md(
         barostat_time: In fs; 1000 by default.
         max_temperature: Give up above it, in K. By default ten times the start's, 5000 at least.
         max_uncertainty: Give up above it, in eV/Å, if the potential has one for each force; 5 by default.
+        max_grade: Give up when an atom's extrapolation grade is above it. By default above 30, or when most
+            atoms are above 8.
         trajectory_every: Steps between frames; 100 by default.
         log_every: Steps between the log's rows; 10 by default.
         checkpoint_seconds: Between restart files; 30 by default.
 
     Returns:
-        The last frame, from which another run can go on. It has its momenta, energy, forces and any stress
-        and uncertainties, and `step` and `time_fs` in its `info`.
+        The last frame, from which another run can go on. It has its momenta, energy, forces and any stress,
+        uncertainties and extrapolation grades, and `step` and `time_fs` in its `info`.
 
     Raises:
         MLPotError: If a step goes wrong. Its `frames` then has the last good steps.

@@ -13,8 +13,8 @@ from mlpot.core.batch import Batch
 from mlpot.data.structures import Frame
 from mlpot.errors import InputError
 from mlpot.networks.basis import envelope, radial_basis
-from mlpot.serving.batching import with_uncertainties
 from mlpot.serving.calculator import MLPotCalculator
+from mlpot.serving.estimates import with_estimates
 
 # An atom counts in its frame's summary with this power of its uncertainty, so that one odd site in a large
 # cell is not averaged away.
@@ -65,7 +65,9 @@ def select_frames(
 
 def _marked(calculator: MLPotCalculator, atoms: Atoms, place: str) -> Frame:
     file, _, number = place.rpartition("frame ")
-    with_uncertainties(atoms, calculator.get_property("uncertainties", atoms))
+    has_grades = "extrapolation_grades" in calculator.implemented_properties
+    grades = calculator.get_property("extrapolation_grades", atoms) if has_grades else None
+    with_estimates(atoms, calculator.get_property("uncertainties", atoms), grades)
     atoms.info |= {"source_file": file.removesuffix(", "), "source_frame": int(number)}
     if not file:
         del atoms.info["source_file"]

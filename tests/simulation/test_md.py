@@ -211,6 +211,8 @@ def constrained(constraint, cell=None):
         (argon, "--thermostat-time 0.1", "is in fs"),
         (argon, "--ensemble nvt --pressure 1", "--pressure does not apply to --ensemble nvt"),
         (argon, "--max-uncertainty 0.1", "needs an uncertainty"),
+        (argon, "--max-grade 5", "needs an extrapolation grade"),
+        (argon, "--max-grade 0", "--max-grade must be above zero"),
         (argon, "--max-temperature 100", "at step 0"),
         (argon, "--output start.traj --overwrite", "also an input"),
         (argon, "--output md.dcd", "use .traj, .xyz"),

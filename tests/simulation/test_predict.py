@@ -115,6 +115,9 @@ def test_a_calibrated_model_also_gives_its_uncertainties():
         expected = calculator.get_property("uncertainties", found)
         np.testing.assert_allclose(found.arrays["uncertainties"], expected, rtol=1e-5)
         assert found.info["uncertainty"] == found.arrays["uncertainties"].max() > 0
+        grades = calculator.get_property("extrapolation_grades", found)
+        np.testing.assert_allclose(found.arrays["extrapolation_grades"], grades, rtol=1e-5)
+        assert found.info["extrapolation_grade"] == found.arrays["extrapolation_grades"].max() > 0
 
 
 def test_no_old_label_survives_and_all_else_does():
@@ -125,6 +128,7 @@ def test_no_old_label_survives_and_all_else_does():
         "energy_method": "pbe",
         "dft_virial": np.ones(9),
         "uncertainty": 0.1,
+        "extrapolation_grade": 2.0,
     }
     kept = {"config_type": "bulk", "energy_weight": 2.0, "force_field": "none", "charge": 0}
     atoms.info = old | kept | {"energy_unit": "kcal/mol", "stress_unit": "GPa"}

@@ -129,8 +129,10 @@ def test_calibration_needs_a_network_and_forces(ethanol_model, frames):
     bare = copy.deepcopy(frames[:2])
     for atoms in bare:
         del atoms.calc.results["forces"]
-    with pytest.raises(mlpot.MLPotError, match="validation frames have no forces"):
-        calibrate(ethanol_model, StructureDataModule(frames[:8], bare))
+    with pytest.warns(UserWarning, match="no validation frames that have force errors"):
+        assert is_uncertain(calibrate(ethanol_model, StructureDataModule(frames[:8], bare)))
+    with pytest.warns(UserWarning, match="no uncertainty, which is calibrated on force errors"):
+        assert not is_uncertain(calibrate(ethanol_model, StructureDataModule(bare)))
     with pytest.warns(UserWarning, match="no validation frames"):
         few = calibrate(with_elements(ethanol_model, [7]), StructureDataModule(frames[:1]))
     unseen = frames[0].copy()
@@ -181,9 +183,10 @@ def test_descriptors_are_the_energys_gradient_by_the_readout():
 def test_ase_and_pickle_take_the_extra_results(calibrated, tmp_path):
     atoms = ase.io.read(ETHANOL_TEST)
     atoms.calc = MLPotCalculator(calibrated, compile=False)
-    atoms.calc.calculate(atoms, ["uncertainties", "descriptors"])
+    atoms.calc.calculate(atoms, ["uncertainties", "extrapolation_grades", "descriptors"])
     expected = atoms.calc.results["uncertainties"]
     assert atoms.calc.results["descriptors"].shape == (9, 64)
+    assert atoms.calc.results["extrapolation_grades"].shape == (9,)
     for name in ("out.xyz", "out.traj"):
         ase.io.write(tmp_path / name, atoms)
     assert "forces" in atoms.get_properties(["forces"])

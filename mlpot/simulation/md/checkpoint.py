@@ -18,7 +18,7 @@ from mlpot.files import write_atomically
 from mlpot.simulation.md.records import Mark, RunFiles
 from mlpot.simulation.md.settings import Settings
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,14 @@ from ase.calculators.calculator import PropertyNotImplementedError
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from mlpot.errors import InputError, MLPotError
-from mlpot.serving.batching import with_uncertainties
+from mlpot.serving.estimates import with_estimates
 from mlpot.simulation.md.ensembles import conserved_energy
-from mlpot.simulation.md.settings import DEFAULT_MAX_UNCERTAINTY, Settings
+from mlpot.simulation.md.settings import (
+    DEFAULT_MAX_GRADE,
+    DEFAULT_MAX_MEDIAN_GRADE,
+    DEFAULT_MAX_UNCERTAINTY,
+    Settings,
+)
 from mlpot.simulation.md.start import RIGID_BONDS, constraint_names
 from mlpot.simulation.md.surroundings import GRAMS_PER_CM3
 
@@ -33,7 +38,11 @@ class _Labels(SinglePointCalculator):
 
 
 class Monitor:
-    """Made at step 0, whose temperature sets the default limit."""
+    """Made at step 0, whose temperature sets the default limit.
+
+    Attributes:
+        grades: (atoms,) their own extrapolation grades at the step that was checked last, if there are any.
+    """
 
     def __init__(self, integrator: Any, settings: Settings) -> None:
         self._integrator, self._settings = integrator, settings
@@ -50,6 +59,13 @@ class Monitor:
             raise InputError(
                 "--max-uncertainty needs an uncertainty: a network from mlpot fit, or several models"
             )
+        self._has_grade = "extrapolation_grades" in atoms.calc.implemented_properties
+        if settings.max_grade not in (None, math.inf) and not self._has_grade:
+            raise InputError(
+                "--max-grade needs an extrapolation grade, which a network gets from mlpot fit or from "
+                "mlpot.uncertainty.calibrate"
+            )
+        self.grades: np.ndarray | None = None
         self._has_pressure, self._first_cell = _has_pressure(atoms), atoms.cell.array.copy()
         self._kinetic_energy = self.temperature = 0.0
         self._recent: deque[tuple[int, np.ndarray, np.ndarray, np.ndarray]] = deque(
@@ -69,6 +85,9 @@ class Monitor:
                 f"the temperature ran away to {self.temperature:.5g} K, past the --max-temperature of "
                 f"{self._max_temperature:.5g} K"
             )
+        if self._has_grade:
+            self.grades = self._atoms.calc.own_grades(self._atoms)
+            self._check_grades(self.grades)
         if self._has_uncertainty and self._max_uncertainty < math.inf:
             uncertainties = self._uncertainties()
             if not uncertainties.max() <= self._max_uncertainty:
@@ -78,6 +97,23 @@ class Monitor:
                     f"{uncertainties[atom]:.3g} eV/Å, past the --max-uncertainty of {self._max_uncertainty:g}"
                 )
         self._recent.append((step, arrays["positions"].copy(), momenta.copy(), self._atoms.cell.array.copy()))
+
+    def _check_grades(self, grades: np.ndarray) -> None:
+        given, largest = self._settings.max_grade, grades.max()
+        if not largest <= (limit := given or DEFAULT_MAX_GRADE):
+            atom = int(grades.argmax())
+            raise TooUncertain(
+                f"atom {atom} ({self._atoms.symbols[atom]}) is far outside the training data, with an "
+                f"extrapolation grade of {largest:.3g}, past the --max-grade of {limit:g}"
+            )
+        # One atom that has come loose leaves the rest of a run sound, but a gas in place of a solid does not.
+        count = np.count_nonzero(grades > DEFAULT_MAX_MEDIAN_GRADE)
+        if given is None and count > len(grades) / 2:
+            raise TooUncertain(
+                f"{count:,} of the {len(grades):,} atoms are far outside the training data, with "
+                f"extrapolation grades from {DEFAULT_MAX_MEDIAN_GRADE:g} to {largest:.3g}. Give a "
+                "--max-grade to have only that limit"
+            )
 
     def runaway_cell(self) -> str | None:
         """After a failure: what the barostat has done, if the cell is nothing like that of the start."""
@@ -120,6 +156,8 @@ class Monitor:
             row["volume_A3"], row["density_g_per_cm3"] = volume, self._mass / volume * GRAMS_PER_CM3
         if self._has_uncertainty:
             row["uncertainty_eV_per_A"] = self._uncertainties().max()
+        if self.grades is not None:
+            row["extrapolation_grade"] = self.grades.max()
         return row
 
     def frame(self, step: int) -> Atoms:
@@ -129,7 +167,8 @@ class Monitor:
         names = ["energy", "forces", *["stress"] * self._has_pressure]
         results = {name: atoms.calc.get_property(name, atoms) for name in names}
         frame.calc = _Labels(frame, **results)
-        return with_uncertainties(frame, self._uncertainties() if self._has_uncertainty else None)
+        grades = atoms.calc.get_property("extrapolation_grades", atoms) if self._has_grade else None
+        return with_estimates(frame, self._uncertainties() if self._has_uncertainty else None, grades)
 
     def snapshot(self, step: int) -> Atoms:
         """A `frame` to keep: it shares nothing with the run, and its labels end when it is changed."""

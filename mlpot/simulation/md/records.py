@@ -2,9 +2,10 @@
 
 import hashlib
 import io
+import math
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -124,11 +125,15 @@ class Records:
         self._log = files.log.open("a", encoding="ascii", newline="")
         self._binary = files.trajectory.suffix == ".traj"
         self._frames = Trajectory(files.trajectory, "a") if self._binary else files.trajectory.open("ab")
-        self._rows = [",".join(columns) + "\n"] * (marks["log"].size == 0)
+        # A log keeps the columns that it began with, also if the model has since been calibrated anew.
+        with naming_errors(files.log), files.log.open(encoding="ascii") as stream:
+            header = stream.readline().strip()
+        self._columns = header.split(",") if header else list(columns)
+        self._rows = [",".join(self._columns) + "\n"] * (not header)
 
-    def add_row(self, values: Iterable[float]) -> None:
+    def add_row(self, row: Mapping[str, float]) -> None:
         """It is written at the next `flush`."""
-        self._rows.append(",".join([f"{value:.14g}" for value in values]) + "\n")
+        self._rows.append(",".join([f"{row.get(name, math.nan):.14g}" for name in self._columns]) + "\n")
 
     def add_frame(self, frame: Atoms) -> None:
         with naming_errors(self.files.trajectory):

@@ -25,6 +25,7 @@ _PANELS = {
     "pressure_GPa": "pressure (GPa)",
     "density_g_per_cm3": "density (g/cm³)",
     "uncertainty_eV_per_A": "uncertainty (eV/Å)",
+    "extrapolation_grade": "extrapolation grade",
 }
 
 

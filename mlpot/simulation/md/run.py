@@ -234,7 +234,7 @@ class Run:
         """Gives what went wrong in the step after `self.step`, if anything did."""
         settings, monitor = self.settings, self.monitor
         next_checkpoint, next_progress = time.monotonic() + settings.checkpoint_seconds, 0.0
-        self._watch.look(self.step, time.monotonic(), thoroughly=True)
+        self._watch.look(self.step, time.monotonic(), monitor.grades, thoroughly=True)
         now = self.stopwatch.lap(0)
         while True:
             is_last = self.step == settings.steps or stop.signal is not None
@@ -248,7 +248,7 @@ class Run:
                     self._save(records.files, records.marks())
                     next_checkpoint = time.monotonic() + settings.checkpoint_seconds
                 if self.step % settings.log_every == 0:
-                    records.add_row(monitor.row(self.step).values())
+                    records.add_row(monitor.row(self.step))
                 if self.step % settings.trajectory_every == 0:
                     records.add_frame(monitor.frame(self.step))
             if is_last or now >= next_progress:
@@ -266,7 +266,7 @@ class Run:
                 return error
             self.step += 1
             now = self.stopwatch.lap(1)
-            self._watch.look(self.step, now, thoroughly=self.step == settings.steps)
+            self._watch.look(self.step, now, monitor.grades, thoroughly=self.step == settings.steps)
 
     def _failure(self, error: Exception, first_kept: int) -> str:
         cause = str(as_error(error))

@@ -9,9 +9,11 @@ from mlpot.simulation.options import flag
 
 # In eV/Å: the strength of a bond. The worst atom of a sound silicon melt passes 1 now and then.
 DEFAULT_MAX_UNCERTAINTY = 5.0
+# Extrapolation grades, of one atom and of most. Past either, forces are off by a quarter or more.
+DEFAULT_MAX_GRADE, DEFAULT_MAX_MEDIAN_GRADE = 30.0, 8.0
 
 # These leave the trajectory as it is, and so may change at a restart.
-_ADJUSTABLE = ("steps", "max_temperature", "max_uncertainty", "checkpoint_seconds")
+_ADJUSTABLE = ("steps", "max_temperature", "max_uncertainty", "max_grade", "checkpoint_seconds")
 _ONLY_FOR = {
     "thermostat": ("nvt",),
     "thermostat_time": ("nvt", "npt"),
@@ -45,12 +47,13 @@ class Settings:
     checkpoint_seconds: float = 30.0
     max_temperature: float | None = None  # K; None for one that follows from the start
     max_uncertainty: float | None = None  # eV/Å
+    max_grade: float | None = None  # None for both defaults
 
     def __post_init__(self) -> None:
         for name in (*_POSITIVE, *_NOT_NEGATIVE, "pressure"):
             if not math.isfinite(getattr(self, name)):
                 raise InputError(f"{flag(name)} must be a finite number, not {getattr(self, name)}")
-        for name in (*_POSITIVE, "max_temperature", "max_uncertainty"):
+        for name in (*_POSITIVE, "max_temperature", "max_uncertainty", "max_grade"):
             if getattr(self, name) is not None and not getattr(self, name) > 0:
                 raise InputError(f"{flag(name)} must be above zero, not {getattr(self, name):g}")
         for name in _NOT_NEGATIVE:

@@ -1,4 +1,4 @@
-"""Noticing that a run has left the densities and coordinations of its start, or of the training data."""
+"""Noticing that a run has left the densities and coordinations of its start, or its training data."""
 
 import time
 import warnings
@@ -30,6 +30,9 @@ _TOUCHING, _LEAST_STRETCH = 0.7, 1.5
 _CONTACT_RADII = np.nan_to_num(np.pad(vdw_radii, (0, 119 - len(vdw_radii)), constant_values=np.nan), nan=2.5)
 # With fewer neighbors, a chain that folds or a small cluster that opens changes their number as much.
 _FEWEST_TO_COMPARE = 8
+# Extrapolation grades that are worth a warning: of one atom, and of more than this share and this count. In
+# a long run of many atoms, a hard collision takes a few of them to 4 or so, and does no harm.
+_GRADE_OF_ONE, _GRADE_OF_MANY, _MANY_SHARE, _MANY_COUNT = 10.0, 2.0, 0.02, 3
 # The share of a run's time that the neighbor searches may take.
 _TIME_SHARE = 0.025
 
@@ -138,8 +141,14 @@ class SurroundingsWatch:
         self._mass, self._next_search, self._search_seconds = atoms.get_masses().sum(), 0.0, 0.0
         self.found: dict[str, str] = {}
 
-    def look(self, step: int, now: float, *, thoroughly: bool = False) -> None:
-        """At the density every time, and at the neighbors when `now` allows: it is `time.monotonic()`."""
+    def look(
+        self, step: int, now: float, grades: np.ndarray | None = None, *, thoroughly: bool = False
+    ) -> None:
+        """At any (atoms,) extrapolation `grades` and the density every time, and at the neighbors when `now`
+        allows: it is `time.monotonic()`.
+        """
+        if grades is not None and "training data" not in self.found:
+            self._note("training data", step, self._grades_against_training(grades))
         searches = thoroughly or now >= self._next_search
         if self._start.is_bulk and (searches or self._moves_cell):
             (a, b, c), (d, e, f), (g, h, i) = self._atoms.cell.array.tolist()
@@ -168,6 +177,18 @@ class SurroundingsWatch:
         if _THINNEST < self._volume / volume < _DENSEST:
             return None
         return f"the density has gone from {self._grams(self._volume)} to {self._grams(volume)} g/cm³"
+
+    def _grades_against_training(self, grades: np.ndarray) -> str | None:
+        atom = int(grades.argmax())
+        if grades[atom] <= _GRADE_OF_MANY:
+            return None
+        many = max(_MANY_SHARE * len(grades), min(_MANY_COUNT, len(grades) / 2))
+        if grades[atom] <= _GRADE_OF_ONE and np.count_nonzero(grades > _GRADE_OF_MANY) <= many:
+            return None
+        return (
+            f"{self._named(atom)} has an extrapolation grade of {grades[atom]:.3g}, and "
+            f"{np.count_nonzero(grades > 1):,} of the {len(grades):,} atoms are above 1, where the data end"
+        )
 
     def _density_against_training(self, volume: float) -> str | None:
         density = len(self._atoms) / volume
