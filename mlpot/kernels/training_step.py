@@ -36,30 +36,38 @@ class Recorded(NamedTuple):
     starts: list[int]  # in the kept array: of its inputs, then of its outputs, then the end of that array
 
 
-def trained_tensors(term: LocalPotential) -> dict[str, Tensor]:
-    """Its parameters and what its modules have `derived` from those, where they need a gradient."""
-    found: dict[str, Tensor] = dict(term.named_parameters())
-    for prefix, module in term.named_modules():
-        if (derive := getattr(module, "derived", None)) is not None:
-            found |= {f"{prefix}:{name}": tensor for name, tensor in derive().items()}
-    return {name: tensor for name, tensor in found.items() if tensor.requires_grad}
+class TrainedTensors:
+    """A call gives its parameters and what its modules have `derived` from those, if they need a gradient."""
+
+    def __init__(self, term: LocalPotential) -> None:
+        self._parameters: dict[str, Tensor] = dict(term.named_parameters())
+        self._modules: dict[str, Any] = {name: x for name, x in term.named_modules() if hasattr(x, "derived")}
+
+    def __call__(self) -> dict[str, Tensor]:
+        derived = {
+            f"{prefix}:{name}": x
+            for prefix, part in self._modules.items()
+            for name, x in part.derived().items()
+        }
+        return {name: tensor for name, tensor in (self._parameters | derived).items() if tensor.requires_grad}
 
 
 class TrainingStep:
-    """The first part takes a site. The one before `second_half` gives the energy and the pair gradients, and
-    that one takes the loss's gradients by them. Between any other two, messages are swapped.
+    """The first part takes a site. The first half ends with the energy and the pair gradients, and the
+    second begins with the loss's gradients by them. Between any other two, messages are swapped.
 
     Attributes:
         parts: Each for both `COUNTS`.
-        sizes: Of the `trained_tensors`, in the order in which they are flattened.
+        sizes: Of the `TrainedTensors`, in the order in which they are flattened.
         summed: For each entry of the array that the kernels add into, its weight's place plus one, or zero.
     """
 
     def __init__(self, term: LocalPotential) -> None:
-        models, sums = [_with_random_weights(term, scale) for scale in (1.0, 1.01)], Sums()
-        both = [_recorded(*model, count, sums) for model, count in zip(models, COUNTS, strict=True)]
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            models, sums = [_with_random_weights(term, scale) for scale in (1.0, 1.01)], Sums()
+            both = [_recorded(*model, count, sums) for model, count in zip(models, COUNTS, strict=True)]
         self.parts = list(zip(*both, strict=True))
-        self.second_half, self.summed = len(self.parts) // 2, sums.weights()
+        self.real, self.summed = np.float64 if term.dtype == torch.float64 else np.float32, sums.weights()
         self.sizes = {name: tensor.numel() for name, tensor in models[0][1].items()}
         for part in self.parts:
             if len({(each.source.template, *(x.size for x in each.source.tables)) for each in part}) > 1:
@@ -94,7 +102,7 @@ def _recorded(term: Any, weights: dict[str, Tensor], count: int, sums: Sums) -> 
 
 
 def _with_random_weights(term: LocalPotential, scale: float) -> tuple[LocalPotential, dict[str, Tensor]]:
-    """A copy whose `trained_tensors` are independent of each other, and those.
+    """A copy whose `TrainedTensors` are independent of each other, and those.
 
     Its stored buffers are multiplied by `scale`. What differs between two recordings is read at run time, so
     one compiled kernel serves all data.
@@ -111,7 +119,7 @@ def _with_random_weights(term: LocalPotential, scale: float) -> tuple[LocalPoten
                 for name, x in derive().items()
             }
             vars(module)["derived"] = leaves.copy
-    weights = trained_tensors(copied)
+    weights = TrainedTensors(copied)()
     for tensor in weights.values():
         tensor.detach().uniform_(0.05, 0.1, generator=generator)
     return copied, weights

@@ -1,6 +1,6 @@
 """Training with Lightning, gradients frame by frame, and least squares.
 
-It may import `uncertainty`, `serving`, `data`, `terms`, `networks`, `wrapping`, `core`, `func`, `tracer`,
+It may import `uncertainty`, `serving`, `kernels`, `data`, `terms`, `networks`, `wrapping`, `core`, `func`, `tracer`,
 `compiler`, `signals`, `files` and `errors`.
 """
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from mlpot.core.results import Results
 from mlpot.core.verifier import Verifiers, potentials_in
 from mlpot.terms.regions import RegionBatch
 from mlpot.terms.subset import Subset
-from mlpot.training.loss import Targets, loss_of
+from mlpot.training.loss import Targets, loss_of, with_gradients
 
 # Force training makes about six operations of each one in the energy.
 _MOST_OPERATIONS = 15_000
@@ -75,7 +75,7 @@ class CompiledLoss:
         columns, shared = list(zip(*outputs, strict=True)), 1 + len(self._trained)
         loss, *gradients = (sum(rest, first) for first, *rest in columns[:shared])
         gradients += [gradient for row in zip(*columns[shared:], strict=True) for gradient in row]
-        return _KnownGradient.apply(loss, gradients, *self._trained.values(), *chain(*added))
+        return with_gradients(loss, gradients, [*self._trained.values(), *chain(*added)])
 
     def _inputs(self, part: Part) -> tuple[Batch, list[Tensor], list[Tensor]]:
         """The batch as the graph sees it, what the other terms add, and all of the graph's inputs."""
@@ -121,16 +121,3 @@ def _has_one_atom(batch: Batch) -> bool:
 
 def _padded(rows: Tensor) -> Tensor:
     return torch.cat([rows, torch.zeros_like(rows[:1])])
-
-
-class _KnownGradient(torch.autograd.Function):
-    """Hands the graph's gradients to autograd, so that accumulation, clipping and DDP work as ever."""
-
-    @staticmethod
-    def forward(context: Any, loss: Tensor, gradients: list[Tensor], *variables: Tensor) -> Tensor:
-        context.gradients = gradients
-        return loss.clone()
-
-    @staticmethod
-    def backward(context: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(factor * gradient for gradient in context.gradients)

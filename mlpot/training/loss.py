@@ -1,7 +1,9 @@
 """The training loss: norms of errors, which outliers sway less than squares."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,3 +63,46 @@ def loss_of(found: Results[Tensor], batch: Batch, targets: Targets) -> Tensor:
         for weight, square, softening in zip(weights, squares, softenings.unbind(), strict=True)
     ]
     return terms[0] + terms[1] + terms[2]
+
+
+def loss_and_gradients(
+    found: Results[np.ndarray], sample: Sample, objective: Objective, has_stress: bool
+) -> tuple[float, Results[np.ndarray]]:
+    """`loss_of`, and its gradients by `found`. In torch they would take a third as long as the kernels."""
+    owners, weights = sample.batch.structure_index.numpy(), sample.weights.numpy() * objective.weights
+    sizes = np.bincount(owners)[:, None]
+    volumes = np.array([[structure.volume * has_stress or np.nan] for structure in sample.batch.structures])
+    predicted = (
+        np.bincount(owners, found.energies)[:, None] / sizes,
+        found.forces,
+        found.strain_gradients / volumes,
+    )
+    weights_by_row = weights[:, 0], weights[owners, 1], weights[:, 2] * ~np.isnan(volumes[:, 0])
+    total, gradients = 0.0, []
+    for values, labels, weight, softening in zip(
+        predicted, sample.labels, weights_by_row, objective.softenings, strict=True
+    ):
+        expected = labels.numpy().reshape(values.shape)
+        weight = weight * ~np.isnan(expected[:, 0])
+        errors = np.where(weight[:, None] > 0, values - expected, 0)
+        norms = np.sqrt(np.einsum("ij,ij->i", errors, errors) + softening**2)
+        total += weight @ (norms - softening)
+        gradients.append(errors * (weight / norms)[:, None])
+    by_strain = np.where(np.isnan(volumes), 0, gradients[2] / volumes)
+    return float(total), Results((gradients[0] / sizes)[owners, 0], gradients[1], by_strain)
+
+
+def with_gradients(loss: Tensor, gradients: Sequence[Tensor], variables: Sequence[Tensor]) -> Tensor:
+    """Hands known gradients to autograd, so that accumulation, clipping and DDP work as ever."""
+    return _KnownGradient.apply(loss, gradients, *variables)
+
+
+class _KnownGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, loss: Tensor, gradients: Sequence[Tensor], *variables: Tensor) -> Tensor:
+        context.gradients = gradients
+        return loss.clone()
+
+    @staticmethod
+    def backward(context: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *torch._foreach_mul(context.gradients, factor)

@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from mlpot.compiler.policy import CompileMode, CompilePolicy, Cost
+from mlpot.core.local import LocalPotential
 from mlpot.core.potential import Potential, differentiate
 from mlpot.errors import CompileError
-from mlpot.kernels.batches import BatchKernels, trains_on_kernels
+from mlpot.kernels.batches import trains_on_kernels
 from mlpot.networks.base import Network
 from mlpot.serving.samples import Sample, split_sample
 from mlpot.terms.subset import innermost
 from mlpot.training.compiled import CompiledLoss, Part, can_compile
 from mlpot.training.constants import is_formula
+from mlpot.training.kernel_loss import KernelLoss
 from mlpot.training.loss import Objective, loss_of, targets_of
 from mlpot.training.presets import RUN_OVER_COMPILING
 from mlpot.training.threads import is_small, one_thread
@@ -57,7 +59,7 @@ class LossRunner:
             self._rest.remove(self._term)
         self._policy = CompilePolicy(mode if candidates else False, f"the training of {self._term.name}")
         self._seconds_ahead, self._threads = 0.0, torch.get_num_threads()
-        self._has_kernels = trains_on_kernels(self._term)
+        self._has_kernels, self._has_stress = trains_on_kernels(self._term), potential.has_stress
         # Wrapped code is not called for atoms without neighbors, and a user's model may leave weights unused,
         # but DDP waits for every gradient.
         self._may_be_unused = [
@@ -69,7 +71,7 @@ class LossRunner:
         ]
         self._times: list[float] = []
         self.compiled: CompiledLoss | None = None
-        self.kernels: BatchKernels | None = None
+        self.kernels: KernelLoss | None = None
         self.seconds_compiling = 0.0
 
     @property
@@ -93,7 +95,7 @@ class LossRunner:
         start = time.perf_counter()
         with one_thread(is_small(self._potential, sample)):
             found = differentiate(self._potential.terms, sample.batch, sample.known)
-            loss = loss_of(found, sample.batch, targets_of(sample, objective, self._potential.has_stress))
+            loss = loss_of(found, sample.batch, targets_of(sample, objective, self._has_stress))
         if len(self._times) < _STEPS_TO_TIME:
             self._times.append(_STEP_OVER_FORWARD * (time.perf_counter() - start))
             if len(self._times) == _STEPS_TO_TIME:
@@ -103,13 +105,15 @@ class LossRunner:
 
     def _loss_by_kernels(self, sample: Sample, objective: Objective) -> Tensor:
         if self.kernels is None:
-            _logger.info("Building the training kernels")
-            start, kernels = time.perf_counter(), BatchKernels(cast(Network, self._term), self._threads)
-            self.kernels, self.seconds_compiling = kernels, time.perf_counter() - start
-        found = self.kernels(sample.batch)
-        if self._rest:
-            found += differentiate(self._rest, sample.batch, sample.known)
-        return loss_of(found, sample.batch, targets_of(sample, objective, self._potential.has_stress))
+            _logger.info("Building the training kernels, which takes about %.0f s", self._cost.build_seconds)
+            start, self.kernels = (
+                time.perf_counter(),
+                KernelLoss(cast(LocalPotential, self._term), self._threads),
+            )
+            self.seconds_compiling += time.perf_counter() - start
+        with one_thread(not self._rest or is_small(self._potential, sample)):
+            others = differentiate(self._rest, sample.batch, sample.known) if self._rest else None
+            return self.kernels(sample, objective, others, self._has_stress)
 
     def _compiled_loss(self, sample: Sample, objective: Objective) -> Tensor | None:
         if self.compiled is None:
@@ -120,7 +124,7 @@ class LossRunner:
             Part(
                 part.batch,
                 differentiate(self._rest, part.batch, part.known) if self._rest else None,
-                targets_of(part, objective, self._potential.has_stress),
+                targets_of(part, objective, self._has_stress),
             )
             for part in split_sample(
                 sample, min(threads, len(sample.batch.numbers) // _FEWEST_ATOMS_PER_THREAD)

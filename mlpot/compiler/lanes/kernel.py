@@ -160,13 +160,11 @@ class Kernel:
         blocks = -(-count // lanes)
         rows = np.minimum(np.arange(blocks * lanes), count - 1)
         examples = *self._recording.inputs, *self._recording.outputs
-        arrays = [
-            aligned(blocks * x.size * lanes, self.real).reshape(blocks, x.size, lanes) for x in examples
-        ]
+        arrays = [self._aligned(blocks * x.size * lanes).reshape(blocks, x.size, lanes) for x in examples]
         for array, values in zip(arrays[: len(self._recording.inputs)], inputs, strict=True):
             array[...] = values[rows].reshape(blocks, lanes, array.shape[1]).transpose(0, 2, 1)
         io = np.array([array.ctypes.data for array in arrays], np.uintp)
-        work = aligned(self.work * lanes, self.real)
+        work = self._aligned(self.work * lanes)
         pointers = map(ctypes.c_void_p, (*self.addresses[1:], work.ctypes.data, io.ctypes.data))
         if self._library.kernel(ctypes.c_long(blocks), *pointers):
             raise NotOneGraphError("an index is out of range on a path that is not always taken")
@@ -187,9 +185,7 @@ class Kernel:
             if (differences > tolerance * sizes[:, None]).any():
                 raise CompileError(f"the compiled kernel differs from eager by {differences.max():.3g}")
 
-
-def aligned(size: int, real: DTypeLike) -> np.ndarray:
-    """Zeros that begin where any vector may."""
-    raw = np.zeros(size + _ALIGNMENT, real)
-    start = -raw.ctypes.data % _ALIGNMENT // raw.itemsize
-    return raw[start : start + size]
+    def _aligned(self, size: int) -> np.ndarray:
+        raw = np.zeros(size + _ALIGNMENT, self.real)
+        start = -raw.ctypes.data % _ALIGNMENT // raw.itemsize
+        return raw[start : start + size]

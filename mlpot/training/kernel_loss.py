@@ -1,0 +1,70 @@
+"""The loss of a sum with a network, and its gradient, from that network's kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlpot.compiler.inductor import Tolerance, compare
+from mlpot.core.local import LocalPotential
+from mlpot.core.potential import differentiate
+from mlpot.core.results import Results
+from mlpot.kernels.batches import BatchKernels
+from mlpot.kernels.training_step import TrainedTensors
+from mlpot.serving.samples import Sample
+from mlpot.training.loss import Objective, loss_and_gradients, loss_of, targets_of, with_gradients
+
+_BATCHES_TO_COMPARE = 2
+# Gradients are compared for the same gradients by the results, since a norm's own jumps at an error of zero.
+_TOLERANCES = {torch.float32: Tolerance(5e-3, floor=0.02), torch.float64: Tolerance(1e-8, floor=0.02)}
+
+
+class KernelLoss:
+    """Stands in for `loss_of`. The arguments are those of `BatchKernels`, and it raises CompileError likewise."""
+
+    def __init__(self, term: LocalPotential, threads: int) -> None:
+        self._term, self._kernels, self._tensors = term, BatchKernels(term, threads), TrainedTensors(term)
+        self._compared = 0
+
+    def __call__(
+        self, sample: Sample, objective: Objective, others: Results[Tensor] | None, has_stress: bool
+    ) -> Tensor:
+        """`others` is the sum of the other terms."""
+        with torch.autocast("cpu", enabled=False):
+            tensors = self._tensors()
+            weights = [tensors[name] for name in self._kernels.names]
+            own = self._kernels.forward(sample.batch, weights)
+            found = own if others is None else own + others.map(lambda part: part.detach().numpy())
+            value, by_results = loss_and_gradients(found, sample, objective, has_stress)
+            flat = torch.from_numpy(self._kernels.backward(by_results))
+            gradients = list(
+                map(Tensor.view_as, flat.split_with_sizes([x.numel() for x in weights]), weights)
+            )
+            if others is not None:
+                gradients, weights = [*gradients, *by_results.map(torch.from_numpy)], [*weights, *others]
+            loss = with_gradients(torch.scalar_tensor(value, dtype=torch.float64), gradients, weights)
+            if self._compared < _BATCHES_TO_COMPARE and loss.isfinite():
+                expected = loss_of(
+                    found.map(torch.from_numpy), sample.batch, targets_of(sample, objective, has_stress)
+                )
+                self._compare(sample, own, by_results, loss, expected)
+        return loss
+
+    def _compare(
+        self, sample: Sample, own: Results[Any], seeds: Results[Any], loss: Tensor, expected: Tensor
+    ) -> None:
+        parameters = [each for each in self._term.parameters() if each.requires_grad]
+        eager = list(differentiate([self._term], sample.batch))
+        total = sum((part * torch.from_numpy(seed)).sum() for part, seed in zip(eager, seeds, strict=True))
+        ours, theirs = (
+            torch.autograd.grad(x, parameters, retain_graph=True, materialize_grads=True)
+            for x in (loss, total)
+        )
+        # Offsets would hide any error in the energies.
+        energies = torch.from_numpy(own.energies) - eager[0].mean(), eager[0] - eager[0].mean()
+        compare(
+            [loss, energies[0], *map(torch.from_numpy, list(own)[1:]), *ours],
+            [expected, energies[1], *eager[1:], *theirs],
+            _TOLERANCES[self._term.dtype],
+        )
+        self._compared += bool(sample.batch.table(self._term.cutoff).filled.any())
