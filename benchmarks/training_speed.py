@@ -42,8 +42,12 @@ def train(preset: str, path: str, batch_size: int) -> None:
                 input()
                 self.start = time.perf_counter()
 
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    trainer = pl.Trainer(max_steps=WARM_UP + TURNS * STEPS_PER_TURN, callbacks=[Turns()], accelerator="cpu", **quiet)
+    quiet = dict.fromkeys(
+        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+    )
+    trainer = pl.Trainer(
+        max_steps=WARM_UP + TURNS * STEPS_PER_TURN, callbacks=[Turns()], accelerator="cpu", **quiet
+    )
     data = StructureDataModule(path, validation_fraction=0, batch_size=batch_size)
     trainer.fit(PotentialModule(preset=preset, cutoff=5.0, compile=True), datamodule=data)
 
@@ -72,8 +76,19 @@ def main() -> None:
         (preset, path, batch_size), processes, starts = CASES[name], [], []
         with tempfile.TemporaryDirectory() as cache:
             for root in (Path(__file__).resolve().parents[1], options.other.resolve()):
-                settings = {"PYTHONPATH": str(root), "OMP_NUM_THREADS": str(options.threads), "MLPOT_CACHE": cache}
-                command = [sys.executable, __file__, "train", preset, str(options.data / path), str(batch_size)]
+                settings = {
+                    "PYTHONPATH": str(root),
+                    "OMP_NUM_THREADS": str(options.threads),
+                    "MLPOT_CACHE": cache,
+                }
+                command = [
+                    sys.executable,
+                    __file__,
+                    "train",
+                    preset,
+                    str(options.data / path),
+                    str(batch_size),
+                ]
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
                 processes.append(subprocess.Popen(command, env=os.environ | settings, text=True, **pipes))
                 starts.append(next_seconds(processes[-1]))
@@ -83,7 +98,8 @@ def main() -> None:
         ratios, (ours, theirs) = times[:, 1] / times[:, 0], np.median(times, axis=0)
         print(
             f"{name}, {preset}: {ours:.1f} ms against {theirs:.1f}, {np.median(ratios):.2f} times as fast "
-            f"({ratios.min():.2f} to {ratios.max():.2f}); {WARM_UP} steps after {starts[0]:.0f} s against {starts[1]:.0f}",
+            f"({ratios.min():.2f} to {ratios.max():.2f}); "
+            f"{WARM_UP} steps after {starts[0]:.0f} s against {starts[1]:.0f}",
             flush=True,
         )
 

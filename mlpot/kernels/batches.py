@@ -39,7 +39,7 @@ class BatchKernels:
         threads: The most that work on a batch, and the most compilers that run at once.
 
     Attributes:
-        names: Those of the term's `TrainedTensors` that the kernels read.
+        names: Those of the term's `Weights` that the kernels read.
     """
 
     def __init__(self, term: LocalPotential, threads: int) -> None:

@@ -2,7 +2,7 @@
 
 The step is one program: the site's energy and pair gradients, and then, from the loss's gradients by those,
 its gradients by the weights. It is cut into parts wherever it needs something from other sites, which is at
-the loss and at each exchange of messages. What a later part reads is kept in an array for each group of sites.
+the loss and at each exchange of messages.
 """
 
 import copy
@@ -36,8 +36,8 @@ class Recorded(NamedTuple):
     starts: list[int]  # in the kept array: of its inputs, then of its outputs, then the end of that array
 
 
-class TrainedTensors:
-    """A call gives its parameters and what its modules have `derived` from those, if they need a gradient."""
+class Weights:
+    """A call gives its parameters and what its modules have `derived` from those."""
 
     def __init__(self, term: LocalPotential) -> None:
         self._parameters: dict[str, Tensor] = dict(term.named_parameters())
@@ -49,7 +49,7 @@ class TrainedTensors:
             for prefix, part in self._modules.items()
             for name, x in part.derived().items()
         }
-        return {name: tensor for name, tensor in (self._parameters | derived).items() if tensor.requires_grad}
+        return self._parameters | derived
 
 
 class TrainingStep:
@@ -58,7 +58,7 @@ class TrainingStep:
 
     Attributes:
         parts: Each for both `COUNTS`.
-        sizes: Of the `TrainedTensors`, in the order in which they are flattened.
+        sizes: Of the trained `Weights`, in the order in which they are flattened.
         summed: For each entry of the array that the kernels add into, its weight's place plus one, or zero.
     """
 
@@ -102,7 +102,7 @@ def _recorded(term: Any, weights: dict[str, Tensor], count: int, sums: Sums) -> 
 
 
 def _with_random_weights(term: LocalPotential, scale: float) -> tuple[LocalPotential, dict[str, Tensor]]:
-    """A copy whose `TrainedTensors` are independent of each other, and those.
+    """A copy whose trained `Weights` are independent of each other, and those.
 
     Its stored buffers are multiplied by `scale`. What differs between two recordings is read at run time, so
     one compiled kernel serves all data.
@@ -119,7 +119,7 @@ def _with_random_weights(term: LocalPotential, scale: float) -> tuple[LocalPoten
                 for name, x in derive().items()
             }
             vars(module)["derived"] = leaves.copy
-    weights = TrainedTensors(copied)()
+    weights = {name: tensor for name, tensor in Weights(copied)().items() if tensor.requires_grad}
     for tensor in weights.values():
         tensor.detach().uniform_(0.05, 0.1, generator=generator)
     return copied, weights
@@ -165,7 +165,7 @@ class _Swap(torch.autograd.Function):
 
 
 class _JoiningBySplits(TorchFunctionMode):
-    """torch's gradient of `stack` or `cat` takes each part alone, and its own then adds up a whole array for each."""
+    """torch's second derivative of `stack` or `cat` adds up a whole array for each part."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.stack or func is torch.cat:

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from mlpot.core.batch import Batch, Components
 from mlpot.core.potential import Potential
+from mlpot.errors import InputError
 from mlpot.networks.basis import envelope
 from mlpot.networks.last_layer import Calibration, digest_of
-from mlpot.networks.sharing import X, sharing
+from mlpot.networks.sharing import Sizes, sharing
 from mlpot.networks.zbl import zbl_constants, zbl_energy
 
 # Below a pair's core distance repulsion sets in, and over this share of it the network levels off.
@@ -79,7 +80,7 @@ class Sites(NamedTuple):
 class Pairs(NamedTuple):
     """The geometry that a network may read, each (atoms, slots)."""
 
-    fractions: Tensor  # distances over the cutoff
+    fractions: Tensor  # distances over the cutoff, as the network sees them
     weights: Tensor  # smoothly zero at the cutoff, and in padding
     directions: Components
     repulsion: Tensor | None  # eV, by the elements' learned sizes
@@ -98,7 +99,7 @@ def species_table(elements: Sequence[int]) -> Tensor:
 
 
 class Network(Potential):
-    """An atom's energy is its element's offset, ZBL repulsion, and a linear readout of `features`.
+    """An atom's energy is its element's offset, cohesion, repulsion, and a linear readout of `features`.
 
     Args:
         elements: Atomic numbers.
@@ -120,7 +121,6 @@ class Network(Potential):
     energy_scale: Tensor
     coordinations: Tensor
     learns_free_atom: Tensor
-    radii: Tensor
     species_of: Tensor
     zbl_strengths: Tensor
     zbl_inverse_lengths: Tensor
@@ -138,8 +138,10 @@ class Network(Potential):
         self.radius = float(cutoff)
         numbers = list(self.elements or ())
         count = len(numbers)
+        if shares and count < 2:
+            raise InputError("a network of one element has nothing to share")
         self.readout = random_weights(generator, count, width, fan_in=100 * width)
-        self.readout_sharing = sharing(numbers, self.readout, shares, generator)
+        self.readout_sharing = sharing(numbers, self.readout, generator, shares)
         self.has_cohesion, self.shares = cohesion, shares
         self._readout_input = nn.Identity()
         self._calibration: Calibration | None = None
@@ -154,10 +156,7 @@ class Network(Potential):
             self.register_buffer("coordinations", torch.ones(count))
             self.register_buffer("learns_free_atom", torch.zeros(count))
             self.free_atom_changes = nn.Parameter(torch.zeros(count))
-        if shares:
-            self.register_buffer("radii", radii)
-            self.size_changes = nn.Parameter(torch.zeros(count, 4))
-            self.size_sharing = sharing(numbers, self.size_changes, shares, generator)
+        self.element_sizes = Sizes(numbers, self.radius, generator) if shares else None
 
         strengths, inverse_lengths = zbl_constants(torch.tensor(numbers))
         self.register_buffer("species_of", species_table(numbers), persistent=False)
@@ -171,23 +170,7 @@ class Network(Potential):
 
     def derived(self) -> dict[str, Tensor]:
         """All that is computed from the weights alone, which kernels for training take as it is."""
-        found = {"readout": self.readout_sharing(self.readout)}
-        if self.shares:
-            changes = self.size_sharing(self.size_changes)
-            ones = torch.ones_like(self.radii)
-            first = torch.stack(
-                [
-                    X.get("sh", 0.7) * (self.radii - 1.3) / self.radius,
-                    self.radii * X.get("rr", 1),
-                    X.get("b", 1.2) * ones,
-                    0 * ones,
-                ],
-                1,
-            )
-            found["sizes"] = first + changes * changes.new_tensor(
-                [X.get("shl", 0.3) / self.radius, 0.3, 0.3, 0.3]
-            )
-        return found
+        return {"readout": self.readout_sharing(self.readout)}
 
     def features(self, sites: Sites, pairs: Pairs) -> Tensor:
         """(atoms, width), and zero for an atom with no neighbors."""
@@ -215,24 +198,11 @@ class Network(Potential):
         fractions = (leveled + _LEVELING_WIDTH * core * depth**3 * (1 - depth / 2)) / self.radius
         directions = tuple(component / distances for component in sites.components)
         weights, repulsion = sites.masked(envelope(fractions)), None
-        if self.shares:
-            sizes = self.derived()["sizes"]
-            others = sizes[sites.neighbor_species] if len(sizes) > 1 else sizes.expand(*distances.shape, -1)
-            shift, radius, decay, strength = (
-                (sizes[sites.species][:, None] + others).unbind(-1)
-                if len(sizes) > 1
-                else (0 * distances[..., None] + others + others).unbind(-1)
-            )
-            if X.get("rep", 0.1):
-                repulsion = (
-                    X.get("rep", 0.1)
-                    * weights
-                    * torch.exp(strength + decay * (radius - fractions * self.radius))
-                )
-            fractions = fractions.clamp(max=1) - shift
-        if k := X.get("warp"):
-            fractions = fractions.clamp(max=1.3)
-            fractions = (1 + k) * fractions / (1 + k * fractions.clamp(min=0))
+        if self.element_sizes is not None:
+            shift, radius, decay, strength = self.element_sizes(sites.species, sites.neighbor_species)
+            fractions = fractions.clamp(max=1)
+            repulsion = weights * torch.exp(strength + decay * (radius - fractions * self.radius))
+            fractions = fractions - shift
         return Pairs(fractions, weights, directions, repulsion, sites.mask is None)
 
     def _of_pairs(self, table: Tensor, sites: Sites) -> Tensor:
@@ -254,15 +224,15 @@ class Network(Potential):
         tables = self.core_distances, self.zbl_strengths, self.zbl_inverse_lengths
         core, *zbl = (self._of_pairs(table, sites) for table in tables)
         switch = envelope((sites.distances / core.clamp(max=self.radius)) ** 3)
-        repulsion = sites.masked(switch * zbl_energy(sites.distances, *zbl)).sum(1) / 2
+        energies = sites.masked(switch * zbl_energy(sites.distances, *zbl)).sum(1) / 2
         if pairs.repulsion is not None:
-            repulsion = repulsion + pairs.repulsion.sum(1)
+            energies = energies + pairs.repulsion.sum(1)
         learned = (self._readout_input(features) * self.derived()["readout"][sites.species]).sum(-1)
-        freedom = self.freedom(sites, pairs)
+        energies, freedom = self.energy_scale * learned + energies, self.freedom(sites, pairs)
         if self.has_cohesion:
-            changes = freedom * self.learns_free_atom[sites.species] * self.free_atom_changes[sites.species]
-            repulsion = repulsion + changes
-        return self.isolated_shifts[sites.species] * freedom + (self.energy_scale * learned + repulsion)
+            learning = freedom * self.learns_free_atom[sites.species]
+            energies = energies + learning * self.free_atom_changes[sites.species]
+        return self.isolated_shifts[sites.species] * freedom + energies
 
     def freedom(self, sites: Sites, pairs: Pairs) -> Tensor:
         """(atoms,) the share of its cohesive energy that each lacks: 1 if alone, and 0 as in the data."""

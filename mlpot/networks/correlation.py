@@ -86,8 +86,8 @@ class Correlation(MixedPrecision):
             torch.full((len(elements), 2, channels), float(not shares)), requires_grad=len(elements) > 1
         )
         self.center_biases = nn.Parameter(torch.zeros(len(elements), hidden))
-        self.gain_sharing = sharing(elements, self.center_gains, shares and len(elements) > 1, generator)
-        self.bias_sharing = sharing(elements, self.center_biases, shares, generator)
+        self.gain_sharing = sharing(elements, self.center_gains, generator, shares)
+        self.bias_sharing = sharing(elements, self.center_biases, generator, shares)
         self._shares = shares
         self.density_weights = random(count, densities, 3 * channels, fan_in=densities)
         self.product_weights = random(count, channels, channels, fan_in=channels)

@@ -12,6 +12,8 @@ from mlpot.networks.base import Network
 
 # With this many elements, a further one changes no size but that of the axes over elements.
 _MANY_ELEMENTS = 20
+# What a new element has from the periodic table, and not from a known one.
+_BY_ELEMENT_ALONE = ("sharing.descriptors", "element_sizes.starts")
 
 
 @torch.no_grad()
@@ -29,7 +31,11 @@ def with_elements(network: Network, elements: Iterable[int]) -> Network:
     fewer, more = (_rebuilt(network, range(1, _MANY_ELEMENTS + extra)).state_dict() for extra in (1, 2))
     default_cores, old = extended.core_distances.clone(), network.state_dict()
     for name, target in extended.state_dict().items():
-        values = old[name]
+        if name.endswith(_BY_ELEMENT_ALONE):
+            if name in old:
+                target[[numbers.index(number) for number in known]] = old[name]
+            continue
+        values = old.get(name, torch.zeros_like(target))
         for axis in range(values.ndim):
             if fewer[name].shape[axis] != more[name].shape[axis]:
                 values = values.index_select(axis, sources.to(values.device))
@@ -38,6 +44,8 @@ def with_elements(network: Network, elements: Iterable[int]) -> Network:
             _open_channels(name, target, values.shape[-1], new)
     extended.widen_range(network.training_range())
     extended.isolated_shifts[new] = 0
+    if extended.has_cohesion:
+        extended.free_atom_changes[new] = 0
     extended.core_distances[new], extended.core_distances[:, new] = default_cores[new], default_cores[:, new]
     # What the user froze stays so, but not what the constructor froze as useless with one element.
     for name, parameter in _rebuilt(network, known).named_parameters():

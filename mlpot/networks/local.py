@@ -9,7 +9,7 @@ from mlpot.core.local import SitePotential
 from mlpot.networks.base import Network, Pairs, Sites, random_weights
 from mlpot.networks.basis import radial_basis
 from mlpot.networks.correlation import Correlation
-from mlpot.networks.sharing import sharing
+from mlpot.networks.sharing import OWN_SHARE, Shared
 
 
 class LocalNetwork(Network, SitePotential):
@@ -51,7 +51,11 @@ class LocalNetwork(Network, SitePotential):
         # With one element, `features` skips it.
         own = nn.Parameter(torch.eye(count), requires_grad=count > 1)
         self.neighbor_embedding = shared if are_many else own
-        self.neighbor_sharing = sharing(numbers, shared, shares and are_many, generator)
+        self.neighbor_sharing: nn.Module = nn.Identity()
+        if shares and are_many:
+            # With no factor on the own rows, so that those of a network with fewer elements can be copied.
+            self.neighbor_sharing = Shared(numbers, shared, generator, own_share=1)
+            shared.data *= OWN_SHARE
         densities = radial * self.neighbor_embedding.shape[1]
         self.correlation = Correlation(numbers, densities, degree, channels, hidden, generator, shares)
         self.float()

@@ -49,23 +49,29 @@ def element_descriptors(numbers: Numbers) -> np.ndarray:
     f electrons beyond the last noble gas; how open the p and d shells are; whether it is a noble gas; and
     four waves along the groups. Each has a mean of 0 and a variance of 1 over the elements 1 to 118, whatever
     `numbers` are. The number 0, which is no element, gets that mean.
-
-    Electronegativities are Pauling's, from the Magpie tables in matminer, with estimates in their gaps.
     """
+    every = np.arange(1, _LAST_ELEMENT + 1)
+    periods, is_noble = np.searchsorted(_NOBLE_GASES, every) + 1, np.isin(every, _NOBLE_GASES)
+    (s, p, d, f), groups = _valence_electrons().T, _groups()
+    waves = [np.cos(order * np.pi * (groups - 0.5) / 18) for order in (1, 2, 3, 4)]
+    measured = covalent_radii[every], electronegativities(every), cohesive_energies(every)
+    shells = s, p, d, f, p * (6 - p), d * (10 - d), is_noble
+    table = np.column_stack([measured[0], periods, *measured[1:], np.log(every), *shells, *waves])
+    return np.vstack([np.zeros(table.shape[1]), (table - table.mean(0)) / table.std(0)])[_rows(numbers)]
+
+
+def _rows(numbers: Numbers) -> np.ndarray:
     rows = np.asarray(numbers, np.int64)
     if unknown := [number for number in rows.tolist() if not 0 <= number <= _LAST_ELEMENT]:
         raise InputError(f"atomic numbers go from 0 to {_LAST_ELEMENT}, so there is no element {unknown[0]}")
-    every = np.arange(1, _LAST_ELEMENT + 1)
-    periods = np.searchsorted(_NOBLE_GASES, every) + 1
+    return rows
+
+
+def _groups() -> np.ndarray:
+    """(118,). The f block counts as group 3, and helium stands above neon."""
     s, p, d, f = _valence_electrons().T
-    is_noble = np.isin(every, _NOBLE_GASES)
-    # The f block counts as group 3, and helium stands above neon.
-    groups = np.where(is_noble, 18, s + p + np.where(p > 0, 10, np.maximum(d, f > 0)))
-    waves = [np.cos(order * np.pi * (groups - 0.5) / 18) for order in (1, 2, 3, 4)]
-    measured = covalent_radii[every], _electronegativities(groups), cohesive_energies(every)
-    shells = s, p, d, f, p * (6 - p), d * (10 - d), is_noble
-    table = np.column_stack([measured[0], periods, *measured[1:], np.log(every), *shells, *waves])
-    return np.vstack([np.zeros(table.shape[1]), (table - table.mean(0)) / table.std(0)])[rows]
+    is_noble = np.isin(np.arange(1, _LAST_ELEMENT + 1), _NOBLE_GASES)
+    return np.where(is_noble, 18, s + p + np.where(p > 0, 10, np.maximum(d, f > 0)))
 
 
 def _valence_electrons() -> np.ndarray:
@@ -77,11 +83,14 @@ def _valence_electrons() -> np.ndarray:
     return np.array([np.bincount(order[core : index + 1], minlength=4) for index, core in enumerate(cores)])
 
 
-def _electronegativities(groups: np.ndarray) -> np.ndarray:
-    """(118,). An unknown one is that of the nearest known element in its group; for noble gases, halogen."""
+def electronegativities(numbers: Numbers) -> np.ndarray:
+    """Pauling's, from the Magpie tables in matminer. The number 0 gets their mean.
+
+    An unknown one is that of the nearest known element in its group, or for a noble gas a halogen's.
+    """
     known = {index: float(word) for index, word in enumerate(_ELECTRONEGATIVITIES.split()) if word != "-"}
     values = []
-    for index, group in enumerate(groups):
+    for index, group in enumerate(groups := _groups()):
         alike = (other for other in known if groups[other] == min(group, 17))
         values.append(known[min((abs(other - index), other) for other in alike)[1]])
-    return np.array(values)
+    return np.array([np.mean(values), *values])[_rows(numbers)]

@@ -1,7 +1,7 @@
 """Training with Lightning, gradients frame by frame, and least squares.
 
-It may import `uncertainty`, `serving`, `kernels`, `data`, `terms`, `networks`, `wrapping`, `core`, `func`, `tracer`,
-`compiler`, `signals`, `files` and `errors`.
+It may import `uncertainty`, `serving`, `kernels`, `data`, `terms`, `networks`, `wrapping`, `core`, `func`,
+`tracer`, `compiler`, `signals`, `files` and `errors`.
 """
 
 from mlpot.training.data import StructureDataModule

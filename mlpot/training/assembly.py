@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -13,7 +13,6 @@ from mlpot.errors import InputError
 from mlpot.networks.base import Network, TrainingRange, featured_term, training_range
 from mlpot.networks.embedded import require_electrostatic_cutoff, with_electrostatics
 from mlpot.networks.extension import with_elements
-from mlpot.networks.sharing import X
 from mlpot.serving.samples import Sample
 from mlpot.terms.selection import Selection
 from mlpot.terms.subset import Subset, innermost, members_of, with_innermost
@@ -33,6 +32,7 @@ class Assembly:
 
     Attributes:
         is_fine_tuning: Whether the network came trained.
+        new_elements: The atomic numbers that it then gained.
         atom_energies: In eV, by atomic number.
     """
 
@@ -53,6 +53,7 @@ class Assembly:
             if preset is not None and region is None:
                 raise InputError(_NEEDS_REGION)
         self.preset, self.is_fine_tuning = preset, False
+        self.new_elements: list[int] = []
         self.atom_energies = atom_energies_by_number(atom_energies)
         self._freeze = [freeze] if isinstance(freeze, str) else list(freeze)
         self._cutoff, self._region, self._electrostatic_cutoff = cutoff, region, electrostatic_cutoff
@@ -139,8 +140,14 @@ class Assembly:
         ours, theirs = self._settings, stored["network"]
         if ours is None and theirs is not None:
             potential = self._with_network(potential, theirs)
-        elif ours is not None and (theirs is None or ours | {"seed": 0} != theirs | {"seed": 0}):
+        elif ours is not None and (theirs is None or self._asked_for(ours) != self._asked_for(theirs)):
             raise InputError(f"the checkpoint's network is {theirs}, but these data and options give {ours}")
+        elif potential is not None and ours is not None and ours | {"seed": 0} != theirs | {"seed": 0}:
+            # The presets have changed since, or the data that the cutoff is chosen from.
+            holder = holder_of(cast(Network, last_network(potential)), potential)
+            stand_in = self._with_network(None, theirs).to(device_of(potential))
+            potential = sum_of([stand_in if term is holder else term for term in potential.terms])
+            _freeze_matching(potential, self._freeze)
         elif potential is None:
             raise InputError("the checkpoint's run started from a potential: give that as `potential`")
         elif not has_data:
@@ -153,6 +160,17 @@ class Assembly:
             return with_offsets_for(potential, stored["offsets"])
         return sum_of(potential.terms[:-1]) if self._has_added_offsets else potential
 
+    def _asked_for(self, settings: dict[str, Any]) -> list[Any]:
+        """Those of a network's settings that the options and the data's elements decide."""
+        names = [
+            "preset",
+            "elements",
+            "region",
+            "electrostatic_cutoff",
+            *["cutoff"] * (self._cutoff is not None),
+        ]
+        return list(map(settings.get, names))
+
     def _samples(self, potential: Potential, data: StructureDataModule) -> list[Sample]:
         energies = self.atom_energies if featured_term(potential) else {}
         return with_free_atoms(potential, data.representative_samples(potential), energies)
@@ -164,10 +182,10 @@ class Assembly:
         cutoff = self._cutoff
         if cutoff is None:
             cutoff = choose_cutoff(preset, data.splits()["train"], members)
-        chosen = {"elements": elements, "cutoff": cutoff, "seed": torch.initial_seed() % 2**31}
+        chosen: dict[str, Any] = {"cutoff": cutoff, "seed": torch.initial_seed() % 2**31}
         if region is not None:
             chosen |= {"region": region.arguments(), "electrostatic_cutoff": self._electrostatic_cutoff}
-        return {"preset": name} | preset.sizes | chosen | {"cohesion": True} | X.get("net", {})
+        return {"preset": name} | preset.settings(elements) | chosen
 
     def _with_network(self, potential: Potential | None, settings: dict[str, Any]) -> Potential:
         arguments = dict(settings)
@@ -187,7 +205,8 @@ class Assembly:
         potential = _covering(potential, data.elements(), elements)
         network, samples = last_network(potential) or given, self._samples(potential, data)
         if self.is_fine_tuning:
-            recalibrate(network, potential, samples, sorted(set(elements).difference(given.elements or ())))
+            self.new_elements = sorted(set(elements).difference(given.elements or ()))
+            recalibrate(network, potential, samples, self.new_elements)
         else:
             calibrate(network, potential, samples)
         return potential

@@ -11,7 +11,6 @@ from mlpot.core.batch import Batch
 from mlpot.core.potential import Potential, device_of
 from mlpot.networks.base import Network
 from mlpot.networks.correlation import Correlation
-from mlpot.networks.sharing import X
 from mlpot.serving.samples import Sample
 from mlpot.training.free_atoms import refit_offsets, start_cohesion
 from mlpot.training.network_data import batches_of, element_counts, holder_of, members
@@ -77,7 +76,7 @@ def _set_core_distances(network: Network, holder: Potential, samples: Sequence[S
         kinds = species[:, None] * len(radii) + species[neighbors.indices]
         closest.scatter_reduce_(0, kinds[neighbors.mask], neighbors.distances[neighbors.mask], "amin")
     closest = closest.view_as(network.core_distances)
-    if network.shares and X.get("core", 1):
+    if network.shares:
         # Most pairs are rare, but an element that is squeezed by one partner can be by others.
         least = radii * (closest / (radii[:, None] + radii)).amin(1)
         closest = closest.minimum(least[:, None] + least)

@@ -41,7 +41,7 @@ def atom_energies_by_number(given: Mapping[str, float] | None) -> dict[int, floa
     """From eV by symbol or atomic number."""
     if not isinstance(given, Mapping | None):
         raise InputError(f"atom_energies must map elements to eV, as in {{Si: -0.81}}, not {given!r}")
-    found = {}
+    found: dict[int, float] = {}
     for key, energy in (given or {}).items():
         number = int(key) if str(key).isdigit() else atomic_numbers.get(key, 0)
         if not 0 < number < len(chemical_symbols):

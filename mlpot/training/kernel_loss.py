@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from mlpot.compiler.inductor import Tolerance, compare
+from mlpot.core.batch import Batch
 from mlpot.core.local import LocalPotential
 from mlpot.core.potential import differentiate
 from mlpot.core.results import Results
 from mlpot.kernels.batches import BatchKernels
-from mlpot.kernels.training_step import TrainedTensors
+from mlpot.kernels.training_step import Weights
 from mlpot.serving.samples import Sample
 from mlpot.training.loss import Objective, loss_and_gradients, loss_of, targets_of, with_gradients
 
@@ -20,10 +21,10 @@ _TOLERANCES = {torch.float32: Tolerance(5e-3, floor=0.02), torch.float64: Tolera
 
 
 class KernelLoss:
-    """Stands in for `loss_of`. The arguments are those of `BatchKernels`, and it raises CompileError likewise."""
+    """Stands in for `loss_of`. It takes the arguments of `BatchKernels`, and may raise CompileError."""
 
     def __init__(self, term: LocalPotential, threads: int) -> None:
-        self._term, self._kernels, self._tensors = term, BatchKernels(term, threads), TrainedTensors(term)
+        self._term, self._kernels, self._tensors = term, BatchKernels(term, threads), Weights(term)
         self._compared = 0
 
     def __call__(
@@ -31,8 +32,7 @@ class KernelLoss:
     ) -> Tensor:
         """`others` is the sum of the other terms."""
         with torch.autocast("cpu", enabled=False):
-            tensors = self._tensors()
-            weights = [tensors[name] for name in self._kernels.names]
+            weights = self._weights()
             own = self._kernels.forward(sample.batch, weights)
             found = own if others is None else own + others.map(lambda part: part.detach().numpy())
             value, by_results = loss_and_gradients(found, sample, objective, has_stress)
@@ -50,15 +50,23 @@ class KernelLoss:
                 self._compare(sample, own, by_results, loss, expected)
         return loss
 
+    def results(self, batch: Batch) -> Results[Tensor]:
+        """The term's, with no gradients."""
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            return self._kernels.forward(batch, self._weights()).map(torch.from_numpy)
+
+    def _weights(self) -> list[Tensor]:
+        tensors = self._tensors()
+        return [tensors[name] for name in self._kernels.names]
+
     def _compare(
         self, sample: Sample, own: Results[Any], seeds: Results[Any], loss: Tensor, expected: Tensor
     ) -> None:
         parameters = [each for each in self._term.parameters() if each.requires_grad]
         eager = list(differentiate([self._term], sample.batch))
-        total = sum((part * torch.from_numpy(seed)).sum() for part, seed in zip(eager, seeds, strict=True))
-        ours, theirs = (
-            torch.autograd.grad(x, parameters, retain_graph=True, materialize_grads=True)
-            for x in (loss, total)
+        ours = torch.autograd.grad(loss, parameters, retain_graph=True, materialize_grads=True)
+        theirs = torch.autograd.grad(
+            eager, parameters, [*seeds.map(torch.from_numpy)], materialize_grads=True
         )
         # Offsets would hide any error in the energies.
         energies = torch.from_numpy(own.energies) - eager[0].mean(), eager[0] - eager[0].mean()

@@ -85,7 +85,7 @@ class PotentialModule(pl.LightningModule):
         atom_energies: Of free atoms, by element, in eV and with the labels' zero. Otherwise they are taken
             from frames of one atom, learned from frames of gas, or guessed from measured cohesive energies.
         learning_rate: The peak of the schedule, which falls to zero at the trainer's limit. By default
-            the preset's, or a fifth of that for fine-tuning.
+            the preset's, or a fifth of that for fine-tuning, unless that adds elements and replays data.
         regularization: A factor on the preset's penalty for large weights; in fine-tuning, for changed ones.
         energy_weight: Of the error in eV/atom, at the end of the run. It starts at a fifth of that.
         forces_weight: Of the error in eV/Å.
@@ -213,9 +213,13 @@ class PotentialModule(pl.LightningModule):
             )
         recipe, is_fine_tuning = recipe_for(self.potential.terms), self._assembly.is_fine_tuning
         strength = self._regularization * recipe.penalty_for(self._learned_atoms)
+        # A new element has all to learn, and replayed frames hold the old ones in place.
+        is_gentle = is_fine_tuning and not (
+            self._assembly.new_elements and len(self._data().parts_of("train")) > 1
+        )
         return RotatedAdam(
             self.potential,
-            self._learning_rate or recipe.learning_rate * (_FINE_TUNING_RATE if is_fine_tuning else 1),
+            self._learning_rate or recipe.learning_rate * (_FINE_TUNING_RATE if is_gentle else 1),
             Penalty(strength, from_start=is_fine_tuning),
             bounded_constants(self.potential, self._bounds),
         )
@@ -231,7 +235,7 @@ class PotentialModule(pl.LightningModule):
         # A checkpoint brings back its own rate, which may be the one that diverged.
         for group in self.trainer.optimizers[0].param_groups if self._learning_rate else ():
             group["peak_lr"] = self._learning_rate
-        compile_seconds = recipe_for(self.potential.terms).compile_seconds
+        compile_seconds = recipe_for(self.potential.terms).build_seconds
         self._runner = LossRunner(
             self.potential, self._compile, compile_seconds, partial(seconds_left, self.trainer)
         )
@@ -307,7 +311,11 @@ class PotentialModule(pl.LightningModule):
     def validation_step(self, sample: Sample, batch_idx: int) -> None:
         batch, has_stress = sample.batch, self.potential.has_stress
         with one_thread(is_small(self.potential, sample)):
-            found = differentiate(self.potential.terms, batch, sample.known)
+            found = (
+                self._runner.results(sample)
+                if self._runner
+                else differentiate(self.potential.terms, batch, sample.known)
+            )
             loss = loss_of(found, batch, targets_of(sample, self._objective(1.0, 1.0), has_stress))
             errors = error_sums(sample.labels, as_values(found, batch, has_stress))
         self._sums = self._sums + torch.cat([loss.detach().cpu()[None], errors.flatten()])

@@ -9,13 +9,17 @@ from mlpot.core.batch import search_batch
 from mlpot.core.geometry import Structure
 from mlpot.data.labelled import Frame
 from mlpot.errors import InputError
+from mlpot.kernels.batches import trains_on_kernels
 from mlpot.networks.base import Network
 from mlpot.networks.local import LocalNetwork
 from mlpot.networks.message_passing import MessagePassingNetwork
+from mlpot.networks.periodic_table import electronegativities
 from mlpot.serving.samples import naming, spread
 from mlpot.terms.subset import innermost
 
 _LONGEST_CUTOFF = 8.0  # Å
+# Where the electronegativities of a crystal's atoms have a larger standard deviation, its bonds are ionic.
+_IONIC = 0.7
 # With less data than this, a still stronger penalty would leave a network that predicts nothing.
 _FEWEST_ATOMS = 8000
 # A compiled step takes a third of the time or less, so it breaks even at one and a half times the compiling.
@@ -34,7 +38,14 @@ class Recipe(NamedTuple):
     # For a run of `seconds_for_batch` or less. A longer one takes larger batches, which waste less.
     atoms_per_batch: int = 250
     seconds_for_batch: float = 900.0
-    compile_seconds: float = 40.0  # about what compiling a training step takes
+    # About what compiling a training step takes: for Inductor, and for kernels.
+    compile_seconds: float = 40.0
+    kernel_seconds: float = 6.0
+    has_kernels: bool = False
+
+    @property
+    def build_seconds(self) -> float:
+        return self.kernel_seconds if self.has_kernels else self.compile_seconds
 
     def penalty_for(self, atoms: int) -> float:
         """In units of the mean loss, for so many training atoms."""
@@ -48,11 +59,11 @@ class Recipe(NamedTuple):
         atoms = self.atoms_per_batch * np.clip(seconds / self.seconds_for_batch, 1, 16) ** 0.5
         if threads is None:
             return round(atoms * (_ACCELERATOR_BATCHES if seconds else 1))
-        if seconds < RUN_OVER_COMPILING * self.compile_seconds:
+        if seconds < RUN_OVER_COMPILING * self.build_seconds:
             return round(atoms)
-        # A compiled step gives each thread frames of its own.
+        # Inductor's step gives each thread frames of its own.
         threads = min(threads, _MOST_THREADS)
-        return round(max(atoms * threads**0.5, threads * frame_size))
+        return round(max(atoms * threads**0.5, 0 if self.has_kernels else threads * frame_size))
 
 
 class Preset(NamedTuple):
@@ -63,6 +74,15 @@ class Preset(NamedTuple):
     cutoffs: tuple[float, ...]  # Å, to choose among
     neighbors: int = 0  # the cutoff goes beyond the shortest one while an atom has fewer than these
     bonds_in_cutoff: float = 2.1  # where bonds are long, it is this multiple of their length instead
+    ionic_cutoff: float = 0.0  # Å, at least, where forces fall off slowly
+    most_species_channels: int = 0  # if it takes more than its network's usual four
+
+    def settings(self, elements: Sequence[int]) -> dict[str, Any]:
+        """The network's arguments that follow from the elements."""
+        found = self.sizes | {"elements": elements, "cohesion": True, "shares": len(elements) > 1}
+        if self.most_species_channels and len(elements) > 4:
+            found["species_channels"] = self.most_species_channels
+        return found
 
 
 # A model file does not say which preset made it, so those of one network share a recipe.
@@ -81,11 +101,13 @@ PRESETS = {
         {"radial": 8, "degree": 4, "channels": 16, "hidden": 64},
         _LOCAL_RECIPE,
         cutoffs=(5.0,),
+        ionic_cutoff=6.0,
+        most_species_channels=8,
     ),
     "accurate": Preset(
         MessagePassingNetwork,
         {"radial": 8, "width": 64, "channels": 48, "hidden": 64, "layers": 2},
-        Recipe(0.015, penalty=1, atoms_per_batch=80, compile_seconds=130),
+        Recipe(0.015, penalty=1, atoms_per_batch=80, compile_seconds=130, kernel_seconds=16),
         cutoffs=(5.0, 5.5, 6.0),
         neighbors=24,
     ),
@@ -109,8 +131,11 @@ def is_of_preset(network: Network, name: str) -> bool:
 
 def recipe_for(terms: Sequence[Any]) -> Recipe:
     """That of the last network among `terms`, whether it is new or is being fine-tuned."""
-    recipes = [p.recipe for term in terms for p in PRESETS.values() if isinstance(innermost(term), p.network)]
-    return recipes[-1] if recipes else Recipe()
+    for term in reversed(terms):
+        for preset in PRESETS.values():
+            if isinstance(innermost(term), preset.network):
+                return preset.recipe._replace(has_kernels=trains_on_kernels(term))
+    return Recipe()
 
 
 def choose_cutoff(
@@ -118,14 +143,20 @@ def choose_cutoff(
 ) -> float:
     """In Å, from the distances in some of `frames`: between all atoms, or between those that are members."""
     # Far enough to find any bond.
-    radius, rows = 6.0, []
+    radius, rows, contrasts = 6.0, [], []
     for index in spread(len(frames), 30):
         structure, _, _, place = frames[index]
         with naming([place]):
             structure = structure if members is None else structure.part(members(structure))
             neighbors = search_batch(structure, [radius]).neighborhood(radius)
+        contrasts.append(
+            electronegativities(structure.numbers).std()
+            if structure.pbc.all() and len(structure.numbers)
+            else 0
+        )
         rows += list(np.where(neighbors.mask.numpy(), neighbors.distances.numpy(), np.inf))
     bonds = [row.min() for row in rows if row.min() < np.inf] or [0.0]
     cheap = [c for c in preset.cutoffs if np.mean([(row < c).sum() for row in rows]) < preset.neighbors]
     by_bonds = round(preset.bonds_in_cutoff * np.median(bonds), 1)
-    return float(min(max(preset.cutoffs[0], *cheap, by_bonds), _LONGEST_CUTOFF))
+    by_charges = preset.ionic_cutoff * (np.median(contrasts) > _IONIC)
+    return float(min(max(preset.cutoffs[0], *cheap, by_bonds, by_charges), _LONGEST_CUTOFF))

@@ -12,6 +12,7 @@ from torch import Tensor
 from mlpot.compiler.policy import CompileMode, CompilePolicy, Cost
 from mlpot.core.local import LocalPotential
 from mlpot.core.potential import Potential, differentiate
+from mlpot.core.results import Results
 from mlpot.errors import CompileError
 from mlpot.kernels.batches import trains_on_kernels
 from mlpot.networks.base import Network
@@ -83,6 +84,13 @@ class LossRunner:
     def __call__(self, sample: Sample, objective: Objective) -> Tensor:
         zeros = (0 * parameter.sum() for parameter in self._may_be_unused)
         return sum(zeros, self._loss(sample, objective))
+
+    def results(self, sample: Sample) -> Results[Tensor]:
+        """For validation, which has the kernels too once they are built."""
+        known = dict(sample.known)
+        if self.kernels is not None and self._policy.may_compile:
+            known[self._term] = self.kernels.results(sample.batch)
+        return differentiate(self._potential.terms, sample.batch, known)
 
     def _loss(self, sample: Sample, objective: Objective) -> Tensor:
         if self._policy.should_build(self._cost, self._seconds_ahead):

@@ -155,9 +155,8 @@ class _Renderer:
                 lines.append(f"{kind} *__restrict {self._name(buffer)} = ({kind} *)work + {start};")
             elif buffer in self._shared:
                 kind, (array, first) = _type(buffer), self._shared[buffer]
-                lines.append(
-                    f"{kind} *__restrict {self._name(buffer)} = ({kind} *)io[{array}] + {self._number(first)};"
-                )
+                address = f"({kind} *)io[{array}] + {self._number(first)}"
+                lines.append(f"{kind} *__restrict {self._name(buffer)} = {address};")
         # The compiler cannot tell that no other store reaches a sum, and would keep it in memory.
         totals = {each.target: f"s{k}" for k, each in enumerate(nest) if _reduces_last_axis(each)}
         for axis, length in enumerate(shape := nest[0].shape):

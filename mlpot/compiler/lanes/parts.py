@@ -51,7 +51,7 @@ def _pruned(parts: Sequence[Part], sums: Buffer) -> tuple[list[Part], list[Buffe
 
 
 def _recomputing(parts: Sequence[Part], kept: set[Buffer]) -> list[Part]:
-    """Each part repeats the elementwise work that needs nothing more to be kept. That is quicker than memory."""
+    """Later parts repeat the elementwise work for which nothing more is kept. That beats reading it."""
     outputs = {buffer for part in parts for buffer in part.outputs}
     repeated: list[Statement] = []
     result, at_hand = [], set(kept)

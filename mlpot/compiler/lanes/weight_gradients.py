@@ -130,9 +130,10 @@ class SummingRecorder(Recorder):
             for part, numbers in parts:
                 self.add(part, numbers)
         elif name in ("mm", "bmm") and all(map(self.varies, args)):
-            self._add_products(*(each if name == "bmm" else each[None] for each in (own, *args)), position)
+            own, left, right = (each if name == "bmm" else each[None] for each in (own, *args))
+            self._add_products(own, left, right, position)
         elif name == "add_to_rows":
-            self._add_to_rows(own.reshape(-1, args[1].shape[1]), *args, position)
+            self._add_to_rows(own.reshape(-1, args[1].shape[1]), args[0], args[1], position)
         else:
             self._add_entries(result, own, position)
 
