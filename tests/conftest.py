@@ -96,3 +96,11 @@ def pytest_collection_finish():
     # What torch and the tests have imported is millions of objects, and each full collection walks them all.
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)

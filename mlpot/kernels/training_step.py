@@ -24,7 +24,7 @@ from mlpot.errors import NotOneGraphError
 from mlpot.kernels.samples import made_up_site
 
 # Counts of neighbors that equal no other size.
-COUNTS = 11, 13
+COUNTS = 37, 41
 
 
 class Recorded(NamedTuple):

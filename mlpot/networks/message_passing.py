@@ -118,7 +118,10 @@ class MessagePassingNetwork(Network, StagedPotential):
         geometry, hidden = self._geometry(pairs), self.readout.shape[1] // layers
         scalars: list[Tensor] = []
         if given is None:
-            state = self._first_state(sites, geometry, self.derived()["neighbors"][sites.neighbor_species])
+            table = self.derived()["neighbors"]
+            state = self._first_state(
+                sites, geometry, table[sites.neighbor_species] if len(table) > 1 else table
+            )
             state, atoms = self._layer(0, sites, geometry, state)
         else:
             rest = self.sizes[2] - (layers - 1) * hidden

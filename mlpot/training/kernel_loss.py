@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mlpot.compiler.inductor import Tolerance, compare
+from mlpot.compiler.weights import weights_of
 from mlpot.core.batch import Batch
 from mlpot.core.local import LocalPotential
 from mlpot.core.potential import differentiate
@@ -26,6 +27,12 @@ class KernelLoss:
     def __init__(self, term: LocalPotential, threads: int) -> None:
         self._term, self._kernels, self._tensors = term, BatchKernels(term, threads), Weights(term)
         self._compared = 0
+        self._fixed = [(x, x._version) for x in weights_of(term).values() if not x.requires_grad]
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a frozen weight or a buffer, which the kernels have built in, has been written to."""
+        return any(tensor._version != version for tensor, version in self._fixed)
 
     def __call__(
         self, sample: Sample, objective: Objective, others: Results[Tensor] | None, has_stress: bool

@@ -88,7 +88,7 @@ class LossRunner:
     def results(self, sample: Sample) -> Results[Tensor]:
         """For validation, which has the kernels too once they are built."""
         known = dict(sample.known)
-        if self.kernels is not None and self._policy.may_compile:
+        if self.kernels and self._policy.may_compile and not self.kernels.is_outdated:
             known[self._term] = self.kernels.results(sample.batch)
         return differentiate(self._potential.terms, sample.batch, known)
 
@@ -112,7 +112,7 @@ class LossRunner:
         return loss
 
     def _loss_by_kernels(self, sample: Sample, objective: Objective) -> Tensor:
-        if self.kernels is None:
+        if self.kernels is None or self.kernels.is_outdated:
             _logger.info("Building the training kernels, which takes about %.0f s", self._cost.build_seconds)
             start, self.kernels = (
                 time.perf_counter(),

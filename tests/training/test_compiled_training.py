@@ -18,12 +18,10 @@ from tests.training.helpers import OBJECTIVE, gradients
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
+@pytest.fixture(autouse=True)
+def without_kernels(monkeypatch):
+    """As on a GPU, or for a network on a region."""
+    monkeypatch.setattr("mlpot.training.runner.trains_on_kernels", lambda _: False)
 
 
 def batches(potential):

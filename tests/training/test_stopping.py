@@ -84,7 +84,7 @@ def test_nan_leaves_the_best_weights_and_resumes_at_a_lower_rate(tmp_path):
     assert last["global_step"] == 16 and last["optimizer_states"][0]["param_groups"][0]["peak_lr"] == 1e-4
 
 
-@pytest.mark.parametrize("place", ["tracing", "building"])
+@pytest.mark.parametrize("place", ["tracing", "building", "kernels"])
 def test_a_signal_cuts_compiling_short(tmp_path, monkeypatch, place):
     def interrupted(*arguments, **options):
         signal.raise_signal(signal.SIGTERM)
@@ -93,6 +93,8 @@ def test_a_signal_cuts_compiling_short(tmp_path, monkeypatch, place):
     if place == "tracing":
         monkeypatch.setattr("mlpot.training.compiled.loss_of", interrupted)
     monkeypatch.setattr(inductor, "_build", interrupted)
+    monkeypatch.setattr("mlpot.training.runner.trains_on_kernels", lambda _: place == "kernels")
+    monkeypatch.setattr("mlpot.kernels.training_step.rendered_parts", interrupted)
     with pytest.raises(TrainingStopped, match="SIGTERM at step 0") as caught:
         fit(small(compile=True), tmp_path)
     assert (caught.value.model_step, caught.value.checkpoint) == (0, None)

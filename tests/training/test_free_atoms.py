@@ -1,0 +1,112 @@
+"""The energy of a free atom, and how binding fades toward it, against EMT."""
+
+import logging
+
+import numpy as np
+import pytest
+from ase import Atoms
+from ase.build import bulk
+
+import mlpot
+from mlpot.errors import InputError
+from tests.helpers import morse_pair
+from tests.training.helpers import by_emt, shaken
+
+FREE_COPPER = by_emt(Atoms("Cu")).get_potential_energy()
+
+
+def fitted(*arguments, **options):
+    return mlpot.MLPotCalculator(trained(*arguments, **options), compile=False)
+
+
+def trained(frames, steps=3, **options):
+    settings = {
+        "preset": "tiny",
+        "cutoff": 5.0,
+        "batch_size": 8,
+        "compile": False,
+        "enable_progress_bar": False,
+    }
+    return mlpot.fit(frames, max_steps=steps, **settings | options)
+
+
+def dimers():
+    return [by_emt(Atoms("Cu2", [[0, 0, 0], [r, 0, 0]])) for r in np.arange(2.3, 5.05, 0.1)]
+
+
+def test_without_free_atoms_cohesion_is_the_measured_one_and_fit_says_so(caplog):
+    with caplog.at_level(logging.INFO, "mlpot.training"):
+        calculator = fitted(shaken("Cu", 20))
+    assert "no free atoms" in caplog.text and "Cu 3.49 eV" in caplog.text and "atom_energies" in caplog.text
+    # Kittel's figure, from the mean of the frames.
+    mean = np.mean([atoms.get_potential_energy() / 4 for atoms in shaken("Cu", 20)])
+    assert calculator.get_potential_energy(Atoms("Cu")) - mean == pytest.approx(3.49, abs=0.15)
+
+
+@pytest.mark.parametrize("given", [{}, {"atom_energies": {"Cu": FREE_COPPER}}], ids=["frame", "given"])
+def test_binding_fades_with_no_wall(given, caplog):
+    with caplog.at_level(logging.INFO, "mlpot.training"):
+        calculator = fitted(
+            shaken("Cu", 30) + [by_emt(Atoms("Cu"))] * (not given), 60, validation_fraction=0, **given
+        )
+    assert "no free atoms" not in caplog.text
+    assert calculator.get_potential_energy(Atoms("Cu")) == pytest.approx(FREE_COPPER, abs=1e-6)
+    pulls, true = np.array([[calculator.get_forces(x)[0, 0], x.get_forces()[0, 0]] for x in dimers()]).T
+    assert np.abs(pulls[-14:] - true[-14:]).max() < 1 < true.max()
+    # From the crystal out to free atoms, the energy rises at every step until it is theirs.
+    energies = [calculator.get_potential_energy(bulk("Cu", a=a)) for a in np.arange(3.9, 7.2, 0.1)]
+    assert np.diff(energies).min() > -0.01 and energies[-1] == pytest.approx(FREE_COPPER, abs=1e-6)
+
+
+def test_a_given_energy_overrides_a_frame_and_leaves_the_other_elements_their_prior():
+    frames = [*shaken("Cu", 10), *shaken("Au", 10), by_emt(Atoms("Cu"))]
+    calculator = fitted(frames, atom_energies={"Cu": 2.5, "Pt": 1.0}, validation_fraction=0)
+    assert calculator.get_potential_energy(Atoms("Cu")) == pytest.approx(2.5, abs=1e-6)
+    assert calculator.get_potential_energy(Atoms("Au")) == pytest.approx(3.81, abs=0.4)
+
+
+def test_frames_of_gas_teach_the_free_atom():
+    """With labels that bind twice as strongly as copper does, so that the prior cannot pass."""
+    random, frames = np.random.default_rng(0), shaken("Cu", 24)
+    for _ in range(16):
+        grid = np.indices([2, 2, 2]).reshape(3, -1).T + random.uniform(-0.3, 0.3, (8, 3))
+        frames.append(by_emt(Atoms("Cu8", random.uniform(5, 8) * grid)))
+    for atoms in frames:
+        atoms.calc.results = {name: 2 * value for name, value in atoms.calc.results.items()}
+    calculator = fitted(frames, 150, validation_fraction=0)
+    assert calculator.get_potential_energy(Atoms("Cu")) == pytest.approx(2 * FREE_COPPER, abs=0.1)
+    errors = [(calculator.get_potential_energy(x) - x.get_potential_energy()) / len(x) for x in frames[24:]]
+    assert np.abs(errors).mean() < 0.05
+
+
+def test_a_baseline_is_not_given_a_second_cohesive_energy():
+    model = trained(shaken("Cu", 10), terms=morse_pair())
+    assert not model.terms[1].isolated_shifts.any()
+
+
+def test_fine_tuning_on_another_zero_moves_the_free_atom_along():
+    first, frames = trained(shaken("Cu", 10), atom_energies={"Cu": FREE_COPPER}), shaken("Cu", 10)
+    for atoms in frames:
+        atoms.calc.results["energy"] -= 400
+    second = fitted(frames, start_from=first, preset=None)
+    assert second.get_potential_energy(Atoms("Cu")) == pytest.approx(FREE_COPPER - 100, abs=0.05)
+
+
+def test_an_energy_on_another_zero_is_pointed_out(caplog):
+    fitted(shaken("Cu", 10), atom_energies={"Cu": -1640.0})
+    assert "cohesive energies that no element has: Cu -1.6" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"atom_energies": {"Cx": 1.0}}, "'Cx' is no element"),
+        ({"atom_energies": {"Cu": "low"}}, "that of Cu must be a number"),
+        ({"atom_energies": {"Cu": float("nan")}}, "that of Cu must be a number"),
+        ({"atom_energies": [3.5]}, "must map elements to eV"),
+        ({"atom_energies": {"Cu": 3.5}, "region": "0-1"}, "for a network on all atoms"),
+    ],
+)
+def test_bad_atom_energies_are_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        fitted(shaken("Cu", 4), **options)
