@@ -2,7 +2,8 @@
 
     python -m benchmarks.accuracy DATA_FOLDER [--mace MACE_PYTHON] [--only Si water] [--jobs 2]
 
-DATA_FOLDER holds mlearn/, acac/, rmd17/ and water_deepmd/. Models and logs go to output/accuracy/.
+DATA_FOLDER holds mlearn/, acac/, rmd17/, water_deepmd/, llzo/, nbmotaw/, mattersim/ and dipeptides/.
+Models and logs go to output/accuracy/. Each training starts with an empty cache of kernels.
 """
 
 import argparse
@@ -10,9 +11,12 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+
+import ase.io
 
 
 class Task(NamedTuple):
@@ -21,6 +25,8 @@ class Task(NamedTuple):
     train: str
     tests: list[str]
     units: str | None = None
+    validation: str | None = None
+    threads: int | None = None  # by default its share of the cores
 
 
 TASKS = {
@@ -35,12 +41,25 @@ TASKS = {
         for element in ("Si", "Cu", "Li", "Mo")
     },
     "water": Task("fast", 15, "water_deepmd/data_[012]", ["water_deepmd/data_3"]),
+    "Si_minute": Task("fast", 1, "mlearn/Si_train.xyz", ["mlearn/Si_test.xyz"], threads=2),
+    "llzo": Task("fast", 7, "llzo/train_100.xyz", ["llzo/test.xyz.gz"], threads=1),
+    "nbmotaw": Task("fast", 7, "nbmotaw/train.xyz.gz", ["nbmotaw/test.xyz"], threads=1),
+    # With no test file, every tenth frame is held out.
+    "mattersim": Task("fast", 7, "mattersim/mpf_TP.xyz", [], threads=1),
+    "dipeptides": Task(
+        "accurate",
+        12,
+        "dipeptides/train.xyz",
+        ["dipeptides/test.xyz"],
+        validation="dipeptides/val.xyz",
+        threads=1,
+    ),
 }
 
 
 def output_of(command: list[object], folder: Path, log: str, threads: int) -> str:
-    with (folder / log).open("a") as stream:
-        environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+    with (folder / log).open("a") as stream, tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"OMP_NUM_THREADS": str(threads), "MLPOT_CACHE": cache}
         words = [str(word) for word in command]
         done = subprocess.run(
             words, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=stream, text=True
@@ -60,8 +79,15 @@ def run_task(name: str, options: argparse.Namespace) -> list[str]:
     task, mlpot = TASKS["Si" if name == "MACE" else name], [sys.executable, "-m", "mlpot"]
     seconds, train = round(60 * task.minutes * options.time_factor), options.data / task.train
 
+    tests = {test: options.data / test for test in task.tests}
+    if not tests:
+        frames, train = ase.io.read(train, ":"), options.output.resolve() / f"{name}_train.xyz"
+        tests = {f"{task.train}, every tenth": train.with_name(f"{name}_test.xyz")}
+        ase.io.write(train, [atoms for index, atoms in enumerate(frames) if index % 10])
+        ase.io.write(*tests.values(), frames[::10])
+
     def run(*command: object) -> str:
-        return output_of(list(command), options.output, f"{name}.log", options.threads)
+        return output_of(list(command), options.output, f"{name}.log", task.threads or options.threads)
 
     if name == "MACE":
         script = Path(__file__).resolve().with_name("mace_training.py")
@@ -72,17 +98,11 @@ def run_task(name: str, options: argparse.Namespace) -> list[str]:
     limit = f"00:{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
     units = [task.units] if task.units else []
     arguments = ["--data.train", train, "--preset", task.preset, "--trainer.max_time", limit]
+    arguments += ["--data.validation", options.data / task.validation] if task.validation else []
     run(*mlpot, "fit", *arguments, *(f"--data.units={unit}" for unit in units), "--output", f"{name}.mlpot")
     rows = []
-    for test in task.tests:
-        report = run(
-            *mlpot,
-            "evaluate",
-            f"{name}.mlpot",
-            options.data / test,
-            "--json",
-            *(f"--units={u}" for u in units),
-        )
+    for test, path in tests.items():
+        report = run(*mlpot, "evaluate", f"{name}.mlpot", path, "--json", *(f"--units={u}" for u in units))
         rows.append(row(f"{test}, {task.preset}", json.loads(report)["overall"]))
     if name == "water":
         script = Path(__file__).resolve().with_name("water_md.py")
@@ -107,7 +127,7 @@ def main() -> None:
     options.threads = options.threads or max(1, (os.cpu_count() or 1) // options.jobs)
     options.output.mkdir(parents=True, exist_ok=True)
     titles = "".join(f"{title:>12}" for title in ("meV/atom MAE", "RMSE", "meV/Å MAE", "RMSE"))
-    print(f"{options.threads} thread(s) each".ljust(52) + titles)
+    print(f"{options.threads} thread(s) unless fixed".ljust(52) + titles)
     with ThreadPoolExecutor(options.jobs) as pool:
         for rows in pool.map(lambda name: run_task(name, options), names):
             print(*rows, sep="\n", flush=True)

@@ -185,7 +185,7 @@ class Assembly:
         chosen: dict[str, Any] = {"cutoff": cutoff, "seed": torch.initial_seed() % 2**31}
         if region is not None:
             chosen |= {"region": region.arguments(), "electrostatic_cutoff": self._electrostatic_cutoff}
-        return {"preset": name} | preset.settings(elements) | chosen
+        return {"preset": name} | preset.settings(elements, data.splits()["train"].sizes.sum()) | chosen
 
     def _with_network(self, potential: Potential | None, settings: dict[str, Any]) -> Potential:
         arguments = dict(settings)

@@ -1,6 +1,6 @@
 """One recipe for each network, and what it takes from the data and the time given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,8 @@ _LONGEST_CUTOFF = 8.0  # Å
 _IONIC = 0.7
 # With less data than this, a still stronger penalty would leave a network that predicts nothing.
 _FEWEST_ATOMS = 8000
+# With less, a wider network only overfits.
+_MANY_ATOMS = 50_000
 # A compiled step takes a third of the time or less, so it breaks even at one and a half times the compiling.
 RUN_OVER_COMPILING = 2.0
 _MOST_THREADS = 8
@@ -75,14 +77,15 @@ class Preset(NamedTuple):
     neighbors: int = 0  # the cutoff goes beyond the shortest one while an atom has fewer than these
     bonds_in_cutoff: float = 2.1  # where bonds are long, it is this multiple of their length instead
     ionic_cutoff: float = 0.0  # Å, at least, where forces fall off slowly
-    most_species_channels: int = 0  # if it takes more than its network's usual four
+    # Other sizes for more than four elements, and for large data of more than two.
+    for_many_elements: Mapping[str, int] = {}
+    for_large_data: Mapping[str, int] = {}
 
-    def settings(self, elements: Sequence[int]) -> dict[str, Any]:
-        """The network's arguments that follow from the elements."""
+    def settings(self, elements: Sequence[int], atoms: int) -> dict[str, Any]:
+        """The network's arguments that follow from the training data's elements and size."""
         found = self.sizes | {"elements": elements, "cohesion": True, "shares": len(elements) > 1}
-        if self.most_species_channels and len(elements) > 4:
-            found["species_channels"] = self.most_species_channels
-        return found
+        found |= self.for_many_elements if len(elements) > 4 else {}
+        return found | dict(self.for_large_data if len(elements) > 2 and atoms >= _MANY_ATOMS else {})
 
 
 # A model file does not say which preset made it, so those of one network share a recipe.
@@ -102,12 +105,13 @@ PRESETS = {
         _LOCAL_RECIPE,
         cutoffs=(5.0,),
         ionic_cutoff=6.0,
-        most_species_channels=8,
+        for_many_elements={"species_channels": 8},
+        for_large_data={"channels": 24, "hidden": 96},
     ),
     "accurate": Preset(
         MessagePassingNetwork,
-        {"radial": 8, "width": 64, "channels": 48, "hidden": 64, "layers": 2},
-        Recipe(0.015, penalty=1, atoms_per_batch=80, compile_seconds=130, kernel_seconds=16),
+        {"radial": 12, "width": 48, "channels": 32, "hidden": 96, "layers": 2},
+        Recipe(0.01, penalty=1, atoms_per_batch=80, compile_seconds=130, kernel_seconds=16),
         cutoffs=(5.0, 5.5, 6.0),
         neighbors=24,
     ),
