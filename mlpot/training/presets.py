@@ -110,7 +110,7 @@ PRESETS = {
     ),
     "accurate": Preset(
         MessagePassingNetwork,
-        {"radial": 12, "width": 48, "channels": 32, "hidden": 96, "layers": 2},
+        {"radial": 10, "width": 48, "channels": 32, "hidden": 96, "layers": 2},
         Recipe(0.01, penalty=1, atoms_per_batch=80, compile_seconds=130, kernel_seconds=16),
         cutoffs=(5.0, 5.5, 6.0),
         neighbors=24,
