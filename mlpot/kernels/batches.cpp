@@ -30,6 +30,7 @@ enum { GROUPS_PER_SHARE = 3 };
 struct Step {
     std::vector<Part> parts;
     std::vector<Share> shares;
+    size_t half;  // the parts before the loss
     long pair_width, kept_start, kept_growth, work = 0;
     // The place among `weights` of each entry of `tables`, and of each of the sums plus one.
     std::vector<int> places, summed;
@@ -65,7 +66,6 @@ struct Step {
 
     void run_group(size_t index, long group, Share &share) {
         const Part &part = parts[index];
-        const size_t half = parts.size() / 2;
         const Array site[] = {{vectors.data(), 3, BY_PAIR}, {number.data(), 1, BY_ATOM}, {numbers.data(), 1, BY_PAIR}};
         const Array results[] = {{energies.data(), 1, BY_ATOM}, {gradients.data(), 3, BY_PAIR}};
         const Array received = {messages[index % 2].data(), pair_width, BY_MIRROR}, sent = {messages[1 - index % 2].data(), pair_width, BY_PAIR};
@@ -90,10 +90,10 @@ struct Step {
         index + 1 == half ? move(results, 2, false) : move(&sent, index + 1 < parts.size(), false);
     }
 
-    // Half of the parts. Nobody waits for a thread that has no core yet: its share goes to whoever is free.
-    void run(size_t first) {
+    // Nobody waits for a thread that has no core yet: its share goes to whoever is free.
+    void run(size_t first, size_t end) {
         struct Progress { std::atomic<long> taken{0}, done{0}; };
-        const long shared = used, total = shared * (parts.size() / 2);
+        const long shared = used, total = shared * (end - first);
         auto work = [this, first, shared, total, progress = std::make_shared<Progress>()](bool waits) {
             for (long task; (task = progress->taken++) < total; progress->done++) {
                 while (progress->done < task - task % shared) std::this_thread::yield();
@@ -140,10 +140,10 @@ struct Step {
 
 enum { DONE, BAD_INDEX = -1, OUT_OF_MEMORY = -2 };
 
-extern "C" Step *create(long threads, long pair_width, long kept_start, long kept_growth, long weights, long entries,
+extern "C" Step *create(long threads, long half, long pair_width, long kept_start, long kept_growth, long weights, long entries,
                         const int64_t *places, long sums, const int64_t *summed) {
     Step *step = new Step;
-    step->pair_width = pair_width, step->kept_start = kept_start, step->kept_growth = kept_growth;
+    step->half = half, step->pair_width = pair_width, step->kept_start = kept_start, step->kept_growth = kept_growth;
     step->places.assign(places, places + entries), step->summed.assign(summed, summed + sums);
     step->weights.resize(weights + 1), step->tables.resize(entries), step->shares.resize(threads);
     for (Share &share : step->shares) share.sums.resize(sums / LANES);
@@ -188,7 +188,7 @@ extern "C" long forward(Step *step, long atoms, long width, const double *positi
     if (const size_t size = s.kept_starts.back(); s.kept.size() < size) std::vector<V>().swap(s.kept), s.kept.resize(size + size / 8);
     s.used = std::clamp<long>(s.groups / GROUPS_PER_SHARE, 1, s.shares.size());
     for (Share &share : s.shares) share.work.resize(s.work);
-    s.run(0);
+    s.run(0, s.half);
     for (long atom = 0; atom < atoms; atom++) {
         double force[3] = {}, virial[9] = {};
         for (long pair = s.starts[atom]; pair < s.starts[atom + 1]; pair++) {
@@ -222,7 +222,7 @@ extern "C" long backward(Step *step, const double *by_energies, const double *by
                     + (strain[3 * k] * v[0] + strain[3 * k + 1] * v[1] + strain[3 * k + 2] * v[2]);
         }
     }
-    s.run(s.parts.size() / 2);
+    s.run(s.half, s.parts.size());
     std::vector<V> &total = s.shares[0].sums;
     for (long share = 1; share < s.used; share++)
         for (size_t k = 0; k < total.size(); k++) total[k] += s.shares[share].sums[k], s.shares[share].sums[k] = V{};

@@ -66,7 +66,13 @@ class BatchKernels:
         layout = len(places), numbers[places + 1] - 1, len(step.summed), numbers[step.summed]
         width = term.sizes[1] if isinstance(term, StagedPotential) else 0
         self._handle = _call(
-            self._library.create, threads, width, *_spans(step.parts[0])[-1], self._weight_count, *layout
+            self._library.create,
+            threads,
+            step.half,
+            width,
+            *_spans(step.parts[0])[-1],
+            self._weight_count,
+            *layout,
         )
         weakref.finalize(self, _call, self._library.destroy, self._handle)
         # C++ has pointers into these.

@@ -20,6 +20,7 @@ from mlpot.compiler.lanes.program import Buffer
 from mlpot.compiler.lanes.source import Source
 from mlpot.compiler.lanes.weight_gradients import SummingRecorder, Sums
 from mlpot.core.local import LocalPotential
+from mlpot.core.staged import StagedPotential
 from mlpot.errors import NotOneGraphError
 from mlpot.kernels.samples import made_up_site
 
@@ -58,6 +59,7 @@ class TrainingStep:
 
     Attributes:
         parts: Each for both `COUNTS`.
+        half: How many are in the first half. The second has fewer if the early stages are frozen.
         sizes: Of the trained `Weights`, in the order in which they are flattened.
         summed: For each entry of the array that the kernels add into, its weight's place plus one, or zero.
     """
@@ -66,6 +68,8 @@ class TrainingStep:
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
             models, sums = [_with_random_weights(term, scale) for scale in (1.0, 1.01)], Sums()
             both = [_recorded(*model, count, sums) for model, count in zip(models, COUNTS, strict=True)]
+        # Each swap is made once for the energy, and once for its gradient.
+        self.half = 2 * term.sizes[0] - 1 if isinstance(term, StagedPotential) else 1
         self.parts = list(zip(*both, strict=True))
         self.real, self.summed = np.float64 if term.dtype == torch.float64 else np.float32, sums.weights()
         self.sizes = {name: tensor.numel() for name, tensor in models[0][1].items()}

@@ -86,8 +86,8 @@ class Correlation(MixedPrecision):
             torch.full((len(elements), 2, channels), float(not shares)), requires_grad=len(elements) > 1
         )
         self.center_biases = nn.Parameter(torch.zeros(len(elements), hidden))
-        self.gain_sharing = sharing(elements, self.center_gains, generator, shares)
-        self.bias_sharing = sharing(elements, self.center_biases, generator, shares)
+        self.center_gains_sharing = sharing(elements, self.center_gains, generator, shares)
+        self.center_biases_sharing = sharing(elements, self.center_biases, generator, shares)
         self._shares = shares
         self.density_weights = random(count, densities, 3 * channels, fan_in=densities)
         self.product_weights = random(count, channels, channels, fan_in=channels)
@@ -116,11 +116,11 @@ class Correlation(MixedPrecision):
 
     def derived(self) -> dict[str, Tensor]:
         """All that is computed from the weights alone, which kernels for training take as it is."""
-        whitening, biases = self.whitening, self.bias_sharing(self.center_biases)
+        whitening, biases = self.whitening, self.center_biases_sharing(self.center_biases)
         found = {
             "mixing": whitening[: PRODUCT_DEGREE + 1] @ self.density_weights,
             "radial": whitening[0] @ self.radial_weights.T,
-            "gains": 1 + self.gain_sharing(self.center_gains) if self._shares else self.center_gains,
+            "gains": 1 + self.center_gains_sharing(self.center_gains) if self._shares else self.center_gains,
             "biases": biases,
             "alone": self._mlp(biases),
         }

@@ -51,17 +51,17 @@ class LocalNetwork(Network, SitePotential):
         # With one element, `features` skips it.
         own = nn.Parameter(torch.eye(count), requires_grad=count > 1)
         self.neighbor_embedding = shared if are_many else own
-        self.neighbor_sharing: nn.Module = nn.Identity()
+        self.neighbor_embedding_sharing: nn.Module = nn.Identity()
         if shares and are_many:
             # With no factor on the own rows, so that those of a network with fewer elements can be copied.
-            self.neighbor_sharing = Shared(numbers, shared, generator, own_share=1)
+            self.neighbor_embedding_sharing = Shared(numbers, shared, generator, own_share=1)
             shared.data *= OWN_SHARE
         densities = radial * self.neighbor_embedding.shape[1]
         self.correlation = Correlation(numbers, densities, degree, channels, hidden, generator, shares)
         self.float()
 
     def derived(self) -> dict[str, Tensor]:
-        return super().derived() | {"neighbors": self.neighbor_sharing(self.neighbor_embedding)}
+        return super().derived() | {"neighbors": self.neighbor_embedding_sharing(self.neighbor_embedding)}
 
     def features(self, sites: Sites, pairs: Pairs) -> Tensor:
         radial = pairs.weights[:, None] * radial_basis(pairs.fractions, self.radial, 1, pairs.unrolled)

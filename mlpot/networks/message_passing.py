@@ -62,8 +62,8 @@ class MessagePassingNetwork(Network, StagedPotential):
         count, numbers = len(self.offsets), self.elements or ()
         self.center_embedding = random_weights(generator, count, width, fan_in=2)
         self.neighbor_embedding = random_weights(generator, count, width, fan_in=2)
-        self.center_sharing = sharing(numbers, self.center_embedding, generator, shares)
-        self.neighbor_sharing = sharing(numbers, self.neighbor_embedding, generator, shares)
+        self.center_embedding_sharing = sharing(numbers, self.center_embedding, generator, shares)
+        self.neighbor_embedding_sharing = sharing(numbers, self.neighbor_embedding, generator, shares)
         self.radial_weights = random_weights(generator, radial, width, fan_in=radial / 2)
         self.filter_weights = random_weights(generator, layers, radial, width, fan_in=radial / 2)
         self.pair_weights = random_weights(generator, layers, width, width, fan_in=width)
@@ -88,10 +88,10 @@ class MessagePassingNetwork(Network, StagedPotential):
         return layers, self.pair_weights.shape[-1], tensors + (layers - 1) * len(first.hidden_weights)
 
     def derived(self) -> dict[str, Tensor]:
-        centers = self.center_sharing(self.center_embedding)
+        centers = self.center_embedding_sharing(self.center_embedding)
         return super().derived() | {
             "centers": centers,
-            "neighbors": self.neighbor_sharing(self.neighbor_embedding),
+            "neighbors": self.neighbor_embedding_sharing(self.neighbor_embedding),
         }
 
     def features(self, sites: Sites, pairs: Pairs) -> Tensor:

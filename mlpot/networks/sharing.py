@@ -18,6 +18,8 @@ OWN_SHARE = 0.3
 class Shared(nn.Module):
     """Makes a table by element from the elements' own rows and a linear function of their descriptors.
 
+    Its name is that of the own rows with "_sharing" after it, by which `freeze` takes the two as one.
+
     Args:
         elements: Atomic numbers.
         own: The first such rows. What is added to them starts with their spread.
@@ -36,10 +38,12 @@ class Shared(nn.Module):
         # Stored, so that a model outlives any correction of the periodic table's figures.
         self.register_buffer("descriptors", torch.tensor(rows, dtype=torch.float32))
         first = torch.randn(rows.shape[1], own[0].numel(), generator=generator, dtype=torch.float32)
-        self.weights = nn.Parameter(own.detach().std(correction=0) * first / (1 + _SPREAD**2) ** 0.5)
+        self.shared_weights = nn.Parameter(own.detach().std(correction=0) * first / (1 + _SPREAD**2) ** 0.5)
 
     def forward(self, own: Tensor) -> Tensor:
-        return torch.addmm(own.flatten(1), self.descriptors, self.weights, beta=self._own_share).view_as(own)
+        return torch.addmm(
+            own.flatten(1), self.descriptors, self.shared_weights, beta=self._own_share
+        ).view_as(own)
 
 
 def sharing(elements: Sequence[int], own: Tensor, generator: torch.Generator, shares: bool) -> nn.Module:
@@ -65,10 +69,10 @@ class Sizes(nn.Module):
         self.register_buffer("starts", torch.tensor(np.column_stack(starts), dtype=torch.float32))
         self.register_buffer("steps", 0.3 * torch.tensor([1 / cutoff, 1, 1, 1], dtype=torch.float32))
         self.changes = nn.Parameter(torch.zeros(len(radii), 4, dtype=torch.float32))
-        self.sharing = Shared(elements, self.changes, generator)
+        self.changes_sharing = Shared(elements, self.changes, generator)
 
     def derived(self) -> dict[str, Tensor]:
-        return {"table": torch.addcmul(self.starts, self.steps, self.sharing(self.changes))}
+        return {"table": torch.addcmul(self.starts, self.steps, self.changes_sharing(self.changes))}
 
     def forward(self, species: Tensor, neighbor_species: Tensor) -> Sequence[Tensor]:
         """Each (atoms, slots)."""

@@ -246,8 +246,9 @@ def _freeze_matching(potential: Potential, patterns: Sequence[str]) -> None:
     named = [pair for owner in (*terms, potential) for pair in owner.named_parameters()]
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name, _ in named):
-            names = dict.fromkeys(name for term in terms for name, _ in term.named_parameters())
-            raise InputError(f"freeze: {pattern!r} matches none of the parameters: {', '.join(names)}")
+            known = dict.fromkeys(name for term in terms for name, _ in term.named_parameters())
+            raise InputError(f"freeze: {pattern!r} matches none of the parameters: {', '.join(known)}")
     for name, parameter in named:
-        if any(fnmatchcase(name, pattern) for pattern in patterns):
+        names = name, name.removesuffix("_sharing.shared_weights")
+        if any(fnmatchcase(each, pattern) for each in names for pattern in patterns):
             parameter.requires_grad_(False)

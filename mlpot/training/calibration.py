@@ -12,7 +12,7 @@ from mlpot.core.potential import Potential, device_of
 from mlpot.networks.base import Network
 from mlpot.networks.correlation import Correlation
 from mlpot.serving.samples import Sample
-from mlpot.training.free_atoms import refit_offsets, start_cohesion
+from mlpot.training.free_atoms import is_alone, refit_offsets, start_cohesion
 from mlpot.training.network_data import batches_of, element_counts, holder_of, members
 from mlpot.training.presets import recipe_for
 
@@ -56,7 +56,8 @@ def recalibrate(network: Network, total: Potential, samples: Sequence[Sample], n
     start_cohesion(network, total, samples, new)
     refit_offsets(network, total, samples, new)
     elements = network.elements or ()
-    counts = zip(elements, element_counts(holder, samples).sum(0), strict=True)
+    bound = [not is_alone(sample, network.radius) for sample in samples]
+    counts = zip(elements, element_counts(holder, samples)[bound].sum(0), strict=True)
     absent = [chemical_symbols[number] for number, count in counts if not count]
     moves = zip(elements, (network.offsets - before).tolist(), strict=True)
     if absent and any(abs(move) > _SAME_ZERO for number, move in moves if number not in new):

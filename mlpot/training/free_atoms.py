@@ -22,7 +22,14 @@ from mlpot.terms.coulomb import Coulomb
 from mlpot.terms.dispersion import Dispersion
 from mlpot.terms.offsets import Offsets
 from mlpot.terms.subset import innermost
-from mlpot.training.network_data import batches_of, element_counts, holder_of, members, residuals
+from mlpot.training.network_data import (
+    batches_of,
+    element_counts,
+    holder_of,
+    last_network,
+    members,
+    residuals,
+)
 
 _logger = logging.getLogger("mlpot.training")
 
@@ -43,8 +50,8 @@ def atom_energies_by_number(given: Mapping[str, float] | None) -> dict[int, floa
         raise InputError(f"atom_energies must map elements to eV, as in {{Si: -0.81}}, not {given!r}")
     found: dict[int, float] = {}
     for key, energy in (given or {}).items():
-        number = int(key) if str(key).isdigit() else atomic_numbers.get(key, 0)
-        if not 0 < number < len(chemical_symbols):
+        number = int(key) if str(key).isdigit() else atomic_numbers.get(key, -1)
+        if not 0 <= number < len(chemical_symbols):
             raise InputError(f"atom_energies: {key!r} is no element")
         if not (isinstance(energy, Real) and math.isfinite(energy)):
             raise InputError(f"atom_energies: that of {key} must be a number of eV, not {energy!r}")
@@ -56,25 +63,23 @@ def with_free_atoms(
     total: Potential, samples: Sequence[Sample], energies: Mapping[int, float]
 ) -> list[Sample]:
     """With a frame for each of `energies` that `total` knows, in place of any that has such an atom alone."""
-    atoms = [Atoms([number]) for number in energies if number in (total.elements or energies)]
+    atoms = [Atoms([number], charges=[0.0]) for number in energies if number in (total.elements or energies)]
     for each in atoms:
         each.calc = SinglePointCalculator(each, energy=energies[each.numbers[0]])
-    kept = [
-        x for x in samples if not (_is_alone(x, total.cutoff or 0) and x.batch.numbers.item() in energies)
-    ]
+    cutoff = (last_network(total) or total).cutoff or 0
+    kept = [x for x in samples if not (is_alone(x, cutoff) and x.batch.numbers.item() in energies)]
     return [*kept, *(LazySamples(Frames.numbered(atoms, "atom_energies"), total) if atoms else ())]
 
 
-def _is_alone(sample: Sample, cutoff: float) -> bool:
+def is_alone(sample: Sample, cutoff: float) -> bool:
     return len(sample.batch.numbers) == 1 and not sample.batch.neighborhood(cutoff).mask.any()
 
 
-def _has_baseline(network: Network, total: Potential) -> bool:
-    """Whether another term may bind the atoms."""
-    others = (innermost(term) for term in total.terms)
-    return any(
-        term is not network and not isinstance(term, Coulomb | Dispersion | Offsets) for term in others
-    )
+def _has_baseline(network: Network, total: Potential, sample: Sample) -> bool:
+    """Whether another term may bind the network's atoms."""
+    own = members(holder_of(network, total), sample)
+    others = (innermost(term) for term in total.terms if np.isin(members(term, sample), own).any())
+    return any(not (term is network or isinstance(term, Coulomb | Dispersion | Offsets)) for term in others)
 
 
 def _freedoms(
@@ -103,7 +108,7 @@ def start_cohesion(network: Network, total: Potential, samples: Sequence[Sample]
             usual = np.quantile(own, _USUAL_QUANTILE) if len(own) else 0
             network.coordinations[index] = max(usual, _LEAST_COORDINATION)
             network.isolated_shifts[index] = (
-                0 if _has_baseline(network, total) else cohesive_energies([number])[0]
+                0 if _has_baseline(network, total, samples[0]) else cohesive_energies([number])[0]
             )
 
 
@@ -118,17 +123,20 @@ def refit_offsets(
     holder, errors, count = holder_of(network, total), residuals(total, samples), len(network.offsets)
     counts, missing = element_counts(holder, samples), errors.energy
     sizes = torch.tensor([len(sample.batch.numbers) for sample in samples])[:, None]
-    alone = torch.tensor([_is_alone(sample, network.radius) for sample in samples]) & counts.any(1)
-    singles, bonded = missing.isfinite() & alone, missing.isfinite() & ~alone
+    alone = torch.tensor([is_alone(sample, network.radius) for sample in samples]) & counts.any(1)
+    counting = missing.isfinite() & torch.tensor([bool(sample.weights[0, 0] > 0) for sample in samples])
+    singles, bonded = counting & alone, counting & ~alone
     is_known = counts[singles].any(0)
     isolated = counts[singles].T @ missing[singles] / counts[singles].sum(0).clamp(min=1)
 
     species, _, freedoms = _freedoms(network, holder, samples)
     frames = torch.repeat_interleave(torch.tensor([len(members(holder, sample)) for sample in samples]))
     free = (torch.zeros_like(counts).index_put_((frames, species), freedoms, True) / sizes)[bonded]
-    # One composition cannot tell the elements' zeros apart, so they start from the isolated atoms'.
+    # One composition cannot tell the elements' zeros apart, so they start from the isolated atoms'. Moving a
+    # known one's then changes its cohesion. By each frame's own freedom, noise would seem to tell them apart.
     fractions = (counts / sizes)[bonded]
-    missing, fractions = missing[bonded] - fractions @ isolated, fractions - free * is_known
+    missing, is_bound = missing[bonded] - fractions @ isolated, fractions.any(0)
+    fractions = fractions * (1 - is_known * free.sum(0) / fractions.sum(0).clamp(min=1e-12))
     is_new = torch.tensor([number in (new or ()) for number in network.elements or ()])
     shifts = torch.zeros(count, dtype=torch.float64)
     if new is not None and network.has_cohesion:
@@ -142,10 +150,12 @@ def refit_offsets(
     change = torch.zeros_like(shifts)
     for chosen in (is_new & ~is_known, ~is_known, torch.ones(count)):
         change += torch.linalg.pinv(fractions * chosen, atol=1e-6, rtol=1e-8) @ (missing - fractions @ change)
+    # What was learned of an element that is in no bond here stays where it is.
+    change -= isolated * ~(is_bound | is_new)
     network.offsets += (isolated + change).to(network.offsets.device)
     network.isolated_shifts += (shifts - change * is_known).to(network.offsets.device)
     if new is not None and network.has_cohesion:
-        _report(network, total, is_known, is_new)
+        _report(network, _has_baseline(network, total, samples[0]), is_known, is_new)
     return errors
 
 
@@ -157,7 +167,7 @@ def _ridge_fit(columns: Tensor, values: Tensor, others: Tensor) -> Tensor:
     return torch.linalg.solve(columns.T @ columns + prior, columns.T @ values)
 
 
-def _report(network: Network, total: Potential, is_known: Tensor, is_new: Tensor) -> None:
+def _report(network: Network, has_baseline: bool, is_known: Tensor, is_new: Tensor) -> None:
     if (
         torch.distributed.is_available()
         and torch.distributed.is_initialized()
@@ -171,14 +181,16 @@ def _report(network: Network, total: Potential, is_known: Tensor, is_new: Tensor
         words = [f"{chemical_symbols[number]} {shift:.3g} eV" for number, shift, is_in in pairs if is_in]
         return ", ".join(words[:6]) + f" and {len(words) - 6} more" * (len(words) > 6)
 
-    if (odd := is_known & ((shifts < _PLAUSIBLE[0]) | (shifts > _PLAUSIBLE[1]))).any():
+    # Beside a baseline, the network has only what that lacks, or has too much.
+    least, most = -_PLAUSIBLE[1] if has_baseline else _PLAUSIBLE[0], _PLAUSIBLE[1]
+    if (odd := is_known & ((shifts < least) | (shifts > most))).any():
         _logger.warning(
             "The free atoms' energies give cohesive energies that no element has: %s. Do they have the same "
             "units and zero of energy as the other frames?",
             listed(odd),
         )
     if (guessed := is_new & ~is_known & (network.learns_free_atom.cpu() == 0)).any():
-        source = "the other terms" if _has_baseline(network, total) else f"experiment ({listed(guessed)})"
+        source = "the other terms" if has_baseline else f"experiment ({listed(guessed)})"
         _logger.info(
             "The data have no free atoms, so cohesive energies are taken from %s. If atoms may evaporate or "
             "bonds break, give atom_energies, or add a frame of one atom for each element",

@@ -15,7 +15,7 @@ from mlpot.networks.message_passing import MessagePassingNetwork
 from mlpot.testing import check_all
 from mlpot.training.presets import PRESETS, choose_cutoff
 from tests.helpers import evaluate, silicon_carbide
-from tests.training.helpers import by_emt
+from tests.training.helpers import by_emt, shaken
 
 NEW = {"cohesion": True, "shares": True}
 NETWORKS = {
@@ -45,6 +45,15 @@ def test_new_elements_change_nothing_for_the_old(model, added, tmp_path):
     )
     for name in ("energy", "forces"):
         np.testing.assert_allclose(found[name], expected[name], rtol=0, atol=1e-10)
+
+
+def test_a_frozen_table_stays_as_it_is_and_other_elements_rows_too():
+    first = LocalNetwork([29, 79], 4.5, 6, 4, 4, 8, **NEW)
+    options = {"freeze": ["readout", "*_weights"], "regularization": 0, "max_steps": 3, "compile": False}
+    second = mlpot.fit(shaken("Au", 6), start_from=first, enable_progress_bar=False, **options)
+    assert torch.equal(first.derived()["readout"], second.derived()["readout"])
+    before, after = (each.correlation.derived()["biases"] for each in (first, second))
+    assert torch.equal(before[0], after[0]) and not torch.equal(before[1], after[1])
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from ase.build import bulk
 
 import mlpot
 from mlpot.errors import InputError
+from mlpot.terms import Coulomb
 from tests.helpers import morse_pair
 from tests.training.helpers import by_emt, shaken
 
@@ -90,6 +91,43 @@ def test_fine_tuning_on_another_zero_moves_the_free_atom_along():
         atoms.calc.results["energy"] -= 400
     second = fitted(frames, start_from=first, preset=None)
     assert second.get_potential_energy(Atoms("Cu")) == pytest.approx(FREE_COPPER - 100, abs=0.05)
+
+
+def test_one_composition_keeps_cohesive_energies_near_the_elements_own():
+    frames = shaken("Cu", 24)
+    for atoms in frames:
+        atoms.symbols[:2] = "Au"
+        atoms.set_cell(1.07 * atoms.cell.array, scale_atoms=True)
+    free = {symbol: by_emt(Atoms(symbol)).get_potential_energy() for symbol in ("Cu", "Au")}
+    model = trained(list(map(by_emt, frames)), 20, atom_energies=free)
+    # EMT's crystals have an energy of zero.
+    assert model.isolated_shifts.tolist() == pytest.approx(list(free.values()), abs=0.5)
+
+
+def test_the_energy_of_an_element_that_new_data_lack_leaves_its_crystal_alone():
+    first = trained(shaken("Cu", 8) + shaken("Au", 8))
+    second = fitted(shaken("Au", 8), start_from=first, atom_energies={"Cu": 4.2}, learning_rate=1e-9)
+    before = mlpot.MLPotCalculator(first, compile=False).get_potential_energy(bulk("Cu"))
+    assert second.get_potential_energy(bulk("Cu")) == pytest.approx(before, abs=0.05)
+    assert second.get_potential_energy(Atoms("Cu")) == pytest.approx(4.2, abs=1e-6)
+
+
+def test_a_frame_without_weight_sets_nothing():
+    wrong = by_emt(Atoms("Cu", info={"config_weight": 0.0}))
+    wrong.calc.results["energy"] = wrong.calc.results["free_energy"] = 9.0
+    calculator = fitted([*shaken("Cu", 10), wrong], validation_fraction=0)
+    assert calculator.get_potential_energy(Atoms("Cu")) == pytest.approx(FREE_COPPER, abs=0.4)
+
+
+def test_a_given_energy_holds_beside_a_term_that_reads_charges_and_reaches_further():
+    frames = [*shaken("Cu", 6), by_emt(Atoms("Cu", cell=[10, 10, 10], pbc=True))]
+    for atoms in frames:
+        atoms.set_initial_charges(np.zeros(len(atoms)))
+    terms = [Coulomb(), mlpot.wrap_pair(lambda r: 1e-9 / r, 11.0)]
+    calculator = fitted(
+        list(map(by_emt, frames)), terms=terms, atom_energies={"Cu": 2.5}, validation_fraction=0
+    )
+    assert calculator.get_potential_energy(Atoms("Cu", charges=[0])) == pytest.approx(2.5, abs=1e-6)
 
 
 def test_an_energy_on_another_zero_is_pointed_out(caplog):

@@ -95,6 +95,12 @@ def test_other_terms_train_along_and_frozen_weights_count():
     require_same_as_eager(morse_pair(trainable=["depth"]) + model + morse_pair(), 1e-9)
 
 
+def test_only_the_last_stage_may_be_trained():
+    model = unsettled(MessagePassingNetwork([14], 4.0, 4, 6, 2, 4, 2).double()).requires_grad_(False)
+    model.readout.requires_grad_()
+    require_same_as_eager(model, 1e-9)
+
+
 def test_one_kernel_serves_other_data(monkeypatch):
     texts, build = [], kernel_batches.load_library
     monkeypatch.setattr(kernel_batches, "load_library", lambda text: texts.append(text) or build(text))

@@ -6,6 +6,7 @@ from ase.build import molecule
 
 import mlpot
 from mlpot.networks.base import TrainingRange, training_range
+from mlpot.networks.local import LocalNetwork
 from mlpot.training import PotentialModule, StructureDataModule
 from tests.helpers import morse_pair, network, quiet_trainer
 from tests.training.helpers import by_emt, crystals
@@ -24,7 +25,9 @@ def test_range_is_recorded_saved_and_widened_by_fine_tuning(tmp_path):
     expected = TrainingRange((pytest.approx(4 / 3.6**3),) * 2, (18, 18), 4.0, False)
     assert training_range(first) == expected
     assert training_range(morse_pair() + first) == expected
-    assert first.state_dict().keys() == network([29]).state_dict().keys()
+    assert (
+        first.state_dict().keys() == LocalNetwork([29], 4.0, 6, 4, 8, 16, cohesion=True).state_dict().keys()
+    )
     trainer.save_checkpoint(tmp_path / "last.ckpt")
     assert training_range(PotentialModule.load_from_checkpoint(tmp_path / "last.ckpt").potential) == expected
 
