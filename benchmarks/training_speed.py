@@ -1,6 +1,6 @@
 """A training step's time, beside that of another checkout of mlpot, on the same batches.
 
-    python -m benchmarks.training_speed DATA_FOLDER --other CHECKOUT [--only Si llzo] [--threads 2]
+    python -m benchmarks.training_speed DATA_FOLDER --other CHECKOUT [--only Si llzo] [--threads 2] [--busy]
 
 Both trainings stay alive and take turns, so that a machine's changing speed falls on both alike.
 """
@@ -37,6 +37,8 @@ def train(preset: str, path: str, batch_size: int) -> None:
         start = time.perf_counter()
 
         def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 1:
+                print("seconds", 0, flush=True)
             if trainer.global_step >= WARM_UP and (trainer.global_step - WARM_UP) % STEPS_PER_TURN == 0:
                 print("seconds", time.perf_counter() - self.start, flush=True)
                 input()
@@ -71,6 +73,7 @@ def main() -> None:
     parser.add_argument("--other", type=Path, required=True, help="a folder that holds another mlpot/")
     parser.add_argument("--only", nargs="+", choices=CASES)
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--busy", action="store_true", help="let another program take one core")
     options = parser.parse_args()
     for name in options.only or CASES:
         (preset, path, batch_size), processes, starts = CASES[name], [], []
@@ -90,16 +93,23 @@ def main() -> None:
                     str(batch_size),
                 ]
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+                start = time.perf_counter()
                 processes.append(subprocess.Popen(command, env=os.environ | settings, text=True, **pipes))
-                starts.append(next_seconds(processes[-1]))
-            times = np.array([list(map(turn, processes)) for _ in range(TURNS)])
+                next_seconds(processes[-1])
+                starts.append(time.perf_counter() - start)
+                next_seconds(processes[-1])
+            with subprocess.Popen([sys.executable, "-c", f"while {options.busy}: pass"]) as rival:
+                try:
+                    times = np.array([list(map(turn, processes)) for _ in range(TURNS)])
+                finally:
+                    rival.kill()
             for process in processes:
                 process.communicate("\n")
         ratios, (ours, theirs) = times[:, 1] / times[:, 0], np.median(times, axis=0)
         print(
             f"{name}, {preset}: {ours:.1f} ms against {theirs:.1f}, {np.median(ratios):.2f} times as fast "
             f"({ratios.min():.2f} to {ratios.max():.2f}); "
-            f"{WARM_UP} steps after {starts[0]:.0f} s against {starts[1]:.0f}",
+            f"first compiled step after {starts[0]:.0f} s against {starts[1]:.0f}",
             flush=True,
         )
 
