@@ -8,7 +8,7 @@ from filelock import FileLock
 from hypothesis import settings
 
 import mlpot
-from mlpot.compiler import inductor
+from mlpot.compiler import cache, inductor
 from mlpot.training import PotentialModule, StructureDataModule
 from tests.helpers import ETHANOL_TRAIN, quiet_trainer
 
@@ -104,3 +104,15 @@ def two_threads():
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def choose_instructions(monkeypatch):
+    """As a new process would read it."""
+
+    def choose(name):
+        monkeypatch.setenv("MLPOT_INSTRUCTIONS", name)
+        cache._limit.cache_clear()
+
+    yield choose
+    cache._limit.cache_clear()

@@ -33,43 +33,31 @@ extern "C" int run(const R *table, const Z *indices, R *rows) {
 }"""
 
 
-@pytest.fixture
-def choose(monkeypatch):
-    """As a new process would read it."""
-
-    def choose(name):
-        monkeypatch.setenv("MLPOT_INSTRUCTIONS", name)
-        cache._limit.cache_clear()
-
-    yield choose
-    cache._limit.cache_clear()
-
-
-def test_each_choice_has_its_own_entry_in_one_cache(choose):
-    choose("")
+def test_each_choice_has_its_own_entry_in_one_cache(choose_instructions):
+    choose_instructions("")
     native = cache.load_library(WIDEST).widest()
     for name, bits in {"baseline": 128, "avx2": 256, "avx512": 512}.items():
-        choose(name)
+        choose_instructions(name)
         assert cache.load_library(WIDEST).widest() == min(bits, native)
 
 
-def test_one_process_never_mixes_widths(choose, monkeypatch):
-    choose("baseline")
+def test_one_process_never_mixes_widths(choose_instructions, monkeypatch):
+    choose_instructions("baseline")
     cache.load_library(WIDEST)
     monkeypatch.delenv("MLPOT_INSTRUCTIONS")
     assert cache.load_library(WIDEST + "// another").widest() == 128
 
 
-def test_an_unknown_choice_is_refused(choose):
-    choose("avx3")
+def test_an_unknown_choice_is_refused(choose_instructions):
+    choose_instructions("avx3")
     with pytest.raises(CompileError, match="MLPOT_INSTRUCTIONS must be one of .*avx2.*not 'avx3'"):
         cache.load_library(WIDEST)
 
 
 @pytest.mark.parametrize("real", [np.float64, np.float32])
 @pytest.mark.parametrize("name", ["avx512", "avx2", "baseline"])
-def test_rows_and_flags_of_each_lane(name, real, choose):
-    choose(name)
+def test_rows_and_flags_of_each_lane(name, real, choose_instructions):
+    choose_instructions(name)
     library, table = cache.load_library(header(real) + HELPERS), np.arange(200, dtype=real) / 4
     lanes = library.lanes()
     for marked in range(lanes + 1):
@@ -81,8 +69,8 @@ def test_rows_and_flags_of_each_lane(name, real, choose):
 
 
 @pytest.mark.parametrize("name", ["avx512", "avx2", "baseline"])
-def test_integers_of_all_sizes_are_converted_as_numpy_does(name, choose):
-    choose(name)
+def test_integers_of_all_sizes_are_converted_as_numpy_does(name, choose_instructions):
+    choose_instructions(name)
     convert = """extern "C" void convert(long count, Z *wholes, R *reals) {
         for (long k = 0; k < count; k += LANES) {
             I x;

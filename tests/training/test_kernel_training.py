@@ -1,5 +1,7 @@
 """Training on kernels, against eager autograd."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
 import mlpot
+from mlpot.compiler.lanes.kernel import header
 from mlpot.data.labelled import Frames
 from mlpot.errors import CompileError
 from mlpot.kernels import batches as kernel_batches
@@ -93,6 +96,20 @@ def test_other_terms_train_along_and_frozen_weights_count():
     for name in ("readout", "correlation.density_weights", "correlation.center_biases"):
         model.get_parameter(name).requires_grad_(False)
     require_same_as_eager(morse_pair(trainable=["depth"]) + model + morse_pair(), 1e-9)
+
+
+def test_sixteen_lanes_on_any_processor(monkeypatch, choose_instructions):
+    choose_instructions("baseline")
+    wide = header(np.float32).replace("#define VECTOR_BYTES 32", "#define VECTOR_BYTES 64")
+    monkeypatch.setattr(kernel_batches, "header", lambda _: wide + "static_assert(LANES == 16);\n")
+    require_same_as_eager(unsettled(LocalNetwork([6, 14], 4.5, 3, 3, 3, 35, **NEW)), 5e-4)
+
+
+@pytest.mark.skipif(not os.environ.get("MLPOT_TEST_OLD_CXX"), reason="MLPOT_TEST_OLD_CXX names no g++ 8")
+def test_the_oldest_compiler_builds_them(monkeypatch, tmp_path, two_threads):
+    monkeypatch.setenv("CXX", os.environ["MLPOT_TEST_OLD_CXX"])
+    monkeypatch.setenv("MLPOT_CACHE", str(tmp_path))
+    require_same_as_eager(unsettled(NETWORKS["one element"]()), 5e-4)
 
 
 def test_only_the_last_stage_may_be_trained():
