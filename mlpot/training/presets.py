@@ -20,6 +20,8 @@ from mlpot.terms.subset import innermost
 _LONGEST_CUTOFF = 8.0  # Å
 # Where the electronegativities of a crystal's atoms have a larger standard deviation, its bonds are ionic.
 _IONIC = 0.7
+# With less data than this, a still stronger penalty would leave a network that predicts nothing.
+_FEWEST_ATOMS = 8000
 # With less, a wider network only overfits.
 _MANY_ATOMS = 50_000
 # A compiled step takes a third of the time or less, so it breaks even at one and a half times the compiling.
@@ -32,8 +34,6 @@ _ACCELERATOR_BATCHES = 4
 class Recipe(NamedTuple):
     learning_rate: float = 0.01
     penalty: float = 0.0  # on a squared weight, in units of one training atom's loss
-    # With less data than this, a still stronger penalty would leave a network that predicts nothing.
-    fewest_atoms: int = 8000
     # Directions of the densities' covariance below this share of the largest are amplified no further. Full
     # whitening would make rapid radial wiggles as cheap as smooth trends, and the network would overfit.
     whitening_floor: float = 1.0
@@ -51,7 +51,7 @@ class Recipe(NamedTuple):
 
     def penalty_for(self, atoms: int) -> float:
         """In units of the mean loss, for so many training atoms."""
-        return self.penalty / max(atoms, self.fewest_atoms)
+        return self.penalty / max(atoms, _FEWEST_ATOMS)
 
     def batch_for(self, seconds: float, threads: int | None, frame_size: float) -> int:
         """In atoms, for a run of so many `seconds`, or 0 if the clock does not limit it.
@@ -111,9 +111,7 @@ PRESETS = {
     "accurate": Preset(
         MessagePassingNetwork,
         {"radial": 10, "width": 48, "channels": 32, "hidden": 96, "layers": 2},
-        Recipe(
-            0.01, penalty=3, fewest_atoms=24_000, atoms_per_batch=80, compile_seconds=130, kernel_seconds=16
-        ),
+        Recipe(0.01, penalty=1, atoms_per_batch=80, compile_seconds=130, kernel_seconds=16),
         cutoffs=(5.0, 5.5, 6.0),
         neighbors=24,
     ),
