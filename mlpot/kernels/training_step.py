@@ -109,7 +109,7 @@ def _with_random_weights(term: LocalPotential, scale: float) -> tuple[LocalPoten
     """A copy whose trained `Weights` are independent of each other, and those.
 
     Its stored buffers are multiplied by `scale`. What differs between two recordings is read at run time, so
-    one compiled kernel serves all data.
+    one compiled kernel serves other data of the same elements and cutoff.
     """
     copied, generator = copy.deepcopy(term), torch.Generator().manual_seed(0)
     stored = copied.state_dict(keep_vars=True)

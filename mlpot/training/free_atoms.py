@@ -101,15 +101,16 @@ def start_cohesion(network: Network, total: Potential, samples: Sequence[Sample]
         return
     network.isolated_shifts += network.learns_free_atom * network.free_atom_changes
     network.free_atom_changes.zero_()
+    if not new:
+        return
     species, coordinations, _ = _freedoms(network, holder_of(network, total), samples)
+    has_baseline = _has_baseline(network, total, samples[0])
     for index, number in enumerate(network.elements or ()):
         if number in new:
             own = coordinations[(species == index) & (coordinations > 0)].numpy()
             usual = np.quantile(own, _USUAL_QUANTILE) if len(own) else 0
             network.coordinations[index] = max(usual, _LEAST_COORDINATION)
-            network.isolated_shifts[index] = (
-                0 if _has_baseline(network, total, samples[0]) else cohesive_energies([number])[0]
-            )
+            network.isolated_shifts[index] = 0 if has_baseline else cohesive_energies([number])[0]
 
 
 def refit_offsets(
