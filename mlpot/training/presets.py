@@ -73,8 +73,7 @@ class Preset(NamedTuple):
     # Every size is spelled out, because these go into model files, which must outlive a change of defaults.
     sizes: dict[str, Any]
     recipe: Recipe
-    cutoffs: tuple[float, ...]  # Å, to choose among
-    neighbors: int = 0  # the cutoff goes beyond the shortest one while an atom has fewer than these
+    cutoff: float  # Å, at least
     bonds_in_cutoff: float = 2.1  # where bonds are long, it is this multiple of their length instead
     ionic_cutoff: float = 0.0  # Å, at least, where forces fall off slowly
     # Other sizes for more than four elements, and for large data of more than two.
@@ -96,24 +95,23 @@ PRESETS = {
         LocalNetwork,
         {"radial": 6, "degree": 4, "channels": 4, "hidden": 16},
         _LOCAL_RECIPE,
-        cutoffs=(4.0,),
+        cutoff=4.0,
         bonds_in_cutoff=1.8,
     ),
     "fast": Preset(
         LocalNetwork,
         {"radial": 8, "degree": 4, "channels": 16, "hidden": 64},
         _LOCAL_RECIPE,
-        cutoffs=(5.0,),
+        cutoff=5.0,
         ionic_cutoff=6.0,
         for_many_elements={"species_channels": 8},
         for_large_data={"channels": 24, "hidden": 96},
     ),
     "accurate": Preset(
         MessagePassingNetwork,
-        {"radial": 10, "width": 48, "channels": 32, "hidden": 96, "layers": 2},
-        Recipe(0.01, penalty=1, atoms_per_batch=80, compile_seconds=130, kernel_seconds=16),
-        cutoffs=(5.0, 5.5, 6.0),
-        neighbors=24,
+        {"radial": 6, "width": 48, "channels": 32, "hidden": 96, "layers": 2},
+        Recipe(0.01, penalty=0.2, atoms_per_batch=80, compile_seconds=130, kernel_seconds=16),
+        cutoff=5.0,
     ),
 }
 
@@ -147,20 +145,17 @@ def choose_cutoff(
 ) -> float:
     """In Å, from the distances in some of `frames`: between all atoms, or between those that are members."""
     # Far enough to find any bond.
-    radius, rows, contrasts = 6.0, [], []
+    radius, nearest, contrasts = 6.0, [], []
     for index in spread(len(frames), 30):
         structure, _, _, place = frames[index]
         with naming([place]):
             structure = structure if members is None else structure.part(members(structure))
             neighbors = search_batch(structure, [radius]).neighborhood(radius)
-        contrasts.append(
-            electronegativities(structure.numbers).std()
-            if structure.pbc.all() and len(structure.numbers)
-            else 0
-        )
-        rows += list(np.where(neighbors.mask.numpy(), neighbors.distances.numpy(), np.inf))
-    bonds = [row.min() for row in rows if row.min() < np.inf] or [0.0]
-    cheap = [c for c in preset.cutoffs if np.mean([(row < c).sum() for row in rows]) < preset.neighbors]
+        # Once for each atom, so that a few dimers or free atoms do not outvote the crystals.
+        if count := len(structure.numbers):
+            contrasts += [electronegativities(structure.numbers).std() * structure.pbc.all()] * count
+        nearest += list(np.where(neighbors.mask.numpy(), neighbors.distances.numpy(), np.inf).min(1))
+    bonds = [distance for distance in nearest if distance < np.inf] or [0.0]
     by_bonds = round(preset.bonds_in_cutoff * np.median(bonds), 1)
-    by_charges = preset.ionic_cutoff * (np.median(contrasts) > _IONIC)
-    return float(min(max(preset.cutoffs[0], *cheap, by_bonds, by_charges), _LONGEST_CUTOFF))
+    by_charges = preset.ionic_cutoff * (np.median(contrasts or [0.0]) > _IONIC)
+    return float(min(max(preset.cutoff, by_bonds, by_charges), _LONGEST_CUTOFF))

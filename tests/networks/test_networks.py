@@ -79,10 +79,11 @@ def test_fifty_elements_take_about_the_arithmetic_of_five(name):
         ("tiny", bulk("C"), 4.0),
         ("tiny", bulk("Li", a=3.5), 5.5),
         ("accurate", bulk("C"), 5.0),
-        ("accurate", molecule("C6H6"), 6.0),
+        ("accurate", molecule("C6H6"), 5.0),
+        ("accurate", bulk("Li", a=3.5), 6.4),
     ],
 )
-def test_the_cutoff_follows_bonds_and_density(name, atoms, cutoff):
+def test_the_cutoff_follows_the_bonds(name, atoms, cutoff):
     frame = Frame(Structure.from_atoms(atoms), {}, (1.0, 1.0, 1.0), "")
     assert choose_cutoff(PRESETS[name], [frame]) == cutoff
 
