@@ -76,6 +76,18 @@ def write_atomically(path: StrPath, content: bytes, *, keep_earlier: bool = Fals
         temporary.unlink(missing_ok=True)
 
 
+def append_line(path: Path, line: str, *, sync: bool) -> int:
+    """Gives the offset at which it begins. Without `sync` it survives a kill, but not a power cut."""
+    with naming_errors(path), path.open("ab") as stream:
+        offset = stream.tell() + 1
+        # The break comes first, to end whatever an earlier run left unfinished.
+        stream.write(f"\n{line}".encode())
+        stream.flush()
+        if sync:
+            os.fsync(stream.fileno())
+    return offset
+
+
 def publish(written: Path, path: StrPath, *, keep_earlier: bool = False) -> None:
     """Give a finished file the name `path`, on the same disk.
 

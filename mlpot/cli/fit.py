@@ -2,8 +2,6 @@
 
 import logging
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +10,7 @@ from jsonargparse import Namespace
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
 from mlpot.cli.fit_config import PARSER_MODE, config_files, parse
+from mlpot.cli.options import printing_log
 from mlpot.serving import metrics
 from mlpot.training import StructureDataModule
 from mlpot.training.configured import ConfiguredModule
@@ -82,7 +81,7 @@ def run(arguments: list[str]) -> None:
         cli = FitCLI(arguments)
         module, data, config = cli.model, cli.datamodule, cli.config
         settings = config.ckpt_path, config.trust_code, cli.config_text(), list(config_files(config))
-        with _printing_log(cli.trainer):
+        with printing_log("mlpot.training", lambda: cli.trainer.is_global_zero):
             train(cli.trainer, module, data, config.output, cli.job, *settings)
     if not cli.trainer.is_global_zero:
         return
@@ -103,19 +102,3 @@ def run(arguments: list[str]) -> None:
 
 def _is_no_tip(record: logging.LogRecord) -> bool:
     return "Tip:" not in record.getMessage()
-
-
-@contextmanager
-def _printing_log(trainer: pl.Trainer) -> Iterator[None]:
-    logger, handler = logging.getLogger("mlpot.training"), logging.StreamHandler(sys.stdout)
-    handler.addFilter(lambda _: trainer.is_global_zero)
-    level, propagates = logger.level, logger.propagate
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-        logger.propagate = propagates

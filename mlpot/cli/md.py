@@ -8,22 +8,30 @@ from functools import partial
 
 from mlpot.cli import SIGNALLED
 from mlpot.cli.options import add_input_arguments, add_option, inputs_of
-from mlpot.simulation.md.settings import Settings
+from mlpot.simulation.md.settings import DEFAULT_SAVED_GRADE, Settings
 from mlpot.simulation.options import given_to
 from mlpot.simulation.workflows import md
 
 # Each setting with the word that stands for its value.
 _GROUPS: dict[str, dict[str, str | None]] = {
     "the run": {"ensemble": None, "steps": "N", "timestep": "fs", "new_velocities": None, "seed": "N"},
-    "temperature": {"temperature": "K", "thermostat": None, "thermostat_time": "fs"},
+    "temperature": {
+        "temperature": "K",
+        "final_temperature": "K",
+        "ramp_steps": "N",
+        "thermostat": None,
+        "thermostat_time": "fs",
+    },
     "pressure": {"pressure": "GPa", "barostat": "WHAT", "barostat_time": "fs"},
     "when to give up; inf for never": {
         "max_temperature": "K",
         "max_uncertainty": "eV/Å",
         "max_grade": "GRADE",
     },
+    "frames to label": {"save_uncertain": "GRADE", "uncertain_every": "STEPS"},
     "output": {"trajectory_every": "STEPS", "log_every": "STEPS", "checkpoint_seconds": "s"},
 }
+_CHANGES = {"save_uncertain": {"type": float, "nargs": "?", "const": DEFAULT_SAVED_GRADE}}
 
 
 def run(arguments: list[str]) -> int:
@@ -39,7 +47,7 @@ def run(arguments: list[str]) -> int:
         group = parser.add_argument_group(title)
         for name, metavar in metavars.items():
             # With no default, since a restart must tell what has been typed.
-            add_option(group, md, Settings, name, metavar, default=None)
+            add_option(group, md, Settings, name, metavar, default=None, **_CHANGES.get(name, {}))
     files = "the trajectory, .traj or .xyz; the other files take its name. md.traj by default"
     group.add_argument("--output", default="md.traj", metavar="FILE", help=files)
     add = partial(add_option, group.add_mutually_exclusive_group(), md, md)
@@ -76,6 +84,9 @@ def _simulate(options: argparse.Namespace) -> signal.Signals | None:
         print(f"Stopped by {cause} at step {run.step}. Add --restart to continue.", file=sys.stderr)
         return run.signal
     print(f"Wrote {files.trajectory}, {files.last}, {files.log}, {files.plot} and {files.restart}")
+    if run.settings.save_uncertain is not None:
+        none = f"No frame with a grade above {run.settings.save_uncertain:g} was saved"
+        print(f"The frames to label are in {files.uncertain}" if files.uncertain.exists() else none)
     if run.step > first:
         print(run.stopwatch.line(run.settings.timestep))
     return None

@@ -3,9 +3,12 @@
 import argparse
 import inspect
 import json
+import logging
 import math
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -46,10 +49,15 @@ def add_source_arguments(parser: argparse.ArgumentParser, *, committee: bool = F
     )
     parser.add_argument("potential", nargs="+" if committee else 1, help=summary)
     add_option(parser, predict, Inputs, "trust_code")
-    add = partial(add_option, parser.add_argument_group("wrapping a function"), predict, Inputs)
+    add = partial(add_option, group := parser.add_argument_group("wrapping a function"), predict, Inputs)
     add("kind")
     add("cutoff", "Å", type=_cutoff)
     add("shift")
+    add_function_arguments(group)
+
+
+def add_function_arguments(group: Any) -> None:
+    add = partial(add_option, group, predict, Inputs)
     add("units", ("ENERGY", "LENGTH"), nargs=2, type=_value)
     add("returns", "WHAT")
     add("param", "NAME=VALUE", type=_assignment, action="append", default=[])
@@ -83,6 +91,23 @@ def print_outcome(job: "FrameJob", summary: str, output: str) -> None:
         print(f"Took {job.store.taken:,} of the calculator's results from {job.store.path}{advice}")
     if not mpi_rank():
         print(f"{summary}: wrote {output}")
+
+
+@contextmanager
+def printing_log(name: str, prints: Callable[[], bool] = lambda: True) -> Iterator[None]:
+    """What the logger of this `name` is told goes to the standard output, if this process `prints`."""
+    logger, handler = logging.getLogger(name), logging.StreamHandler(sys.stdout)
+    handler.addFilter(lambda _: prints())
+    level, propagates = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagates
 
 
 def _assignment(text: str) -> tuple[str, Any]:

@@ -186,9 +186,17 @@ def refuse_coincident_atoms(structure: Structure) -> None:
         raise coincidence_error(*indices[crowded[0]].tolist())
 
 
+def widest_gaps(positions: np.ndarray, cell: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Between planes of atoms parallel to each face of a periodic cell: (3,) Å, and (3,) their middles as
+    fractions of the cell's vectors.
+    """
+    inverse = np.linalg.inv(cell)
+    fractions = np.sort(positions @ inverse % 1, axis=0)
+    gaps = np.diff(fractions, axis=0, append=fractions[:1] + 1)
+    widest = gaps.argmax(axis=0), range(3)
+    return gaps[widest] / np.linalg.norm(inverse, axis=0), fractions[widest] + gaps[widest] / 2
+
+
 def widest_vacuum(atoms: Atoms) -> float:
-    """In Å, between two planes of atoms parallel to a face of a cell that is periodic in all directions."""
-    inverse = np.linalg.inv(atoms.cell.array)
-    fractions = np.sort(atoms.positions @ inverse % 1, axis=0)
-    gaps = np.diff(fractions, axis=0, append=fractions[:1] + 1).max(axis=0)
-    return float((gaps / np.linalg.norm(inverse, axis=0)).max())
+    """In Å, of a cell that is periodic in all directions."""
+    return float(widest_gaps(atoms.positions, atoms.cell.array)[0].max())

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import vesin
+from ase import Atoms
 from scipy.spatial import KDTree
 from torch import Tensor
 
@@ -170,3 +171,12 @@ def still_covers(old: Structure, new: Structure, cutoff: float, skin: float) -> 
     moves = new.positions - carried
     farthest = np.sqrt(np.einsum("ij,ij->i", moves, moves).max())
     return bool(stretch * (cutoff + skin) - 2 * farthest >= cutoff)
+
+
+def pairs_within(atoms: Atoms, radius: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each pair once, images included: the indices of the two atoms, and their distance in Å."""
+    folded = Folded.of(Structure.from_atoms(atoms))
+    box = folded.basis * np.where(atoms.pbc, 1.0, folded.fractions.max(axis=0) + radius)[:, None]
+    search = vesin.NeighborList(cutoff=radius, full_list=False, n_threads=1)
+    first, second, distances = search.compute(folded.fractions @ folded.basis, box, atoms.pbc, "ijd")
+    return first.astype(np.intp), second.astype(np.intp), distances

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from importlib import import_module
 from numbers import Number
@@ -204,6 +204,18 @@ def rebuild(description: dict[str, Any], folder: Path, *, trust_code: bool) -> P
     # A constructor may draw initial weights, and loading should not move the caller's random stream.
     with torch.random.fork_rng(devices=[]):
         return _rebuild_sum(entries, folder)
+
+
+def names_only_code_of(path: Path, potentials: Sequence[Potential]) -> bool:
+    """Whether loading the model at `path` would run no code but that of `potentials`, which are trusted."""
+    folder = path.resolve().parent
+    entries = [entry for each in potentials for entry in describe(each, folder)["terms"]]
+    trusted = list(_code_in(json.loads(json.dumps(entries))))
+    try:
+        with safetensors.safe_open(path, framework="pt") as stored:
+            return all(code in trusted for code in _code_in(json.loads(stored.metadata()["mlpot"])["terms"]))
+    except (safetensors.SafetensorError, OSError, LookupError, TypeError, ValueError, AttributeError):
+        return False
 
 
 def _code_in(entries: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:

@@ -80,7 +80,13 @@ class Inputs:
         ]
 
     def calculator(self) -> "mlpot.MLPotCalculator":
-        """Of one potential, or of a committee."""
+        """Of one potential, or of a committee. One that is given as a calculator keeps its kernels."""
+        if len(self.potential) == 1 and isinstance(self.potential[0], mlpot.MLPotCalculator):
+            if self.device or self.dtype or self.compile != "auto" or self.kind or self._wrapping():
+                raise InputError(
+                    "an MLPotCalculator holds its own settings: give them to it, or give its potential"
+                )
+            return self.potential[0]
         return mlpot.MLPotCalculator([self._placed(each) for each in self.potential], compile=self.compile)
 
     def only_potential(self) -> "mlpot.Potential":
@@ -98,12 +104,23 @@ class Inputs:
         return placed_copy(potential, self.device, self.dtype) if self.device or self.dtype else potential
 
     def _loaded(self, model: Any) -> "mlpot.Potential":
+        from mlpot.core.references import find_code
         from mlpot.core.store import potential_from
+        from mlpot.wrapping.ase_calculators import is_calculator
 
         settings = self._wrapping()
         if isinstance(model, str) and Path(model).suffix == ".py":
             raise InputError(f"name the function too, as in {model}:energy")
-        if not isinstance(model, str) or is_model(model):
+        is_name = isinstance(model, str) and not is_model(model)
+        code = find_code(model)[0] if is_name else model
+        if isinstance(code, mlpot.Potential | mlpot.MLPotCalculator):
+            model, is_name = code, False
+        elif not (self.kind or self.bind or is_calculator(code)) and _needs_no_arguments(code):
+            model, is_name = _made_by(code, settings.pop("params", {})), False
+        if isinstance(model, mlpot.MLPotCalculator) and len(model.evaluator.members) == 1:
+            model = model.evaluator.members[0]
+        is_code = not isinstance(model, mlpot.Potential) and (callable(model) or is_calculator(model))
+        if not (is_name or is_code):
             if isinstance(model, str | mlpot.Potential) and (settings or self.kind):
                 raise InputError(
                     "a saved model holds its own settings, so it takes none of a function's options. "
@@ -119,6 +136,30 @@ class Inputs:
         given = {name: getattr(self, name) for name in ("units", "returns", "cutoff", "shift")}
         given |= {"params": dict(self.param), "bind": dict(self.bind)}
         return {setting: value for setting, value in given.items() if value}
+
+
+def _needs_no_arguments(code: Any) -> bool:
+    """Such a function or class is no energy, and is taken to make a calculator."""
+    from mlpot.wrapping.binding import names_coordinates
+
+    try:
+        arguments = inspect.signature(code).parameters.values()
+    except (TypeError, ValueError):
+        return False
+    optional = (each.default is not each.empty or each.kind is each.VAR_KEYWORD for each in arguments)
+    return all(optional) and not any(names_coordinates(each.name) for each in arguments)
+
+
+def _made_by(maker: Any, params: dict[str, Any]) -> Any:
+    name = getattr(maker, "__name__", repr(maker))
+    try:
+        made = maker(**params)
+    except Exception as error:
+        raise InputError(f"calling {name} raised {type(error).__name__}: {error}") from error
+    if not (callable(made) or hasattr(made, "get_potential_energy")):
+        advice = f". Name its method, as in {name}.energy" * hasattr(made, "energy")
+        raise InputError(f"{name} returns {made!r:.80}, which is no ASE calculator or Potential{advice}")
+    return made
 
 
 def is_model(name: str) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from mlpot.core.geometry import Structure
-from mlpot.files import files_named_in, loaded_files, naming_errors
+from mlpot.files import append_line, files_named_in, loaded_files
 from mlpot.launchers import mpi_rank
 from mlpot.tracer.context import CALCULATORS_FOLDER
 from mlpot.wrapping.own_results import Calculate
@@ -96,14 +96,7 @@ class LabelStore:
         assert outcome.gradient is not None
         labels = {"energy": outcome.energies.sum(), "forces": -outcome.gradient, "stress": outcome.stress}
         line = json.dumps({"key": key, "files": files, **labels}, default=np.ndarray.tolist)
-        with naming_errors(self.path), self.path.open("ab") as stream:
-            offset = stream.tell() + 1
-            # The break comes first, to end whatever an earlier run left unfinished.
-            stream.write(f"\n{line}".encode())
-            stream.flush()
-            if sync:
-                os.fsync(stream.fileno())
-        self._offsets[key] = offset
+        self._offsets[key] = append_line(self.path, line, sync=sync)
 
     def _user_modules(self) -> list[str]:
         """Those loaded so far that are neither Python's, nor mlpot's, nor installed."""

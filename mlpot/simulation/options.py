@@ -1,16 +1,42 @@
 """An option is a parameter of a function or a dataclass. Its annotation serves the command's parser too."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Real
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from mlpot.errors import InputError, require_known_options
+from mlpot.errors import InputError, MLPotError, require_known_options
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def with_keywords(message: str) -> str:
+    """In place of the flags that it names."""
+    return re.sub(
+        r"(?<!\S)--(?!trust-code)([a-z-]+)", lambda found: f"`{found[1].replace('-', '_')}`", message
+    )
+
+
+@contextmanager
+def python_errors() -> Iterator[None]:
+    """Messages name keywords in place of flags, and a failure of the disk is an `MLPotError` too."""
+    try:
+        yield
+    except MLPotError as error:
+        error.args = (with_keywords(str(error)),)
+        raise
+    except OSError as error:
+        raise MLPotError(str(error)) from error
+
+
+def with_flags(workflow: Callable[..., Any]) -> Callable[..., Any]:
+    """A function under `python_errors` as its command calls it, with messages that name flags."""
+    return inspect.unwrap(workflow)
 
 
 def type_and_choices(annotation: Any) -> tuple[Any, tuple[str, ...] | None]:

@@ -1,6 +1,7 @@
 """Relaxing many structures in lockstep, so that they share their force calls."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -150,5 +151,8 @@ def relax_together(
     """Until none is left moving. `after_step` is given those that still are."""
     while moving:
         found = predictor([each.atoms for each in moving])
-        moving = [each for each, prediction in zip(moving, found, strict=True) if each.advance(prediction)]
+        with warnings.catch_warnings():
+            # SciPy says so of errors of 1e-12, in ASE's cell filter.
+            warnings.filterwarnings("ignore", "logm result may be inaccurate")
+            moving = [each for each, results in zip(moving, found, strict=True) if each.advance(results)]
         after_step(moving)

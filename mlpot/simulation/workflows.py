@@ -4,20 +4,17 @@ The commands take their help from these docstrings, so each function imports wha
 """
 
 import math
-import re
 import signal
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ase import Atoms
 
-from mlpot.errors import MLPotError
 from mlpot.files import StrPath
 from mlpot.simulation.inputs import Inputs
 from mlpot.simulation.md.settings import Settings
-from mlpot.simulation.options import checked, given_to
+from mlpot.simulation.options import checked, given_to, python_errors
 from mlpot.simulation.outputs import IncompleteError
 
 if TYPE_CHECKING:
@@ -27,19 +24,6 @@ if TYPE_CHECKING:
 Observer: TypeAlias = Callable[[Atoms], Any] | tuple[Callable[[Atoms], Any], int]
 
 
-@contextmanager
-def _python_errors() -> Iterator[None]:
-    """Messages name keywords in place of flags, and a failure of the disk is an `MLPotError` too."""
-    try:
-        yield
-    except MLPotError as error:
-        flags = re.compile(r"(?<!\S)--(?!trust-code)([a-z-]+)")
-        error.args = (flags.sub(lambda found: f"`{found[1].replace('-', '_')}`", str(error)),)
-        raise
-    except OSError as error:
-        raise MLPotError(str(error)) from error
-
-
 def _pass_on(number: signal.Signals | None, frames: list[Atoms]) -> None:
     """Now that the files are in order, let a signal do what it would have done."""
     if number is not None:
@@ -47,14 +31,15 @@ def _pass_on(number: signal.Signals | None, frames: list[Atoms]) -> None:
         raise IncompleteError(f"stopped by {number.name}", frames)
 
 
-@_python_errors()
+@python_errors()
 def predict(
     potential: "Model", frames: "Source", *, output: StrPath | None = None, **options: Any
 ) -> list[Atoms]:
     """Label frames with a potential's energy, forces and stress, as `mlpot predict` does.
 
     Args:
-        potential: A `Potential`, a model's path, or a NumPy function's name, as in "file.py:energy".
+        potential: A `Potential`, a model's path, an ASE calculator, or a NumPy energy of a whole structure.
+            Code may be given by its name, as in "file.py:energy".
         frames: An `Atoms` or any iterable of them; or files, DeePMD folders or glob patterns. The
             potential sees no old results: neither labels such as `info["REF_energy"]`, nor any other number
             in a file that is named like one.
@@ -96,7 +81,7 @@ def predict(
     return found
 
 
-@_python_errors()
+@python_errors()
 def relax(
     potential: "Model",
     frames: "Source",
@@ -146,7 +131,7 @@ def relax(
     return found
 
 
-@_python_errors()
+@python_errors()
 def select(
     potential: "Model | Sequence[Model]",
     frames: "Source",
@@ -179,7 +164,7 @@ def select(
         return [pick.atoms for pick in picks]
 
 
-@_python_errors()
+@python_errors()
 def md(
     potential: "Model | Sequence[Model]",
     atoms: "Source",
@@ -209,6 +194,9 @@ def md(
         steps: In all, from the start; 10000 by default.
         timestep: In fs; 1 by default, or 0.5 where there is hydrogen.
         temperature: In K, of the thermostat and of new velocities; 300 by default.
+        final_temperature: In K. The thermostat's target goes linearly from the temperature at step 0 to this.
+        ramp_steps: The step at which it gets there, and from which it holds. By default the last step that
+            the run is first given, so more steps at a restart hold the final temperature.
         new_velocities: Draw them even if the structure has some.
         seed: For velocities and noise; 0 by default.
         thermostat: For nvt: langevin, the default, or bussi. npt has Nosé-Hoover chains.
@@ -216,10 +204,14 @@ def md(
         pressure: In GPa, of which 1 bar is 0.0001; one atmosphere by default.
         barostat: isotropic, the default, keeps the cell's shape; full frees it; or the axes to move, as ab.
         barostat_time: In fs; 1000 by default.
-        max_temperature: Give up above it, in K. By default ten times the start's, 5000 at least.
+        max_temperature: Give up above it, in K. By default ten times the start's or the highest target,
+            and 5000 at least.
         max_uncertainty: Give up above it, in eV/Å, if the potential has one for each force; 5 by default.
         max_grade: Give up when an atom's extrapolation grade is above it. By default above 30, or when most
             atoms are above 8.
+        save_uncertain: Add frames with an extrapolation grade above this to the output's uncertain file, as
+            in md.uncertain.traj, without labels. True, or the flag alone, means a grade of 2.
+        uncertain_every: Steps of which only the worst is saved as uncertain; 100 by default.
         trajectory_every: Steps between frames; 100 by default.
         log_every: Steps between the log's rows; 10 by default.
         checkpoint_seconds: Between restart files; 30 by default.

@@ -40,8 +40,15 @@ def calibrate(network: Network, total: Potential, samples: Sequence[Sample]) -> 
     by_frame = zip(
         missing.forces.split([len(sample.batch.numbers) for sample in samples]), samples, strict=True
     )
-    own = torch.cat([forces[members(holder, sample)] for forces, sample in by_frame])
-    spread = own.square().nanmean().sqrt()
+    own = [(forces[members(holder, sample)], sample.weights[0, 1]) for forces, sample in by_frame]
+    # A frame of little weight, such as a crushed one, must not set the scale for all.
+    usual = torch.stack([weight for _, weight in own]).quantile(0.75).clamp(min=1e-30)
+    spread = (
+        torch.cat([forces * (weight / usual).clamp(max=1) for forces, weight in own])
+        .square()
+        .nanmean()
+        .sqrt()
+    )
     network.energy_scale.fill_(spread.nan_to_num(1.0).clamp(min=1e-3))
 
 

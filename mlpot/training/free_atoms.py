@@ -116,16 +116,17 @@ def start_cohesion(network: Network, total: Potential, samples: Sequence[Sample]
 def refit_offsets(
     network: Network, total: Potential, samples: Sequence[Sample], new: Sequence[int] | None = None
 ) -> Values:
-    """Least squares on the energy per atom, but exact for isolated atoms. Returns the earlier residuals.
+    """Weighted least squares on the energy per atom, but exact for isolated atoms.
 
-    Before training, `new` has the atomic numbers that the network has yet to learn. It is then also decided
-    which free atoms' energies are trained.
+    Returns the earlier residuals. Before training, `new` has the atomic numbers that the network has yet to
+    learn. It is then also decided which free atoms' energies are trained.
     """
     holder, errors, count = holder_of(network, total), residuals(total, samples), len(network.offsets)
     counts, missing = element_counts(holder, samples), errors.energy
     sizes = torch.tensor([len(sample.batch.numbers) for sample in samples])[:, None]
     alone = torch.tensor([is_alone(sample, network.radius) for sample in samples]) & counts.any(1)
-    counting = missing.isfinite() & torch.tensor([bool(sample.weights[0, 0] > 0) for sample in samples])
+    weights = torch.tensor([sample.weights[0, 0].item() for sample in samples], dtype=torch.float64)
+    counting = missing.isfinite() & (weights > 0)
     singles, bonded = counting & alone, counting & ~alone
     is_known = counts[singles].any(0)
     isolated = counts[singles].T @ missing[singles] / counts[singles].sum(0).clamp(min=1)
@@ -148,7 +149,8 @@ def refit_offsets(
         shifts = _ridge_fit(free * (is_learned & is_new), missing, fractions)
         missing = missing - free @ shifts
     # The rest goes to the least known elements.
-    change = torch.zeros_like(shifts)
+    change, weights = torch.zeros_like(shifts), weights[bonded] / weights.max().clamp(min=1e-30)
+    fractions, missing = fractions * weights[:, None], missing * weights
     for chosen in (is_new & ~is_known, ~is_known, torch.ones(count)):
         change += torch.linalg.pinv(fractions * chosen, atol=1e-6, rtol=1e-8) @ (missing - fractions @ change)
     # What was learned of an element that is in no bond here stays where it is.

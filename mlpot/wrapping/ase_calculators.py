@@ -4,14 +4,15 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping, Set
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Set
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ase import Atoms
-from ase.calculators.calculator import BaseCalculator, PropertyNotImplementedError, all_changes
+from ase.calculators.calculator import BaseCalculator, Calculator, PropertyNotImplementedError, all_changes
 from ase.stress import voigt_6_to_full_3x3_stress
 
 from mlpot.compiler.values import has_values, values_of
@@ -57,7 +58,14 @@ class CalculatorFunction:
             # Most of ASE's calculators keep their results after `set`.
             if isinstance(calculator, BaseCalculator) and self._last_options not in (None, self.options()):
                 calculator.atoms, calculator.results = None, {}
-            outcome = self._calculate(atoms, with_stress, params)
+            try:
+                outcome = self._calculate(atoms, with_stress, params)
+            except BaseException:
+                # It may have noted these atoms before it was set up for them. And tblite ends the process if
+                # it goes on from a loop that has failed.
+                if isinstance(calculator, BaseCalculator):
+                    calculator.atoms, calculator.results = None, {}
+                raise
             self._last_options = self.options()
             return outcome
 
@@ -65,7 +73,7 @@ class CalculatorFunction:
         """What a user may change between calls: `parameters`, and attributes that are numbers or text."""
         attributes = getattr(self._calculator, "__dict__", {})
         plain = {name: value for name, value in attributes.items() if isinstance(value, int | float | str)}
-        return repr([_plain(getattr(self._calculator, "parameters", None)), plain])
+        return repr([as_json(getattr(self._calculator, "parameters", None)), plain])
 
     def _calculate(self, atoms: Atoms, with_stress: bool, params: dict[str, Any]) -> Outcome:
         calculator, properties = self._with(params), self.properties(params)
@@ -144,7 +152,19 @@ class CalculatorFunction:
 
     def settings(self, params: dict[str, Any]) -> dict[str, Any]:
         """As JSON, all that shows of how the calculator is set up. Ask before it has run."""
-        return {"params": _plain(params), "calculator": _plain(self._with(params))}
+        return {"params": as_json(params), "calculator": as_json(self._with(params))}
+
+    @contextmanager
+    def working_apart(self, params: dict[str, Any], name: str) -> Iterator[None]:
+        with ExitStack() as stack:
+            for calculator in _with_directories(self._with(params)):
+                stack.callback(setattr, calculator, "directory", calculator.directory)
+                calculator.directory = folder = Path(calculator.directory, name)
+                # A calculator that writes nothing also runs where nothing can be written.
+                with suppress(OSError):
+                    folder.mkdir(parents=True, exist_ok=True)
+                stack.callback(_remove_if_empty, folder)
+            yield
 
     def properties(self, params: dict[str, Any]) -> list[str]:
         calculator = self._with(params)
@@ -175,6 +195,20 @@ class CalculatorFunction:
         named = _named_arguments(self._kind).items()
         own = {name: MISSING if each.default is each.empty else each.default for name, each in named}
         return dict(getattr(self._kind, "default_parameters", None) or {}) | own
+
+
+def _with_directories(calculator: Any) -> Iterator[Any]:
+    """It and the calculators that it adds up or corrects, if they have ASE's `directory`."""
+    if isinstance(calculator, Calculator) or hasattr(calculator, "write_inputfiles"):
+        yield calculator
+    parts = [*getattr(getattr(calculator, "mixer", None), "calcs", ()), getattr(calculator, "dft", None)]
+    for part in filter(is_calculator, parts):
+        yield from _with_directories(part)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def arguments_of(calculator: Any, must_compare: bool) -> dict[str, Any] | None:
@@ -232,7 +266,7 @@ def _free_energy(atoms: Atoms, refusal: type[Exception] = PropertyNotImplemented
     return atoms.get_potential_energy()
 
 
-def _plain(value: Any, depth: int = 8) -> Any:
+def as_json(value: Any, depth: int = 8) -> Any:
     """An object shows its class, ASE's `parameters`, and the constructor's arguments that it keeps."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
@@ -243,9 +277,9 @@ def _plain(value: Any, depth: int = 8) -> Any:
     if not depth or inspect.isroutine(value) or isinstance(value, type):
         return getattr(value, "__qualname__", None)
     if isinstance(value, Mapping):
-        return {str(name): _plain(item, depth - 1) for name, item in value.items()}
+        return {str(name): as_json(item, depth - 1) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, depth - 1) for item in value]
+        return [as_json(item, depth - 1) for item in value]
     kind, attributes = type(value), getattr(value, "__dict__", {})
     constructors = [vars(each).get("__init__") for each in kind.__mro__]
     names = {
@@ -258,4 +292,4 @@ def _plain(value: Any, depth: int = 8) -> Any:
     names = (names - _HOUSEKEEPING) | {"parameters", "mixer"}
     shown = {name: item for name, item in attributes.items() if name.lstrip("_") in names}
     package = sys.modules.get(kind.__module__.partition(".")[0])
-    return [kind.__qualname__, str(getattr(package, "__version__", "")), _plain(shown, depth - 1)]
+    return [kind.__qualname__, str(getattr(package, "__version__", "")), as_json(shown, depth - 1)]

@@ -46,6 +46,12 @@ _SHORT_NAMES = {"L": _USUAL_NAMES["box"], "Z": ("numbers",), "q": ("charges",)}
 _OF_ATOMS = ("atoms", "structure", "system", "molecule", "mol", "frame", "image")
 
 
+def names_coordinates(argument: str) -> bool:
+    """Whether an argument of this name is an energy's structure, even if it has a default."""
+    name = argument.lower().replace("_", "")
+    return _USUAL_NAMES.get(name) is _POSITIONS or name in (*_OF_ATOMS, "x", "r")
+
+
 def in_unit(lengths: Any, unit: float) -> Any:
     """From Å. A graph is spared a division by one."""
     return lengths if unit == 1 else lengths / unit

@@ -1,6 +1,7 @@
 """A wrapped ASE calculator taken at its word, for labelling and relaxing with one call a structure."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -31,6 +32,13 @@ def calculator_of(term: Potential) -> tuple[Calculate, dict[str, Any]] | None:
         return None
     settings, code = term.function.calculator.settings(term.params), term.function.reference
     return partial(_calculate, term), settings | {"code": code and [code.name, code.file]}
+
+
+def working_apart(term: Potential, name: str) -> AbstractContextManager[None]:
+    """Meanwhile, any files of a term that is a calculator go into a subfolder of this `name`."""
+    if isinstance(term, WrappedStructure) and term.function.calculator:
+        return term.function.calculator.working_apart(term.params, name)
+    return nullcontext()
 
 
 def _calculate(term: WrappedStructure, structure: Structure, with_stress: bool) -> Outcome:

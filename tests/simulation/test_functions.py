@@ -129,7 +129,7 @@ def test_md_documents_the_defaults_that_it_has():
     stated = dict(re.findall(r"(\w+): .*; ([\d.]+) by default", mlpot.md.__doc__))
     defaults = {each.name: each.default for each in fields(Settings)} | {"max_uncertainty": 5}
     assert (
-        len(stated) == 10 and {name: float(text) for name, text in stated.items()}.items() <= defaults.items()
+        len(stated) == 11 and {name: float(text) for name, text in stated.items()}.items() <= defaults.items()
     )
 
 
@@ -215,7 +215,8 @@ def test_an_ase_calculator_needs_no_store():
         ("relax", {"frames": [argon(), 3]}, "must be paths or Atoms, not Atoms and int"),
         ("predict", {"fmax": 1}, "no option fmax"),
         ("predict", {"frames": "argon.xyz", "output": "argon.xyz"}, "also an input"),
-        ("predict", {"potential": pair_energy}, "mlpot.wrap"),
+        ("predict", {"potential": pair_energy}, "pair_energy must return one energy"),
+        ("predict", {"potential": 3}, "mlpot.wrap"),
         ("select", {}, "take a committee"),
     ],
 )

@@ -148,3 +148,24 @@ def test_an_energy_on_another_zero_is_pointed_out(caplog):
 def test_bad_atom_energies_are_refused(options, message):
     with pytest.raises(InputError, match=message):
         fitted(shaken("Cu", 4), **options)
+
+
+def test_frames_of_little_weight_hardly_move_the_zero_of_energy():
+    crystals, others = shaken("Cu", 20), dimers()[:10]
+    for atoms in others:
+        atoms.calc.results["energy"] += 2.0
+        atoms.info["energy_weight"] = 0.01
+    calculator = fitted(crystals + others, validation_fraction=0)
+    errors = [
+        (calculator.get_potential_energy(atoms) - atoms.get_potential_energy()) / 4 for atoms in crystals
+    ]
+    # Unweighted, a third of the dimers' 1 eV/atom would be left.
+    assert abs(np.mean(errors)) < 0.005
+
+
+def test_a_crushed_frame_of_little_weight_does_not_set_the_networks_scale():
+    crystals, crushed = shaken("Cu", 20), by_emt(Atoms("Cu2", [[0, 0, 0], [0.9, 0, 0]]))
+    crushed.info["config_weight"] = 1e-3
+    usual = np.std([atoms.get_forces() for atoms in crystals])
+    assert abs(crushed.get_forces()).max() > 100 * usual
+    assert trained([*crystals, crushed], validation_fraction=0).energy_scale == pytest.approx(usual, rel=0.1)

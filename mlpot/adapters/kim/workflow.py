@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from mlpot.errors import require_known_options
 from mlpot.files import StrPath
 from mlpot.simulation.inputs import Inputs
-from mlpot.simulation.options import checked
-from mlpot.simulation.workflows import _python_errors
+from mlpot.simulation.options import checked, python_errors
 
 if TYPE_CHECKING:
     from mlpot.core.store import Model
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
 _SOURCE_OPTIONS = ("trust_code", "dtype", "kind", "cutoff", "shift", "units", "returns", "param", "bind")
 
 
-@_python_errors()
+@python_errors()
 def export(
     potential: "Model",
     output: StrPath,

@@ -19,8 +19,20 @@ class _Chain:
 
     def __init__(self, thermal_energy: float, time: float, freedom: int, weight: int) -> None:
         self.positions, self.momenta = np.zeros(3), np.zeros(3)
-        self._masses = thermal_energy * time**2 * np.array([weight, 1, 1])
-        self._targets = thermal_energy * np.array([freedom, 1, 1])
+        self._time, self._weights, self._freedoms = time, np.array([weight, 1, 1]), np.array([freedom, 1, 1])
+        self._aim_at(thermal_energy)
+
+    def _aim_at(self, thermal_energy: float) -> None:
+        self._masses = thermal_energy * self._time**2 * self._weights
+        self._targets = thermal_energy * self._freedoms
+
+    def set_thermal_energy(self, thermal_energy: float) -> None:
+        """In eV. Its time, its rates of friction and its `energy` stay as they are."""
+        energy, rates = self.energy(), self.momenta / self._masses
+        self._aim_at(thermal_energy)
+        self.momenta[:] = rates * self._masses
+        # The positions act on nothing and only keep the account, so the work of this change is booked there.
+        self.positions[0] += (energy - self.energy()) / self._targets[0]
 
     def energy(self) -> float:
         return self._targets @ self.positions + (self.momenta**2 / self._masses).sum() / 2
@@ -54,7 +66,8 @@ class Barostat:
         self.atoms, self._masses = atoms, atoms.get_masses()[:, None]
         self._timestep, self._pressure = settings.timestep * units.fs, settings.pressure * units.GPa
         thermal_energy, cell_time = settings.temperature * units.kB, settings.barostat_time * units.fs
-        self._cell_mass = (len(atoms) + 1) * thermal_energy * cell_time**2
+        # One mass for all of a ramp. That of its cold end could make the cell swing too fast for the steps.
+        self._cell_mass = (len(atoms) + 1) * (settings.highest_temperature * units.kB) * cell_time**2
         if settings.barostat == "isotropic":
             self._modes, freedom, weight = np.eye(3).reshape(1, 9), 1, 9
             self._cell_mass *= 3
@@ -75,6 +88,10 @@ class Barostat:
         """In eV: what it adds to the atoms' total energy, to give a conserved one."""
         held = self._chain.energy() + self._cell_chain.energy() + self._cell_kinetic_energy()
         return held + self._pressure * self.atoms.cell.volume
+
+    def set_temperature(self, temperature_K: float) -> None:
+        for chain in (self._chain, self._cell_chain):
+            chain.set_thermal_energy(temperature_K * units.kB)
 
     def step(self) -> None:
         atoms, time, half = self.atoms, self._timestep, self._timestep / 2

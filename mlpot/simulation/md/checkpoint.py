@@ -18,7 +18,7 @@ from mlpot.files import write_atomically
 from mlpot.simulation.md.records import Mark, RunFiles
 from mlpot.simulation.md.settings import Settings
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,9 @@ class Checkpoint:
     dtypes: list[str]  # of each term
     structure: str  # `fingerprint` of the start
     trajectory_suffix: str
-    marks: dict[str, Mark]  # how far the log and the trajectory went
+    marks: dict[str, Mark]  # how far the files of `Records` went
     random: dict[str, Any]  # the state of NumPy's generator
-    state: dict[str, np.ndarray]  # of the atoms and the integrator
+    state: dict[str, np.ndarray]  # of the atoms, the integrator and `UncertainFrames`
     # To tell whether a function's code, or a file that it reads, has changed since.
     energy: float
     forces: np.ndarray  # (atoms, 3) eV/Å

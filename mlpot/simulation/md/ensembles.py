@@ -29,6 +29,16 @@ def integrator_for(atoms: Atoms, settings: Settings, random: np.random.Generator
     return Barostat(atoms, settings)
 
 
+def set_target(integrator: Any, temperature: float) -> None:
+    """Of its thermostat, in K. The `conserved_energy` stays as it is."""
+    if isinstance(integrator, Bussi):
+        # ASE's has no method for it.
+        integrator.temp = temperature * units.kB
+        integrator.target_kinetic_energy = 0.5 * integrator.temp * integrator.ndof
+    else:
+        integrator.set_temperature(temperature_K=temperature)
+
+
 def require_barostat(atoms: Atoms, settings: Settings) -> None:
     """Raise unless this structure and its calculator can run at constant pressure."""
     if atoms.constraints:
@@ -58,7 +68,7 @@ def conserved_energy(integrator: Any, total_energy: float) -> float | None:
 
 
 def state_of(integrator: Any) -> dict[str, np.ndarray]:
-    """All that has changed since the integrator was made, but for the random numbers."""
+    """All that has changed since the integrator was made, but for the random numbers and the target."""
     atoms = integrator.atoms
     state = {"positions": atoms.positions, "momenta": atoms.get_momenta(), "cell": atoms.cell.array}
     if isinstance(integrator, Bussi):
@@ -68,7 +78,7 @@ def state_of(integrator: Any) -> dict[str, np.ndarray]:
 
 
 def restore(integrator: Any, state: dict[str, np.ndarray]) -> None:
-    """Into an integrator that was made as the first one was, from the same structure."""
+    """Into an integrator that was made as the first one was, from the same structure, and has its target."""
     atoms = integrator.atoms
     atoms.set_cell(state["cell"], apply_constraint=False)
     atoms.set_positions(state["positions"], apply_constraint=False)

@@ -51,7 +51,7 @@ class Monitor:
         self._mass, freedom = atoms.get_masses().sum(), atoms.get_number_of_degrees_of_freedom()
         self._kelvins_per_ev = 2 / (freedom * units.kB)
         # The second term is for the wide swings of a few atoms' temperature.
-        usual = max(settings.temperature, atoms.get_temperature(), 500.0)
+        usual = max(settings.highest_temperature, atoms.get_temperature(), 500.0)
         self._max_temperature = settings.max_temperature or (10 + 50 / freedom) * usual
         self._max_uncertainty = settings.max_uncertainty or DEFAULT_MAX_UNCERTAINTY
         self._has_uncertainty = "uncertainties" in atoms.calc.implemented_properties
@@ -64,6 +64,12 @@ class Monitor:
             raise InputError(
                 "--max-grade needs an extrapolation grade, which a network gets from mlpot fit or from "
                 "mlpot.uncertainty.calibrate"
+            )
+        if settings.save_uncertain not in (None, math.inf) and not self._has_grade:
+            advice = ". mlpot select picks from a trajectory by the uncertainty alone" * self._has_uncertainty
+            raise InputError(
+                "--save-uncertain needs an extrapolation grade, which a network gets from mlpot fit or from "
+                f"mlpot.uncertainty.calibrate{advice}"
             )
         self.grades: np.ndarray | None = None
         self._has_pressure, self._first_cell = _has_pressure(atoms), atoms.cell.array.copy()
@@ -158,12 +164,14 @@ class Monitor:
             row["uncertainty_eV_per_A"] = self._uncertainties().max()
         if self.grades is not None:
             row["extrapolation_grade"] = self.grades.max()
+        if self._settings.final_temperature is not None:
+            row["target_temperature_K"] = self._settings.target_temperature(step)
         return row
 
     def frame(self, step: int) -> Atoms:
         """The atoms as they are, with the potential's own results, to which no constraint is applied."""
         atoms = self._atoms
-        frame = self._bare_frame(step, atoms.positions, atoms.get_momenta(), atoms.cell.array)
+        frame = self.bare_frame(step, atoms.positions, atoms.get_momenta(), atoms.cell.array)
         names = ["energy", "forces", *["stress"] * self._has_pressure]
         results = {name: atoms.calc.get_property(name, atoms) for name in names}
         frame.calc = _Labels(frame, **results)
@@ -178,9 +186,10 @@ class Monitor:
 
     def recent_frames(self) -> list[Atoms]:
         """The last steps that passed their check."""
-        return [self._bare_frame(*kept) for kept in self._recent]
+        return [self.bare_frame(*kept) for kept in self._recent]
 
-    def _bare_frame(self, step: int, positions: np.ndarray, momenta: np.ndarray, cell: np.ndarray) -> Atoms:
+    def bare_frame(self, step: int, positions: np.ndarray, momenta: np.ndarray, cell: np.ndarray) -> Atoms:
+        """The run's atoms at any step, with no results. The arrays are not copied."""
         atoms = self._atoms
         info = atoms.info | {"step": step, "time_fs": step * self._settings.timestep}
         frame = Atoms(numbers=atoms.numbers, cell=cell, pbc=atoms.pbc, info=info)

@@ -1,4 +1,4 @@
-"""The files of a run. The log and the trajectory only grow, so a restart can cut them back to a mark."""
+"""The files of a run. Those that it adds to only grow, so a restart can cut them back to a mark."""
 
 import hashlib
 import io
@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ase import Atoms
 from ase.io.trajectory import Trajectory
@@ -22,6 +23,7 @@ _FORMATS = (".traj", ".xyz", ".extxyz")
 # A .traj file starts with its count of frames and the place of their index, which every new frame rewrites.
 _TRAJ_HEADER, _TRAJ_COUNT = 48, slice(32, 40)
 _TAIL = 256
+_ESTIMATES = ("uncertainties", "extrapolation_grades")
 
 
 class RunFiles:
@@ -115,16 +117,45 @@ def _cut_back(path: Path, mark: Mark) -> None:
         stream.truncate(mark.size)
 
 
+class _FrameFile:
+    """It is made at its first frame, unless it exists."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._stream: Any = None
+
+    def add(self, frame: Atoms) -> None:
+        binary = self._path.suffix == ".traj"
+        with naming_errors(self._path):
+            if self._stream is None:
+                self._stream = Trajectory(self._path, "a") if binary else self._path.open("ab")
+            if binary:
+                self._stream.write(frame)
+            else:
+                self._stream.write(xyz_bytes(frame))
+                self._stream.flush()
+
+    def close(self) -> None:
+        if self._stream is not None:
+            with naming_errors(self._path):
+                self._stream.close()
+
+
 class Records:
-    """The open log and trajectory, continued from their marks."""
+    """The open log, trajectory and, if they have a mark, uncertain frames. Each goes on from its mark."""
 
     def __init__(self, files: RunFiles, marks: dict[str, Mark], columns: Iterable[str]) -> None:
         self.files = files
         _cut_back(files.log, marks["log"])
         _cut_back(files.trajectory, marks["trajectory"])
+        self._has_uncertain = "uncertain" in marks
+        if self._has_uncertain and marks["uncertain"].size:
+            _cut_back(files.uncertain, marks["uncertain"])
+        elif self._has_uncertain:
+            # It may never get a frame, and ASE cannot read an empty file.
+            files.uncertain.unlink(missing_ok=True)
         self._log = files.log.open("a", encoding="ascii", newline="")
-        self._binary = files.trajectory.suffix == ".traj"
-        self._frames = Trajectory(files.trajectory, "a") if self._binary else files.trajectory.open("ab")
+        self._frames, self._uncertain = _FrameFile(files.trajectory), _FrameFile(files.uncertain)
         # A log keeps the columns that it began with, also if the model has since been calibrated anew.
         with naming_errors(files.log), files.log.open(encoding="ascii") as stream:
             header = stream.readline().strip()
@@ -136,12 +167,14 @@ class Records:
         self._rows.append(",".join([f"{row.get(name, math.nan):.14g}" for name in self._columns]) + "\n")
 
     def add_frame(self, frame: Atoms) -> None:
-        with naming_errors(self.files.trajectory):
-            if self._binary:
-                self._frames.write(frame)
-            else:
-                self._frames.write(xyz_bytes(frame))
-                self._frames.flush()
+        self._frames.add(frame)
+
+    def add_uncertain(self, frames: Iterable[Atoms]) -> None:
+        for frame in map(Atoms.copy, frames):
+            if self.files.uncertain.suffix == ".traj":
+                # It has no place for other arrays than ASE's own.
+                frame.info |= {name: frame.arrays[name] for name in _ESTIMATES if frame.has(name)}
+            self._uncertain.add(frame)
 
     def flush(self) -> None:
         rows, self._rows = self._rows, []
@@ -151,11 +184,14 @@ class Records:
 
     def marks(self) -> dict[str, Mark]:
         self.flush()
-        return {"log": _mark_of(self.files.log), "trajectory": _mark_of(self.files.trajectory)}
+        marks = {"log": _mark_of(self.files.log), "trajectory": _mark_of(self.files.trajectory)}
+        if self._has_uncertain:
+            marks["uncertain"] = _mark_of(self.files.uncertain) if self.files.uncertain.exists() else Mark()
+        return marks
 
     def close(self) -> None:
-        with naming_errors(self.files.trajectory):
-            self._frames.close()
+        self._frames.close()
+        self._uncertain.close()
         with naming_errors(self.files.log), self._log:
             self.flush()
 

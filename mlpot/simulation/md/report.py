@@ -61,10 +61,15 @@ class Progress:
 
 
 def heading(atoms: Atoms, settings: Settings, step: int) -> str:
+    target = f"at {settings.temperature:g} K"
+    if settings.final_temperature is not None:
+        ends = f"from {settings.temperature:g} K to {settings.final_temperature:g} K"
+        target = f"{ends} by step {settings.ramp_steps:,}"
     conditions = {
         "nve": f"from {atoms.get_temperature():.0f} K",
-        "nvt": f"at {settings.temperature:g} K ({settings.thermostat})",
-        "npt": f"at {settings.temperature:g} K and {settings.pressure:g} GPa ({settings.barostat})",
+        "nvt": f"{target} ({settings.thermostat})",
+        "npt": f"{target} {'and at' if settings.ramp_steps else 'and'} {settings.pressure:g} GPa "
+        f"({settings.barostat})",
     }
     constraints = sorted(constraint_names(atoms))
     return (
@@ -93,11 +98,15 @@ def read_log(path: Path) -> Log:
 def summary(log: Log, settings: Settings, atom_count: int) -> list[str]:
     if len(log["step"]) < 2:
         return []
-    means = {name: column[len(column) // 2 :].mean() for name, column in log.items()}
+    # Half of a ramp is no one state, so its means tell where it has ended.
+    part, tenths = ("second half", 5) if settings.final_temperature is None else ("last tenth", 9)
+    means = {name: column[len(column) * tenths // 10 :].mean() for name, column in log.items()}
     averages = [f"{means['temperature_K']:.1f} K"]
+    if "target_temperature_K" in log:
+        averages[0] += f" for a target of {means['target_temperature_K']:.1f} K"
     if "pressure_GPa" in log:
         averages += [f"{means['pressure_GPa']:.4g} GPa", f"{means['density_g_per_cm3']:.4g} g/cm³"]
-    lines = [f"Means over the second half: {', '.join(averages)}"]
+    lines = [f"Means over the {part}: {', '.join(averages)}"]
     if "conserved_energy_eV" in log:
         largest = abs(_change(log["conserved_energy_eV"], atom_count)).max()
         kind = "total" if settings.ensemble == "nve" else "conserved"
@@ -123,7 +132,9 @@ def write_plot(log: Log, settings: Settings, atom_count: int, path: Path) -> Non
     for axes, name in zip(others, panels, strict=True):
         axes.plot(times, log[name], linewidth=0.6, color="0.2")
         axes.set_ylabel(_PANELS[name], fontsize="small")
-        if name in targets:
+        if f"target_{name}" in log:
+            axes.plot(times, log[f"target_{name}"], color="C3", linewidth=1, linestyle="--")
+        elif name in targets:
             axes.axhline(targets[name], color="C3", linewidth=1, linestyle="--")
     others[-1].set_xlabel("time (ps)")
     figure.align_ylabels()

@@ -15,7 +15,7 @@ from ase import Atoms
 
 from mlpot.core.placement import dtype_name
 from mlpot.errors import InputError, MLPotError
-from mlpot.files import StrPath
+from mlpot.files import StrPath, write_atomically
 from mlpot.networks.base import training_range
 from mlpot.serving.batching import as_error
 from mlpot.signals import StopRequest
@@ -28,6 +28,7 @@ from mlpot.simulation.md.settings import Settings, continued_settings, new_setti
 from mlpot.simulation.md.speed import Stopwatch
 from mlpot.simulation.md.start import has_velocities, moving_copy, set_in_motion
 from mlpot.simulation.md.surroundings import SurroundingsWatch
+from mlpot.simulation.md.uncertain import UncertainFrames
 from mlpot.simulation.outputs import IncompleteError
 
 _Observers = Sequence[tuple[Callable[[Atoms], Any], int]]
@@ -102,6 +103,8 @@ class Run:
         else:
             self._require_same_inputs(checkpoint, files)
             self.settings = continued_settings(checkpoint.settings, given)
+        if self.settings.save_uncertain is not None and files is None:
+            raise InputError("--save-uncertain needs an --output to write the frames beside")
         # With the structure in the seed, a run from another's last frame does not repeat its noise.
         self._random = np.random.default_rng([self.settings.seed, int(self._fingerprint, 16)])
         atoms.calc = calculator
@@ -118,6 +121,11 @@ class Run:
         self._watch = SurroundingsWatch(atoms, cutoff, ranges, self.settings.ensemble == "npt")
         self.stopwatch.lap(0)
         self.step, self._marks = 0, {"log": Mark(), "trajectory": Mark()}
+        self._uncertain: UncertainFrames | None = None
+        self._begins_saving = False
+        if (limit := self.settings.save_uncertain) is not None:
+            self._uncertain = UncertainFrames(self.monitor, limit, self.settings.uncertain_every)
+            self._marks["uncertain"] = Mark()
         if files is not None and checkpoint is not None:
             self._resume(checkpoint, files)
         try:
@@ -149,6 +157,8 @@ class Run:
             raise InputError(
                 f"--steps counts from the start, and the run is at step {checkpoint.step} already"
             )
+        if self.settings.final_temperature is not None:
+            ensembles.set_target(self._integrator, self.settings.target_temperature(checkpoint.step))
         ensembles.restore(self._integrator, checkpoint.state)
         self._random.bit_generator.state = checkpoint.random
         tolerance = max(_SAME_FORCES[dtype] for dtype in checkpoint.dtypes)
@@ -160,9 +170,11 @@ class Run:
                 f"{energy_change:.3g} eV, and its forces by up to {force_change:.3g} eV/Å"
             )
         self.step, self._watch.found = checkpoint.step, dict(checkpoint.departures)
-        self._marks = {
-            name: checked_mark(getattr(files, name), checkpoint.marks[name]) for name in self._marks
-        }
+        marks = self._marks | checkpoint.marks
+        self._marks = {name: checked_mark(getattr(files, name), marks[name]) for name in self._marks}
+        if self._uncertain:
+            self._uncertain.restore(checkpoint.state)
+            self._begins_saving = "uncertain" not in checkpoint.marks
 
     def _results(self) -> tuple[float, np.ndarray]:
         return self._calculator.get_property("energy", self.atoms), self._calculator.get_forces(self.atoms)
@@ -178,13 +190,18 @@ class Run:
             trajectory_suffix=files.trajectory.suffix,
             marks=marks,
             random=dict(self._random.bit_generator.state),
-            state=ensembles.state_of(self._integrator),
+            state=ensembles.state_of(self._integrator) | (self._uncertain.state() if self._uncertain else {}),
             energy=energy,
             forces=forces,
             departures=self._watch.found,
         )
         write_checkpoint(files.restart, checkpoint)
         self._saved = self.step
+
+    @property
+    def departures(self) -> dict[str, str]:
+        """How it has left its "start" and its "training data", if it has."""
+        return self._watch.found
 
     def doubts(self) -> list[str]:
         """The warnings about its physics, also those from before a restart."""
@@ -204,10 +221,15 @@ class Run:
                     np.errstate(over="ignore", invalid="ignore", divide="ignore"),
                 ):
                     error = self._advance(records, progress, stop, attached)
+                    if records and self._uncertain:
+                        if isinstance(error, TooUncertain):
+                            self._uncertain.hold(self.step + 1)
+                        # Past the last mark, so that a restart takes this frame back and ends its stretch.
+                        records.add_uncertain(self._uncertain.release())
                 frames = self.monitor.recent_frames() if error else [self.monitor.frame(self.step)]
                 if files:
                     write_frames(files.last, frames)
-                    if isinstance(error, TooUncertain):
+                    if isinstance(error, TooUncertain) and not self._uncertain:
                         write_frames(files.uncertain, [self.monitor.frame(self.step + 1)], keep_earlier=True)
                     self.log = report.read_log(files.log)
                     report.write_plot(self.log, self.settings, len(self.atoms), files.plot)
@@ -222,6 +244,9 @@ class Run:
 
     def _opened(self, files: RunFiles) -> Records:
         columns = list(self.monitor.row(self.step))
+        if self._begins_saving and files.uncertain.exists():
+            # The frame at which the run gave up earlier, which no mark covers, becomes a backup.
+            write_atomically(files.uncertain, b"", keep_earlier=True)
         # Before any other file is touched, so that a kill at any later moment leaves a run to continue.
         self._save(files, self._marks)
         for path in (files.plot, files.last, files.uncertain) if self._is_new else ():
@@ -232,7 +257,7 @@ class Run:
         self, records: Records | None, progress: report.Progress, stop: StopRequest, observers: _Observers
     ) -> Exception | None:
         """Gives what went wrong in the step after `self.step`, if anything did."""
-        settings, monitor = self.settings, self.monitor
+        settings, monitor, ramp_steps = self.settings, self.monitor, self.settings.ramp_steps or 0
         next_checkpoint, next_progress = time.monotonic() + settings.checkpoint_seconds, 0.0
         self._watch.look(self.step, time.monotonic(), monitor.grades, thoroughly=True)
         now = self.stopwatch.lap(0)
@@ -251,6 +276,8 @@ class Run:
                     records.add_row(monitor.row(self.step))
                 if self.step % settings.trajectory_every == 0:
                     records.add_frame(monitor.frame(self.step))
+                if self._uncertain:
+                    records.add_uncertain(self._uncertain.look(self.step))
             if is_last or now >= next_progress:
                 if records:
                     records.flush()
@@ -258,6 +285,8 @@ class Run:
                 next_progress = now + _PROGRESS_SECONDS
             if is_last:
                 return None
+            if self.step < ramp_steps:
+                ensembles.set_target(self._integrator, settings.target_temperature(self.step + 1))
             try:
                 self._integrator.step()
                 monitor.check(self.step + 1)

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import vesin
 from ase import Atoms, units
 from ase.data import covalent_radii
 from ase.data.vdw_alvarez import vdw_radii
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from mlpot.core.geometry import Folded, Structure, widest_vacuum
-from mlpot.core.neighbors import MAXIMUM_NEIGHBORS
+from mlpot.core.geometry import widest_vacuum
+from mlpot.core.neighbors import MAXIMUM_NEIGHBORS, pairs_within
 from mlpot.networks.base import TrainingRange
 
 GRAMS_PER_CM3 = 1e27 / units.kg
@@ -70,11 +69,7 @@ def _pairs_within(atoms: Atoms, radius: float) -> _Pairs | None:
     """None where the cell is too small to list them."""
     if atoms.pbc.all() and 4.2 * radius**3 * len(atoms) > MAXIMUM_NEIGHBORS * atoms.cell.volume:
         return None
-    folded = Folded.of(Structure.from_atoms(atoms))
-    box = folded.basis * np.where(atoms.pbc, 1.0, folded.fractions.max(axis=0) + radius)[:, None]
-    search = vesin.NeighborList(cutoff=radius, full_list=False, n_threads=1)
-    first, second, distances = search.compute(folded.fractions @ folded.basis, box, atoms.pbc, "ijd")
-    return _Pairs(first.astype(np.intp), second.astype(np.intp), distances)
+    return _Pairs(*pairs_within(atoms, radius))
 
 
 class _Start:
