@@ -43,11 +43,14 @@ plugins:
 nav:
   - index.md
   - tutorial.md
+  - structure-to-lammps.md
   - Guides:
       - wrapping.md
       - data.md
       - large-data.md
       - training.md
+      - learning.md
+      - validation.md
       - fitting.md
       - simulation.md
       - calculator.md

@@ -17,12 +17,14 @@ if TYPE_CHECKING:
     from mlpot.errors import MLPotError
     from mlpot.hessians.elasticity import elastic_constants
     from mlpot.hessians.hessians import estimate_laplacian, hessian, hessian_vector_product, laplacian
+    from mlpot.learning.workflow import learn
     from mlpot.serving.calculator import MLPotCalculator
     from mlpot.serving.checking import check
     from mlpot.simulation.workflows import md, predict, relax, select
     from mlpot.terms.subset import Subset
     from mlpot.training.workflow import fit
     from mlpot.uncertainty.evaluation import evaluate
+    from mlpot.validation.workflow import validate
     from mlpot.wrapping.pair import wrap_pair
     from mlpot.wrapping.site import wrap_site
     from mlpot.wrapping.wrap import wrap
@@ -45,6 +47,7 @@ __all__ = [
     "hessian",
     "hessian_vector_product",
     "laplacian",
+    "learn",
     "load",
     "md",
     "predict",
@@ -52,6 +55,7 @@ __all__ = [
     "relax",
     "save",
     "select",
+    "validate",
     "wrap",
     "wrap_pair",
     "wrap_site",
@@ -75,6 +79,7 @@ _HOMES = {
     "hessian": "hessians.hessians",
     "hessian_vector_product": "hessians.hessians",
     "laplacian": "hessians.hessians",
+    "learn": "learning.workflow",
     "load": "core.store",
     "md": "simulation.workflows",
     "predict": "simulation.workflows",
@@ -82,6 +87,7 @@ _HOMES = {
     "relax": "simulation.workflows",
     "save": "core.store",
     "select": "simulation.workflows",
+    "validate": "validation.workflow",
     "wrap": "wrapping.wrap",
     "wrap_site": "wrapping.site",
     "wrap_pair": "wrapping.pair",

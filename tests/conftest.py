@@ -21,6 +21,9 @@ SLOW = ("tests/release/", "tests/test_docs.py")
 LONGEST = [
     "tests/test_docs.py",
     "tests/training/test_compiled_training.py",
+    "tests/learning/test_accuracy.py",
+    "tests/learning/test_workflow.py",
+    "tests/validation/test_validate.py",
     "tests/compiler/test_inductor.py",
     "tests/devices/test_devices.py",
     "tests/tracer/test_legacy_code.py",

@@ -1,7 +1,7 @@
 """The `mlpot` command. Each subcommand is imported only when it is run, so that `--help` is instant.
 
-It may import `training`, `adapters`, `simulation`, `serving`, `data`, `wrapping`, `launchers`, `files` and
-`errors`.
+It may import `learning`, `validation`, `training`, `adapters`, `simulation`, `serving`, `data`, `wrapping`,
+`launchers`, `files` and `errors`.
 """
 
 import argparse
@@ -20,6 +20,8 @@ SIGNALLED = 128
 _COMMANDS = {
     "check": "say how a NumPy function or a model runs, and whether its forces are right",
     "fit": "train a potential on labelled structures",
+    "learn": "make a potential from one structure and any calculator",
+    "validate": "say whether a potential is fit to simulate with, and give its properties",
     "evaluate": "report a saved model's errors on labelled structures",
     "predict": "label structures with a model's energies, forces and stresses",
     "select": "pick the frames of a trajectory that are most worth labelling",

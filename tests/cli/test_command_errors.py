@@ -24,6 +24,8 @@ ARGUMENTS = {
     "check": "{model} {structures} --no-compile",
     "fit": "--model.start_from {model} --data.train {structures} --data.test {test} --trainer.max_steps 1"
     " --trainer.enable_progress_bar false",
+    "learn": "{structures} --teacher {model} --max-labels 10",
+    "validate": "{model} {structures}",
     "evaluate": "{model} {structures}",
     "predict": "{model} {structures}",
     "select": "{model} {model} {structures}",

@@ -1,0 +1,83 @@
+"""One whole run with a real student, judged against its teacher."""
+
+import numpy as np
+import pytest
+from ase import Atoms, units
+from ase.build import bulk, fcc111
+from ase.calculators.emt import EMT
+from ase.constraints import FixAtoms
+from ase.md.langevin import Langevin
+
+import mlpot
+from mlpot.learning import loop, student
+from mlpot.learning.exploring import Condition, Explorer, conditions_of
+from mlpot.learning.seeds import Start
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def copper():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(student, "_STEPS", 500)
+        patch.setattr(student, "_FINAL_STEPS", 2500)
+        patch.setattr(loop, "_ROUNDS", 2)
+        patch.setattr(loop, "_SHORTEST_RUN", 600)
+        return mlpot.learn(EMT, bulk("Cu", cubic=True), temperature=(300, 1700), max_labels=80)
+
+
+def teachers_md(temperature):
+    atoms = bulk("Cu", a=3.7, cubic=True).repeat(2)
+    atoms.calc, random = EMT(), np.random.default_rng(7)
+    dynamics = Langevin(atoms, 5 * units.fs, temperature_K=temperature, friction=0.1, rng=random, fixcm=False)
+    for _ in range(4):
+        dynamics.run(40)
+        yield atoms.copy(), atoms.get_potential_energy(), atoms.get_forces()
+
+
+@pytest.mark.parametrize("temperature", [500, 1700])
+def test_it_predicts_the_teachers_own_md(copper, temperature):
+    frames, energies, forces = zip(*teachers_md(temperature), strict=True)
+    found = mlpot.predict(copper.potential, frames, compile=False)
+    assert np.std(np.array([atoms.get_forces() for atoms in found]) - forces) < 0.015
+    assert [atoms.get_potential_energy() for atoms in found] == pytest.approx(energies, abs=32 * 0.003)
+
+
+def test_its_report_has_sound_curves_and_the_teachers_properties(copper):
+    # Not the hot MD: these two short rounds see little of the melt, which may then find a hole.
+    passed = {check.name for check in copper.report.checks if check.status == "passed"}
+    assert passed >= {"symmetries", "derivatives", "relaxation", "dimers", "volume curve"}
+    crystal, atom = bulk("Cu", a=3.59), Atoms("Cu")
+    cohesive = EMT().get_potential_energy(atom) - EMT().get_potential_energy(crystal)
+    constants = mlpot.elastic_constants(mlpot.wrap(EMT()), crystal, compile=False) / units.GPa
+    found = copper.report.properties
+    assert found["cohesive_energy"] == pytest.approx(cohesive, rel=0.01)
+    assert [found[name] for name in ("c11", "c12", "c44")] == pytest.approx(
+        constants[[0, 0, 3], [0, 1, 3]], rel=0.1
+    )
+
+
+def test_the_far_frames_that_it_learned_from_do_not_blind_its_grade(copper):
+    gas = bulk("Cu", a=5.5, cubic=True).repeat(2)
+    usual, far = mlpot.predict(copper.potential, [next(teachers_md(500))[0], gas], compile=False)
+    assert usual.info["extrapolation_grade"] < 1 and far.info["extrapolation_grade"] > 2
+
+
+def test_a_run_that_leaves_what_it_knows_stops_and_gives_that_frame(copper):
+    cell, explorer = bulk("Cu", cubic=True).repeat(2), Explorer(copper.potential, 0, np.random.default_rng(0))
+    runs = {"usual": {"temperature": 600}, "torn": {"temperature": 1500, "pressure": -25.0}}
+    list(explorer.explore([Condition(name, cell, runs[name], 1.0) for name in runs], 600, np.inf))
+    assert explorer.incomplete == ["torn"]
+    torn = next(atoms for atoms in explorer.picked(3) if atoms.info["config_type"] == "torn")
+    assert torn.cell.volume > 1.3 * cell.cell.volume and torn.calc is None
+
+
+def test_conditions_span_the_temperatures_and_pressures():
+    typical = [
+        each.settings for each in conditions_of(Start(bulk("Cu")), [300, 900], [0, 10], 0) if each.is_typical
+    ]
+    assert sorted({round(each["pressure"]) for each in typical}) == [0, 5, 10]
+    assert sorted({round(each["temperature"]) for each in typical}) == [300, 500, 700, 1035]
+    slab = fcc111("Cu", (2, 2, 3), vacuum=8)
+    slab.set_constraint(FixAtoms(range(4)))
+    assert not any("pressure" in each.settings for each in conditions_of(Start(slab), [300], [0], 0))
