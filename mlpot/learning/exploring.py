@@ -22,8 +22,9 @@ from mlpot.uncertainty.selection import in_order_of_worth, score_frames
 from mlpot.validation.structures import nearest_distances, shaken
 from mlpot.validation.subject import Subject
 
-# On the highest temperature, since a long run of many atoms meets what a short one does not.
-_MARGIN = 1.15
+# On the highest temperature, since a long run of many atoms meets what a short one does not. Its rarest
+# collisions are about 13 kT uphill, and those of the runs here 8, so one run is that much hotter still.
+_MARGIN, _OVERHEATED = 1.15, 1.6
 # Defects and surfaces are run at this share of the way up, where they move and yet last.
 _WARM = 0.5
 # A run has left what the student knows at this grade, or at this uncertainty in eV/Å.
@@ -32,15 +33,20 @@ _LOST_GRADE, _LOST_UNCERTAINTY = 4.0, 1.5
 _ATTEMPTS, _FRAMES, _INTERVAL = 3, 40, 20
 # However short time is, a run has so many steps. One that is cut off before the second has not shown much.
 _FEWEST_STEPS, _CONVINCING_STEPS = 600, 1500
+# In Å: how far most atoms of each element travel in a melt, and the gap that makes a film of it.
+_TRAVEL, _GAP = 1.5, 6.0
+# In GPa, above which a melt has no voids.
+_CLOSING_PRESSURE = 1.0
 _BUILDING_STEPS, _STARTS_PER_ROUND = 200, 3
 
 
 class Condition(NamedTuple):
     name: str
-    start: Atoms | None  # None goes on from the run before
+    start: Atoms | str  # or the name of an earlier run to go on from
     settings: dict[str, float]
     share: float  # of the labels, against the others'
     is_typical: bool = True  # whether the user asked for it, so that it must last, and may be held out
+    splits_melt: bool = False  # whether the earlier run is made a film, if it has melted
 
 
 @dataclass
@@ -74,18 +80,38 @@ def conditions_of(
                     f"{temperature:.0f} K{where}", start.cell, {"temperature": temperature} | cell, share
                 )
             )
+        hottest = conditions[-1].name
         if low < high:
             # A melt then passes through the supercooled liquid, which heating a crystal never reaches.
             ramp = {
                 "temperature": ladder[-1],
                 "final_temperature": (low + high) / 2 if start.is_bulk else low,
             }
-            conditions.append(Condition(f"cooling{where}", None, ramp | cell, 1.5))
+            conditions.append(Condition(f"cooling{where}", hottest, ramp | cell, 1.5))
+        # In a fixed cell, where it cannot boil.
+        overheated = {"temperature": _OVERHEATED * high}
+        has_voids = pressure is not None and pressure < _CLOSING_PRESSURE and not start.is_molecular
+        conditions.append(Condition(f"overheated{where}", hottest, overheated, 1.5, False, has_voids))
     warm = {"temperature": low + _WARM * (high - low)}
     for name, cells in (("vacancy", start.vacancies()), ("surface", start.slabs())):
         if cells:
             conditions.append(Condition(f"{name}, warm", cells[turn % len(cells)], warm, 0.7, False))
     return conditions
+
+
+def _film(frames: Sequence[Atoms]) -> Atoms:
+    """The last of a run's frames, with a gap through it if it is a melt.
+
+    A large hot melt has voids, which a cell to label is too small for. A network that has seen no atom at the
+    rim of one digs a hole there.
+    """
+    last = frames[-1].copy()
+    moves = (last.get_scaled_positions(False) - frames[0].get_scaled_positions(False)) @ last.cell.array
+    travel = np.linalg.norm(moves, axis=1)
+    if all(np.median(travel[last.numbers == each]) > _TRAVEL for each in set(last.numbers)):
+        last.wrap()
+        last.cell[2] *= 1 + _GAP * last.cell.reciprocal().lengths()[2]
+    return last
 
 
 def _has_compiler() -> bool:
@@ -123,12 +149,15 @@ class Explorer:
         self._run(conditions[0], _BUILDING_STEPS, end)
         for index, condition in enumerate(conditions):
             yield condition.name
-            if condition.start is None:
-                if not (before := self.runs[-1]).frames:
+            if isinstance(condition.start, str):
+                before = next(run for run in self.runs[::-1] if run.condition.name == condition.start)
+                if not before.frames:
                     continue
-                # It has about as much time as that run, in which to reach the end of its ramp.
-                ramp = {"ramp_steps": max(before.steps, _FEWEST_STEPS)}
-                condition = condition._replace(start=before.frames[-1], settings=condition.settings | ramp)
+                # It has about as much time as that run, in which to reach the end of a ramp.
+                ramps = "final_temperature" in condition.settings
+                ramp = {"ramp_steps": max(before.steps, _FEWEST_STEPS)} if ramps else {}
+                last = _film(before.frames) if condition.splits_melt else before.frames[-1]
+                condition = condition._replace(start=last, settings=condition.settings | ramp)
             now = time.monotonic()
             self.runs.append(self._run(condition, steps, now + (end - now) / (len(conditions) - index)))
 
