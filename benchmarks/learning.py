@@ -1,9 +1,10 @@
 """`mlpot.learn` from one structure, judged on MD of its teacher that it never saw.
 
-    python -m benchmarks.learning SYSTEM [--seed 0] [--selection random] [--time-factor 1] [--survive]
+    python -m benchmarks.learning SYSTEM [--seed 0] [--selection random] [--survive] [--lammps lmp]
 
 The systems are Cu3Au (EMT), Si (Stillinger-Weber), aspirin (GFN2-xTB, which needs tblite) and Li6PS5Cl
-(7net-0, which needs sevenn). Models, reports and the teacher's frames go to output/learning/.
+(7net-0, which needs sevenn). Models, reports and the teacher's frames go to output/learning/. A model that is
+there is used again, so that `--lammps` can time it later, with nothing else running.
 """
 
 import argparse
@@ -11,11 +12,13 @@ import logging
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ase.io
 import numpy as np
+import torch
 from ase import Atoms, units
 from ase.build import bulk, diamond100, diamond111
 from ase.calculators.emt import EMT
@@ -24,6 +27,9 @@ from ase.md.langevin import Langevin
 from ase.spacegroup import crystal
 
 import mlpot
+from benchmarks.cases import Case
+from benchmarks.peers import exported, run_lammps
+from benchmarks.speed import report
 from mlpot.calculators.stillinger_weber import StillingerWeber
 
 
@@ -171,6 +177,28 @@ def eightfold(start: Atoms) -> Atoms:
     return Atoms(start.symbols, start.positions, cell=[200] * 3).repeat(2)
 
 
+def export_speed(system: System, model: Path, atoms: Atoms, options: argparse.Namespace) -> None:
+    """Whole steps of MD from a hot frame, on one thread each: the teacher's in ASE, the model's in LAMMPS."""
+    torch.set_num_threads(1)
+    case = Case(lambda: model, atoms, 1, system.temperatures[1], system.timestep * units.fs, "")
+    case = exported(case, options.system, argparse.Namespace(folder=options.output, lammps=options.lammps))
+    for cell in (atoms, atoms.repeat(2)):
+        moving, teacher = cell.copy(), system.teacher()
+        moving.calc = mlpot.MLPotCalculator(teacher) if isinstance(teacher, mlpot.Potential) else teacher
+        error = run_lammps(options.lammps, case, cell, 0).forces - moving.get_forces()
+        print(f"LAMMPS's forces differ from the teacher's by {1000 * error.std():.0f} meV/Å")
+        # A teacher's first calls may compile it.
+        case.time_steps(moving, 3)
+        report(
+            f"the teacher / the export, {len(cell)} atoms",
+            partial(case.time_steps, moving, 3),
+            lambda cell=cell: run_lammps(options.lammps, case, cell, 100_000 // len(cell)).seconds,
+            3,
+            1e6 / len(cell),
+            "µs per atom",
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("system", choices=SYSTEMS)
@@ -179,6 +207,7 @@ def main() -> None:
     parser.add_argument("--preset", choices=["tiny", "fast", "accurate"])
     parser.add_argument("--time-factor", type=float, default=1.0, help="on the time limit")
     parser.add_argument("--survive", action="store_true", help="also run long, hot and eight times as large")
+    parser.add_argument("--lammps", help="the lmp program, to time the exported model against its teacher")
     parser.add_argument("--output", type=Path, default=Path("output/learning"))
     options = parser.parse_args()
     system, folder = SYSTEMS[options.system], options.output
@@ -203,6 +232,8 @@ def main() -> None:
     print(
         f"RMS force {1000 * forces.std():.0f} meV/Å, largest error {1000 * abs(errors).max():.0f}", flush=True
     )
+    if options.lammps:
+        export_speed(system, path, frames[0].copy(), options)
     if not options.survive:
         return
     if system.is_cheap:

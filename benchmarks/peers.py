@@ -53,18 +53,21 @@ class Nothing:
 
 
 def data_file(atoms: Atoms) -> tuple[str, np.ndarray]:
-    """Of one element, turned into LAMMPS's axes; and the rotation that turns row vectors back."""
+    """Turned into LAMMPS's axes, with types in the order of the symbols; and the rotation that turns back."""
     cell, rotation = atoms.cell.standard_form()
-    lines = [f"\n{len(atoms)} atoms\n1 atom types"]
+    _, firsts, types = np.unique(list(atoms.symbols), return_index=True, return_inverse=True)
+    lines = [f"\n{len(atoms)} atoms\n{len(firsts)} atom types"]
     lines += [f"0 {cell[k, k]} {axis}lo {axis}hi" for k, axis in enumerate("xyz")]
     if not atoms.cell.orthorhombic:
         lines.append(f"{cell[1, 0]} {cell[2, 0]} {cell[2, 1]} xy xz yz")
-    for title, prefix, rows in (
-        ("Atoms", " 1", atoms.get_positions(wrap=True)),
-        ("Velocities", "", atoms.get_velocities() * PICOSECOND),
+    lines += ["\nMasses\n", *(f"{k} {mass}" for k, mass in enumerate(atoms.get_masses()[firsts], 1))]
+    for title, prefixes, rows in (
+        ("Atoms", types + 1, atoms.get_positions(wrap=True)),
+        ("Velocities", [""] * len(atoms), atoms.get_velocities() * PICOSECOND),
     ):
         lines.append(f"\n{title}\n")
-        lines += [f"{k}{prefix} {x} {y} {z}" for k, (x, y, z) in enumerate((rows @ rotation.T).tolist(), 1)]
+        turned = zip(prefixes, (rows @ rotation.T).tolist(), strict=True)
+        lines += [f"{k} {prefix} {x} {y} {z}" for k, (prefix, (x, y, z)) in enumerate(turned, 1)]
     return "\n".join(lines) + "\n", rotation
 
 
@@ -88,7 +91,6 @@ def run_lammps(
 suffix {case.suffix or "off"}
 units metal
 read_data atoms.data
-mass 1 {atoms.get_masses()[0]}
 replicate {" ".join(map(str, copies))}
 group first id <= {len(atoms)}
 {case.lammps}
@@ -139,14 +141,14 @@ def parser_for_exports(description: str | None) -> argparse.ArgumentParser:
 
 def exported(case: Case, name: str, options: argparse.Namespace) -> Case:
     """The case with its potential as LAMMPS's pair style. An export already in the folder is used again."""
-    potential, element, folder = case.potential(), case.crystal.symbols[0], options.folder
+    potential, elements, folder = case.potential(), sorted(case.crystal.symbols.species()), options.folder
     source = potential.read_bytes() if isinstance(potential, Path) else b""
     name = f"{name.replace('-', '_')}_{zlib.crc32(source):08x}"
     if not any(Path(folder, name).glob("*.so")):
         folder.mkdir(parents=True, exist_ok=True)
         prefix = Path(shutil.which(options.lammps)).resolve().parents[1]
-        mlpot.export(potential, folder / name, elements=[element], kim_prefix=prefix)
-    lines = f'shell cd "{folder.resolve()}"\npair_style kim {name}\npair_coeff * * {element}'
+        mlpot.export(potential, folder / name, elements=elements, kim_prefix=prefix)
+    lines = f'shell cd "{folder.resolve()}"\npair_style kim {name}\npair_coeff * * ' + " ".join(elements)
     return replace(case, lammps=lines, suffix="")
 
 
