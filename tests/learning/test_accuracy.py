@@ -43,10 +43,8 @@ def test_it_predicts_the_teachers_own_md(copper, temperature):
     assert [atoms.get_potential_energy() for atoms in found] == pytest.approx(energies, abs=32 * 0.003)
 
 
-def test_its_report_has_sound_curves_and_the_teachers_properties(copper):
-    # Not the hot MD: these two short rounds see little of the melt, which may then find a hole.
-    passed = {check.name for check in copper.report.checks if check.status == "passed"}
-    assert passed >= {"symmetries", "derivatives", "relaxation", "dimers", "volume curve"}
+def test_its_report_passes_and_has_the_teachers_properties(copper):
+    assert copper.report.verdict == "All checks passed"
     crystal, atom = bulk("Cu", a=3.59), Atoms("Cu")
     cohesive = EMT().get_potential_energy(atom) - EMT().get_potential_energy(crystal)
     constants = mlpot.elastic_constants(mlpot.wrap(EMT()), crystal, compile=False) / units.GPa
@@ -55,6 +53,24 @@ def test_its_report_has_sound_curves_and_the_teachers_properties(copper):
     assert [found[name] for name in ("c11", "c12", "c44")] == pytest.approx(
         constants[[0, 0, 3], [0, 1, 3]], rel=0.1
     )
+
+
+def test_a_melt_with_voids_finds_no_hole(copper):
+    # Hotter and thinner than it was asked for. Without a film among its labels, this collapses within 10 ps.
+    frames, melt = [], bulk("Cu", a=4.2, cubic=True).repeat(3)
+    settings = {"temperature": 2100, "timestep": 4, "steps": 3000, "seed": 0}
+    mlpot.md(copper.potential, melt, observers=(frames.append, 500), **settings)
+    errors = [frame.get_forces() - EMT().get_forces(frame.copy()) for frame in frames[1:]]
+    assert np.std(errors) < 0.04 and np.abs(errors).max() < 0.5
+
+
+@pytest.mark.parametrize(("temperatures", "gap"), [([300], 0), ([2200], 6)])
+def test_only_a_melt_is_overheated_as_a_film(copper, temperatures, gap):
+    explorer = Explorer(copper.potential, 0, np.random.default_rng(0))
+    _, hottest, overheated = conditions_of(Start(bulk("Cu", cubic=True)), temperatures, [0], 0)[:3]
+    list(explorer.explore([hottest, overheated], 1500, np.inf))
+    before, after = (run.frames[-1].cell.lengths() for run in explorer.runs)
+    assert after - before == pytest.approx([0, 0, gap], abs=1e-6)
 
 
 def test_the_far_frames_that_it_learned_from_do_not_blind_its_grade(copper):
