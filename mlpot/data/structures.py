@@ -27,8 +27,8 @@ from mlpot.errors import InputError
 # For these, mlpot's readers need options that `read_structure` does not take.
 _LEFT_TO_ASE = ("n2p2", "lammps-dump-text", "lammps-data", "npz", "mtp")
 _RESULT = re.compile(r"energ|enthalp|force|gradient|stress|virial|dipole|hessian|uncertaint", re.IGNORECASE)
-_ESTIMATES = ("uncertainty", "uncertainties", "extrapolation_grade", "extrapolation_grades")
-_OWN_RESULTS = (*_ESTIMATES, "relax_max_force", "predict_error")
+ESTIMATES = ("uncertainty", "uncertainties", "extrapolation_grade", "extrapolation_grades")
+_OWN_RESULTS = (*ESTIMATES, "relax_max_force", "predict_error")
 _SETTING = re.compile(r"weight|sigma|cutoff", re.IGNORECASE)
 
 

@@ -18,6 +18,7 @@ from mlpot.data.options import ReadOptions
 from mlpot.data.reading import iterate
 from mlpot.data.survey import Survey
 from mlpot.errors import InputError
+from mlpot.validation.structures import nearest_distances
 
 # In Å: how far an atom's surroundings are compared, and how closely, after a program's rounding.
 _RADIUS, _TOLERANCE = 6.0, 2e-3
@@ -42,8 +43,7 @@ def _signature(atoms: Atoms) -> tuple[np.ndarray, np.ndarray]:
     )
     counts = np.bincount(np.r_[first, second], weights, len(atoms))
     order = np.lexsort([counts, atoms.numbers])
-    nearest = np.full(len(atoms), _RADIUS)
-    np.minimum.at(nearest, np.r_[first, second], np.tile(distances, 2))
+    nearest = nearest_distances(atoms)
     return order, np.c_[atoms.numbers[order], counts[order], nearest[np.lexsort([nearest, atoms.numbers])]]
 
 

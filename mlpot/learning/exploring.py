@@ -37,7 +37,8 @@ _FEWEST_STEPS, _CONVINCING_STEPS = 600, 1500
 _TRAVEL, _GAP = 1.5, 6.0
 # In GPa, above which a melt has no voids.
 _CLOSING_PRESSURE = 1.0
-_BUILDING_STEPS, _STARTS_PER_ROUND = 200, 3
+_BUILDING_STEPS = 200
+STARTS_PER_ROUND = 3
 
 
 class Condition(NamedTuple):
@@ -139,8 +140,8 @@ class Explorer:
         ]
 
     def starts_among(self, starts: Sequence[Start]) -> list[Start]:
-        first = self._turn * _STARTS_PER_ROUND
-        return [starts[(first + k) % len(starts)] for k in range(min(len(starts), _STARTS_PER_ROUND))]
+        first = self._turn * STARTS_PER_ROUND
+        return [starts[(first + k) % len(starts)] for k in range(min(len(starts), STARTS_PER_ROUND))]
 
     def explore(self, conditions: Sequence[Condition], steps: int, seconds: float) -> Iterator[str]:
         """Gives each condition's name as it begins. Runs are cut short to share the `seconds`."""

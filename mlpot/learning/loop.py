@@ -14,7 +14,7 @@ from tqdm import tqdm
 from mlpot.data.options import ReadOptions
 from mlpot.errors import InputError
 from mlpot.learning.by_hand import found_labels
-from mlpot.learning.exploring import Explorer, conditions_of
+from mlpot.learning.exploring import STARTS_PER_ROUND, Explorer, conditions_of
 from mlpot.learning.progress import line_of, write_plot
 from mlpot.learning.record import Reason, Record, Round
 from mlpot.learning.seeds import Start, evenly_mixed, first_structures
@@ -247,9 +247,8 @@ class Loop:
     def _reason_to_stop(self) -> Reason | None:
         state, last = self._state, self._state.rounds[-1]
         # Short runs prove little, and every start must have had its turn.
-        has_explored = (
-            len(state.rounds) > max(2, len(self._starts) / 3) and state.conditions == self._conditions
-        )
+        needed = max(2, len(self._starts) / STARTS_PER_ROUND)
+        has_explored = len(state.rounds) > needed and state.conditions == self._conditions
         is_accurate = last.new_error is not None and last.new_error <= self._settings.tolerance
         if (
             has_explored

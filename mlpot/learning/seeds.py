@@ -11,10 +11,11 @@ from ase.data import covalent_radii
 from mlpot.core.geometry import Structure, refuse_coincident_atoms
 from mlpot.core.neighbors import pairs_within
 from mlpot.data.formats.common import errors_at
-from mlpot.data.structures import Frame
+from mlpot.data.structures import ESTIMATES, Frame
 from mlpot.errors import InputError
 from mlpot.networks.periodic_table import electronegativities
 from mlpot.simulation.md.start import moving_copy
+from mlpot.training.presets import PRESETS
 from mlpot.validation.structures import (
     Phase,
     at_rest,
@@ -44,8 +45,8 @@ _DIMER_LENGTHS = (0.95, 1.35, 0.78, 1.8, 1.13, 2.4)
 _SCALES = (1.25, 0.88, 1.6, 1.1, 0.8, 1.4, 2.0, 0.94)
 # Where all of a molecule's bonds are short at once, a network may dig a hole that no dimer shows.
 _CRUSHED = 0.68
-# In Å: a network's shortest cutoff, beyond which a label tells it nothing.
-_CUTOFF = 5.0
+# Beyond this network's cutoff, a label tells it nothing.
+_NETWORK = PRESETS["fast"]
 # Of the shortest distance: the most that atoms are shaken by, and how close that may bring two.
 _AMPLITUDE, _CLOSEST = 0.09, 0.72
 _STRAIN = 0.03
@@ -115,7 +116,7 @@ class Start:
         # One atom with no neighbor in range would be taken for the free atom.
         cell = self._own if len(self._own) > 1 else self._own.repeat((2, 1, 1))
         for scale in (*_SCALES[:5], *[_CRUSHED] * self.is_molecular, *_SCALES[5:]):
-            if scale * self._bond < 0.97 * max(_CUTOFF, 2.1 * self._bond):
+            if scale * self._bond < 0.97 * max(_NETWORK.cutoff, _NETWORK.bonds_in_cutoff * self._bond):
                 yield "scaled", self.shake(deformed(cell, scale), 0.2, random)
 
     def defective(self, random: np.random.Generator) -> Iterator[tuple[str, Atoms]]:
@@ -190,7 +191,7 @@ def _dimers(starts: Sequence[Start]) -> Iterator[tuple[str, Atoms]]:
             pairs[tuple(atoms.numbers[list(pair)])] = atoms, pair, factor * radii[list(pair)].sum()
     for length in _DIMER_LENGTHS:
         for atoms, pair, bond in pairs.values():
-            if length * bond < max(_CUTOFF, 2 * nearest_distances(atoms).min()):
+            if length * bond < max(_NETWORK.cutoff, 2 * nearest_distances(atoms).min()):
                 yield "dimer", fragment(atoms, pair, length * bond)
 
 
@@ -213,11 +214,9 @@ def named(atoms: Atoms, kind: str) -> Atoms:
     """A copy to be labelled: with no results, velocities or constraints, and with this `config_type`."""
     copy = atoms.copy()
     copy.set_constraint()
-    for name in ("momenta", "uncertainties", "extrapolation_grades"):
+    for name in ("momenta", "step", "time_fs", "source_file", *ESTIMATES):
         copy.arrays.pop(name, None)
-    for name in ("step", "time_fs", "uncertainty", "extrapolation_grade", "source_file"):
         copy.info.pop(name, None)
-    copy.info = {name: x for name, x in copy.info.items() if not name.startswith("relax_")} | {
-        "config_type": kind
-    }
+    copy.info = {name: x for name, x in copy.info.items() if not name.startswith("relax_")}
+    copy.info["config_type"] = kind
     return copy
