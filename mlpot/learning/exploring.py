@@ -1,10 +1,9 @@
 """Running the student over the user's conditions, and picking the frames to label next."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count as counting
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,6 +114,28 @@ def _film(frames: Sequence[Atoms]) -> Atoms:
     return last
 
 
+def _interval(steps: int) -> int:
+    return max(_INTERVAL, steps // (4 * _FRAMES))
+
+
+def _time_limit(end: float, share: float, every: int) -> Callable[[], bool]:
+    """Whether a run that asks `every` so many steps must stop. It has until the `end` of `time.monotonic`.
+
+    A melt meets new counts of neighbors, and recording their kernels may take all of that. So it also gets
+    enough steps to convince, if at its usual pace they take no more than its `share` of seconds.
+    """
+    times: list[float] = []
+
+    def must_end() -> bool:
+        times.append(time.monotonic())
+        steps = (len(times) - 1) * every
+        if steps < _FEWEST_STEPS or times[-1] <= end:
+            return False
+        return steps >= _CONVINCING_STEPS or np.median(np.diff(times)) / every * _CONVINCING_STEPS > share
+
+    return must_end
+
+
 def _has_compiler() -> bool:
     with suppress(CompileError):
         return bool(find_compiler())
@@ -147,7 +168,7 @@ class Explorer:
         """Gives each condition's name as it begins. Runs are cut short to share the `seconds`."""
         end, self._steps = time.monotonic() + seconds, steps
         # The first steps build the kernels, which must not use up the first run's share.
-        self._run(conditions[0], _BUILDING_STEPS, end)
+        self._run(conditions[0], _BUILDING_STEPS, lambda: False)
         for index, condition in enumerate(conditions):
             yield condition.name
             if isinstance(condition.start, str):
@@ -160,18 +181,15 @@ class Explorer:
                 last = _film(before.frames) if condition.splits_melt else before.frames[-1]
                 condition = condition._replace(start=last, settings=condition.settings | ramp)
             now = time.monotonic()
-            self.runs.append(self._run(condition, steps, now + (end - now) / (len(conditions) - index)))
+            own_end = now + (end - now) / (len(conditions) - index)
+            must_end = _time_limit(own_end, seconds / len(conditions), _interval(steps))
+            self.runs.append(self._run(condition, steps, must_end))
 
-    def _run(self, condition: Condition, steps: int, end: float) -> Run:
-        run, every = Run(condition, [], []), max(_INTERVAL, steps // (4 * _FRAMES))
+    def _run(self, condition: Condition, steps: int, must_end: Callable[[], bool]) -> Run:
+        run, every = Run(condition, [], []), _interval(steps)
         settings: dict[str, Any] = {"timestep": safe_timestep(condition.start), "max_grade": _LOST_GRADE}
         if "uncertainties" in self._calculator.implemented_properties:
             settings["max_uncertainty"] = _LOST_UNCERTAINTY
-        intervals = counting()
-
-        def must_end() -> bool:
-            return next(intervals) * every >= _FEWEST_STEPS and time.monotonic() > end
-
         while len(run.lost) < _ATTEMPTS and run.steps < steps:
             # In a perfect crystal, a run that is lost at once would give a label with no forces.
             atoms = shaken(condition.start, 0.01, self._random)

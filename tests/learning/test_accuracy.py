@@ -1,5 +1,7 @@
 """One whole run with a real student, judged against its teacher."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from ase import Atoms, units
@@ -9,7 +11,7 @@ from ase.constraints import FixAtoms
 from ase.md.langevin import Langevin
 
 import mlpot
-from mlpot.learning import loop, student
+from mlpot.learning import exploring, loop, student
 from mlpot.learning.exploring import Condition, Explorer, conditions_of
 from mlpot.learning.seeds import Start
 
@@ -86,6 +88,15 @@ def test_a_run_that_leaves_what_it_knows_stops_and_gives_that_frame(copper):
     assert explorer.incomplete == ["torn"]
     torn = next(atoms for atoms in explorer.picked(3) if atoms.info["config_type"] == "torn")
     assert torn.cell.volume > 1.3 * cell.cell.volume and torn.calc is None
+
+
+@pytest.mark.parametrize(("seconds_per_step", "expected"), [(1e-3, 1500), (1e-2, 600)])
+def test_a_pause_for_new_kernels_does_not_cut_a_quick_run_short(monkeypatch, seconds_per_step, expected):
+    steps = np.arange(0, 6000, 20)
+    clock = iter(seconds_per_step * steps + 10 * (steps > 100))
+    monkeypatch.setattr(exploring, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    must_end = exploring._time_limit(end=2.0, share=2.0, every=20)
+    assert next(step for step in steps if must_end()) == expected
 
 
 def test_conditions_span_the_temperatures_and_pressures():
