@@ -28,7 +28,7 @@ from mlpot.files import write_atomically
 Model = Potential | str | os.PathLike[str]
 
 # The highest that is read. A file is written as the lowest that has all it needs.
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _SOURCE_VERSION = 2
 
 # The only classes that a file can ask for without `trust_code`. The names on the left are part of the

@@ -118,6 +118,7 @@ class Network(Potential):
     offsets: Tensor
     isolated_shifts: Tensor
     core_distances: Tensor
+    core_heights: Tensor | None
     energy_scale: Tensor
     coordinations: Tensor
     learns_free_atom: Tensor
@@ -152,6 +153,7 @@ class Network(Potential):
         self.register_buffer("isolated_shifts", torch.zeros(count, dtype=torch.float64))
         self.register_buffer("core_distances", 0.8 * (radii[:, None] + radii))
         self.register_buffer("energy_scale", torch.ones(()))
+        self.register_buffer("core_heights", None)
         if cohesion:
             self.register_buffer("coordinations", torch.ones(count))
             self.register_buffer("learns_free_atom", torch.zeros(count))
@@ -165,6 +167,8 @@ class Network(Potential):
 
     @property
     def format_version(self) -> int:
+        if self.core_heights is not None:
+            return 5
         has_domain = (calibration := self.calibration()) is not None and calibration.domain is not None
         return 4 if self.has_cohesion or self.shares or has_domain else 1
 
@@ -223,8 +227,11 @@ class Network(Potential):
     def _above_offsets(self, sites: Sites, pairs: Pairs, features: Tensor) -> Tensor:
         tables = self.core_distances, self.zbl_strengths, self.zbl_inverse_lengths
         core, *zbl = (self._of_pairs(table, sites) for table in tables)
-        switch = envelope((sites.distances / core.clamp(max=self.radius)) ** 3)
-        energies = sites.masked(switch * zbl_energy(sites.distances, *zbl)).sum(1) / 2
+        switch = core_switch(sites.distances / core.clamp(max=self.radius))
+        wall = zbl_energy(sites.distances, *zbl)
+        if self.core_heights is not None:
+            wall = wall + self._of_pairs(self.core_heights, sites)
+        energies = sites.masked(switch * wall).sum(1) / 2
         if pairs.repulsion is not None:
             energies = energies + pairs.repulsion.sum(1)
         learned = (self._readout_input(features) * self.derived()["readout"][sites.species]).sum(-1)
@@ -285,11 +292,19 @@ class Network(Potential):
             destination.update(calibration.tensors())
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        has_heights = f"{prefix}core_heights" in state_dict
+        if has_heights != (self.core_heights is not None):
+            self.core_heights = torch.zeros_like(self.core_distances) if has_heights else None
         # One that does not fit is left for torch to report.
         if (stored := Calibration.among(state_dict, prefix)) and stored.fits(*self.readout.shape):
             self._calibration, keys = stored, {prefix + key for key in stored.tensors()}
             state_dict = {key: value for key, value in state_dict.items() if key not in keys}
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+def core_switch(fractions: Tensor) -> Tensor:
+    """From 1 at zero to 0 at the core distance, of which these are the `fractions`."""
+    return envelope(fractions**3)
 
 
 def featured_term(potential: Potential) -> Network | None:

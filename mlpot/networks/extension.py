@@ -47,6 +47,8 @@ def with_elements(network: Network, elements: Iterable[int]) -> Network:
     if extended.has_cohesion:
         extended.free_atom_changes[new] = 0
     extended.core_distances[new], extended.core_distances[:, new] = default_cores[new], default_cores[:, new]
+    if network.core_heights is not None:
+        extended.core_heights = network.core_heights[sources][:, sources]
     # What the user froze stays so, but not what the constructor froze as useless with one element.
     for name, parameter in _rebuilt(network, known).named_parameters():
         if parameter.requires_grad and not network.get_parameter(name).requires_grad:

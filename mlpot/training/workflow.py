@@ -29,7 +29,8 @@ from mlpot.core.store import Model, describe, serialized
 from mlpot.data.sources import Source
 from mlpot.errors import InputError, MLPotError, require_known_options
 from mlpot.files import StrPath, cache_root, files_named_in, require_no_code, require_output, write_atomically
-from mlpot.networks.base import featured_term
+from mlpot.networks.base import Network, featured_term
+from mlpot.networks.walls import raise_walls
 from mlpot.signals import StopRequest
 from mlpot.training.checkpoints import DirectCheckpointIO, read_checkpoint
 from mlpot.training.configured import ConfiguredModule, Term
@@ -273,6 +274,9 @@ def _finished(
 ) -> tuple[Potential, list[str]]:
     """With its uncertainty, and saved. If it is not at `output`, the lines say why, and where it is."""
     potential.zero_grad()
+    for module in potential.modules():
+        if isinstance(module, Network) and any(each.requires_grad for each in module.parameters()):
+            raise_walls(module)
     lines = []
     if output is not None:
         # First without the uncertainty, so that a kill in the seconds which that takes loses no training.

@@ -118,7 +118,7 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
         (lambda path: path.write_bytes(path.read_bytes()[:-100]), "damaged"),
         (lambda path: path.write_bytes(path.read_bytes()[:-100] + bytes(100)), "damaged"),
         (lambda path: path.write_bytes(pickle.dumps({"a": 1})), "not an mlpot model"),
-        (lambda path: rewrite(path, lambda stored: stored.update(format_version=5)), "upgrade mlpot"),
+        (lambda path: rewrite(path, lambda stored: stored.update(format_version=6)), "upgrade mlpot"),
         (
             lambda path: rewrite(path, lambda stored: stored["terms"][0]["keywords"].update(hidden=3)),
             "damaged",
