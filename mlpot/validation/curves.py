@@ -15,6 +15,8 @@ from mlpot.validation.subject import Check, Curve, Subject, is_nan
 _CLOSEST, _SPACING = 0.1, 0.1
 # A wall is at least so many depths of the well high, and so many eV.
 _WALL_DEPTHS, _LEAST_WALL = 2.0, 1.0
+# In eV. No atom gets so far up the wall, or could stay there.
+_FAR_UP = 10.0
 # A step counts from this share of the well's depth, but not below rounding: in eV, and as a share of the
 # energy there. Halving an interval so often leaves nothing of a smooth curve's error.
 _JUMP_SHARE, _LEAST_JUMP, _ROUNDING, _HALVINGS = 1e-3, 5e-5, 1e-4, 12
@@ -131,9 +133,9 @@ def _faults_of_shape(r: np.ndarray, energies: np.ndarray, slopes: np.ndarray) ->
         yield f"has no wall: its energy rises to {energies[top]:.3g} eV at most", _CORE
     r, energies, slopes = r[top:], energies[top:], slopes[top:]
     peaks, shapes = find_peaks(energies, prominence=_DIMER_HUMP + _HUMP_SHARE * depth)
-    if len(peaks):
-        height, place = shapes["prominences"].max(), r[peaks[shapes["prominences"].argmax()]]
-        yield f"has a barrier of {height:.2g} eV at {place:.2f} Å", _FREE_ATOM_DATA
+    if (heights := shapes["prominences"] * (energies[shapes["left_bases"]] < _FAR_UP)).any():
+        remedy = "train on free atoms, on dimers on either side of it, and on expanded cells"
+        yield f"has a barrier of {heights.max():.2g} eV at {r[peaks[heights.argmax()]]:.2f} Å", remedy
     bond, hardest = r[energies.argmin()], slopes.argmax()
     if slopes[hardest] > _STRONG_PULL and r[hardest] > bond + max(_LATE * bond, _LEAST_LATE):
         pull = f"pulls hardest, with {slopes[hardest]:.2g} eV/Å, at {r[hardest]:.2f} Å"
@@ -152,8 +154,7 @@ def _jumps(
     def unexplained(left: np.ndarray, right: np.ndarray) -> np.ndarray:
         steps = right[1] - left[1] - (right[0] - left[0]) * (left[2] + right[2]) / 2
         least = max(_JUMP_SHARE * depth, _LEAST_JUMP) + _ROUNDING * abs(left[1])
-        # No atom gets far up the wall.
-        return np.where((abs(steps) > least) & (right[1] < 10 * _LEAST_WALL), steps, 0)
+        return np.where((abs(steps) > least) & (right[1] < _FAR_UP), steps, 0)
 
     for _ in range(_HALVINGS):
         if not (suspect := unexplained(left, right) != 0).any():

@@ -70,7 +70,9 @@ class Examination:
             if reference is not None:
                 self._compare_at_rest(reference, model, relaxed or start)
                 self._compare_hot(reference, model, relaxed or start, frames, temperature)
-        return Report.of(self._formula, self._phase, temperature, self._checks, model, reference)
+        return Report.of(
+            self._formula, self._phase, temperature, self._pressure, self._checks, model, reference
+        )
 
     def _check(self, name: str, check: Callable[..., Iterable[Check]], *arguments: Any) -> bool:
         """Whether any of it has passed."""

@@ -47,7 +47,7 @@ def page_of(report: Report, figures: Sequence[Figure] = ()) -> str:
     )
     drawn = [name for name in _PLOTS if any(curve.plot == name for curve in report.curves)]
     images = "".join(map(_image, [*figures, *(_figure(report, name) for name in drawn)]))
-    title = escape(f"Validation of {report.system}, a {report.phase}")
+    title = escape(f"Validation of {report.title}")
     return (
         '<!DOCTYPE html>\n<html lang="en">\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'

@@ -40,6 +40,7 @@ class Report:
         system: The structure's formula.
         phase: What it was taken for: "crystal", "liquid", "slab" or "molecule".
         temperature: Of the MD, in K.
+        pressure: Of the relaxed structure, its properties and the MD, in GPa.
         checks: Each has a `name`, a `status` of "passed", "failed" or "skipped", a `finding` and a `remedy`.
         properties: Numbers by name, such as `volume_per_atom`, `cohesive_energy`, `c11` and `vacancy_energy`.
         reference_properties: Those of the reference, if there is one.
@@ -49,6 +50,7 @@ class Report:
     system: str
     phase: str
     temperature: float
+    pressure: float
     checks: list[Check]
     properties: dict[str, float]
     reference_properties: dict[str, float]
@@ -63,6 +65,7 @@ class Report:
         system: str,
         phase: str,
         temperature: float,
+        pressure: float,
         checks: list[Check],
         model: Subject,
         reference: Subject | None,
@@ -75,7 +78,7 @@ class Report:
             f"for the reference, {note}" for note in (reference.notes if reference else ())
         ]
         curves = model.curves, reference.curves if reference else []
-        return cls(system, phase, temperature, checks, own, other, notes, *curves, model.ticks)
+        return cls(system, phase, temperature, pressure, checks, own, other, notes, *curves, model.ticks)
 
     @property
     def failures(self) -> list[str]:
@@ -86,6 +89,13 @@ class Report:
     def ok(self) -> bool:
         """Whether no check has failed."""
         return not self.failures
+
+    @property
+    def title(self) -> str:
+        """What was examined."""
+        return f"{self.system}, taken for a {self.phase}" + f", at {self.pressure:g} GPa" * bool(
+            self.pressure
+        )
 
     @property
     def verdict(self) -> str:
@@ -119,7 +129,7 @@ class Report:
         return json.dumps(kept, indent=2, ensure_ascii=False)
 
     def __repr__(self) -> str:
-        lines = [f"{self.system}, taken for a {self.phase}", ""]
+        lines = [self.title, ""]
         for check in self.checks:
             status = check.status.upper() if check.status == "failed" else check.status
             lines += textwrap.wrap(f"{status:<8}{check}", 110, subsequent_indent=" " * 8)

@@ -39,13 +39,13 @@ def trainings(monkeypatch):
         self._state.incomplete, self._state.conditions = [], self._conditions
         start, random = self._starts[0], self._random()
         count = min(6, self._settings.max_labels - self._record.calls)
-        frames = [named(start.shake(start.cell, 0.5, random), "300 K, 1 GPa") for _ in range(count)]
+        frames = [named(start.shake(start.cell, 0.5, random), "300 K at 1 GPa") for _ in range(count)]
         frames[0].info["held_out"] = True
         return frames
 
     def validate(potential, atoms, temperature, **_):
         checks, properties = [Check("symmetries", "passed", "fine")], {"c11": float(len(found))}
-        return Report("AuCu3", "crystal", temperature, checks, properties, reference_properties={}, notes=[])
+        return Report("AuCu3", "crystal", temperature, 0.0, checks, properties, {}, notes=[])
 
     monkeypatch.setattr(Student, "train", train)
     monkeypatch.setattr(Loop, "_explore", explore)

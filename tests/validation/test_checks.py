@@ -119,6 +119,15 @@ def test_a_late_pull_and_a_barrier():
     assert "has a barrier" in dimer_failures(pair(with_bump))[0]
 
 
+@pytest.mark.parametrize(("depth", "is_fault"), [(15, False), (60, True)])
+def test_a_dip_in_the_wall_counts_only_if_an_atom_could_stay_in_it(depth, is_fault):
+    def dented(r):
+        # The wall is 36 eV high at 1.2 Å.
+        return 2000 * np.exp(-r / 0.3) - np.exp(-((r - 3) ** 2)) - depth * np.exp(-(((r - 1.2) / 0.08) ** 2))
+
+    assert bool(dimer_failures(pair(dented))) == is_fault
+
+
 def test_the_volume_curve_finds_a_collapse_and_a_structure_that_is_not_bound():
     def collapsing(r):
         return lennard_jones.pair_energy(r, **ARGON) - 5 * np.exp(-((r / 2.2) ** 4))

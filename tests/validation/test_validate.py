@@ -269,3 +269,9 @@ def test_a_crystal_at_a_saddle_point_has_the_properties_of_its_minimum():
     (centred,) = mlpot.relax(potential, atoms, cell=True, compile=False)
     assert any("breaking its symmetry" in note for note in report.notes)
     assert report.properties["cohesive_energy"] > -centred.get_potential_energy() / 5 + 1e-3
+
+
+def test_a_report_states_its_pressure():
+    report = mlpot.validate(argon_pair(shift=True), argon(), pressure=0.5, steps=100, compile=False)
+    assert "at 0.5 GPa" in str(report).splitlines()[0] and "at 0.5 GPa" in page_of(report, [])
+    assert json.loads(report.to_json())["pressure"] == 0.5
