@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms
+from scipy.constants import golden
 
 from mlpot.compiler.cache import find_compiler
 from mlpot.core.potential import Potential
@@ -70,16 +71,17 @@ def conditions_of(
     ladder = [low, *ladder] if low == high else ladder
     moves_cell = has_stress and start.is_bulk and not start.cell.constraints
     conditions = []
-    for pressure in np.unique(np.linspace(min(pressures), max(pressures), 3)) if moves_cell else [None]:
+    levels = np.unique(np.linspace(min(pressures), max(pressures), 3)) if moves_cell else [None]
+    for index, pressure in enumerate(levels):
         cell = {} if pressure is None else {"pressure": pressure or ATMOSPHERE}
-        where = f", {pressure:g} GPa" if pressure else ""
-        for temperature in ladder:
+        where = f" at {pressure:g} GPa" if pressure else ""
+        # The higher pressures share the temperatures, or a short round would hardly get through them.
+        for temperature in (ladder, ladder[1:-1] or ladder[-1:], [ladder[0], ladder[-1]])[index]:
             share = 2.0 if temperature > high else 0.6 if temperature == low else 1.0
-            conditions.append(
-                Condition(
-                    f"{temperature:.0f} K{where}", start.cell, {"temperature": temperature} | cell, share
-                )
-            )
+            name, settings = f"{temperature:.0f} K{where}", {"temperature": temperature} | cell
+            conditions.append(Condition(name, start.cell, settings, share))
+        if index == 1:
+            continue
         hottest = conditions[-1].name
         if low < high:
             # A melt then passes through the supercooled liquid, which heating a crystal never reaches.
@@ -95,7 +97,7 @@ def conditions_of(
     warm = {"temperature": low + _WARM * (high - low)}
     for name, cells in (("vacancy", start.vacancies()), ("surface", start.slabs())):
         if cells:
-            conditions.append(Condition(f"{name}, warm", cells[turn % len(cells)], warm, 0.7, False))
+            conditions.append(Condition(f"warm {name}", cells[turn % len(cells)], warm, 0.7, False))
     return conditions
 
 
@@ -143,10 +145,16 @@ def _has_compiler() -> bool:
 
 
 class Explorer:
-    """For one student. `turn` counts the rounds that have explored before."""
+    """For one student. `turn` counts the rounds that have explored before.
 
-    def __init__(self, student: Potential, turn: int, random: np.random.Generator) -> None:
+    It `trusts_uncertainty` once that is calibrated on frames of MD. Until then, only the grade stops a run.
+    """
+
+    def __init__(
+        self, student: Potential, turn: int, random: np.random.Generator, trusts_uncertainty: bool = True
+    ) -> None:
         self._student, self._turn, self._random = student, turn, random
+        self._trusts_uncertainty = trusts_uncertainty
         self._calculator = MLPotCalculator(student, compile=True if _has_compiler() else "auto")
         self.runs: list[Run] = []
         self._steps = 0
@@ -189,7 +197,8 @@ class Explorer:
         run, every = Run(condition, [], []), _interval(steps)
         settings: dict[str, Any] = {"timestep": safe_timestep(condition.start), "max_grade": _LOST_GRADE}
         if "uncertainties" in self._calculator.implemented_properties:
-            settings["max_uncertainty"] = _LOST_UNCERTAINTY
+            # Calibrated on a frame or two, it may be far too large everywhere, and end each run at once.
+            settings["max_uncertainty"] = _LOST_UNCERTAINTY if self._trusts_uncertainty else np.inf
         while len(run.lost) < _ATTEMPTS and run.steps < steps:
             # In a perfect crystal, a run that is lost at once would give a label with no forces.
             atoms = shaken(condition.start, 0.01, self._random)
@@ -224,8 +233,10 @@ class Explorer:
     def held_out(self, count: int) -> list[Atoms]:
         """Frames at random, evenly over the user's conditions. They are no longer there to be picked."""
         typical, found = [run for run in self.runs if run.condition.is_typical and len(run.frames) > 1], []
-        for k in range(count if typical else 0):
-            if (run := typical[(self._turn * count + k) % len(typical)]).frames:
+        # The hottest first, and then by the golden ratio, so that even a few are spread.
+        typical.sort(key=lambda run: -run.condition.settings["temperature"])
+        for k in range(self._turn * count, (self._turn + 1) * count) if typical else ():
+            if (run := typical[int(k * golden % 1 * len(typical))]).frames:
                 frame = run.frames.pop(self._random.integers(len(run.frames)))
                 found.append(named(frame, run.condition.name))
                 found[-1].info["held_out"] = True

@@ -66,12 +66,17 @@ class Loop:
         return self._settings.max_time - (time.monotonic() - self._began)
 
     @property
+    def _budget(self) -> float:
+        """In seconds."""
+        return max(0.0, self._settings.max_time - self._state.earlier_seconds)
+
+    @property
     def _seconds_for_training(self) -> float:
-        return self.seconds_left - min(_VALIDATING * self._settings.max_time, _VALIDATING_SECONDS)
+        return self.seconds_left - min(_VALIDATING * self._budget, _VALIDATING_SECONDS)
 
     @property
     def _seconds_for_rounds(self) -> float:
-        limit = self._settings.max_time
+        limit = self._budget
         return math.inf if limit == math.inf else self._seconds_for_training - _FINAL * limit
 
     def run(
@@ -126,6 +131,8 @@ class Loop:
         if limits != state.limits:
             state.is_validated &= state.limits[:2] == self._conditions
             state.wanted_from = 0 if state.stopped in ("labels", "time") else state.wanted_from
+            if state.stopped and state.limits and (state.limits[3] or math.inf) < settings.max_time:
+                state.earlier_seconds = state.seconds
             state.limits, state.stopped = limits, None
 
     def _rounds(self, teacher: Teacher | None, reading: ReadOptions) -> Reason:
@@ -142,8 +149,8 @@ class Loop:
             if reason := self._reason_to_stop():
                 return reason
             began = time.monotonic()
-            self._train(_TRAINING * self._settings.max_time, is_final=False)
-            seconds, exploring = _EXPLORING * self._settings.max_time, time.monotonic()
+            self._train(_TRAINING * self._budget, is_final=False)
+            seconds, exploring = _EXPLORING * self._budget, time.monotonic()
             while not (frames := self._explore(seconds)):
                 if time.monotonic() - exploring < seconds:
                     return "frames"
@@ -169,7 +176,7 @@ class Loop:
         return int(max(1, min(max(planned, math.ceil(labels / _MOST)), affordable)))
 
     def _label(self, teacher: Teacher) -> None:
-        record, limit = self._record, self._settings.max_time
+        record, limit = self._record, self._budget
         seconds = max(self._seconds_for_rounds / self._rounds_left(), _EXPLORING * limit)
         seconds = min(seconds if self._state.rounds else _SEEDING * limit, self._seconds_for_training)
         end = (last := time.monotonic()) + seconds
@@ -291,7 +298,8 @@ class Loop:
         settings, turn = self._settings, len(self._state.rounds) - 1
         count = math.ceil((settings.max_labels - self._record.calls) / self._rounds_left())
         assert self._student.potential is not None
-        explorer = Explorer(self._student.potential, turn, self._random())
+        has_md = any(atoms.info.get("held_out") for atoms in self._record.labelled())
+        explorer = Explorer(self._student.potential, turn, self._random(), trusts_uncertainty=has_md)
         starts = explorer.starts_among(self._starts)
         conditions = [
             each

@@ -13,7 +13,11 @@ from mlpot.learning.record import Round
 
 def line_of(index: int, found: Round, seconds: float) -> str:
     errors = {"on the new frames before training": found.new_error, "held out": found.held_out_error}
-    parts = [f"{1000 * error:.3g} meV/Å {where}" for where, error in errors.items() if error is not None]
+    parts = [
+        f"{float(f'{1000 * error:.3g}'):g} meV/Å {where}"
+        for where, error in errors.items()
+        if error is not None
+    ]
     line = f"Round {index}, {seconds // 60:.0f}:{int(seconds % 60):02}: {found.labels:,} labels"
     line += f"; force RMSE {', '.join(parts)}" * bool(parts)
     return line + f"; stopped early: {', '.join(found.incomplete)}" * bool(found.incomplete)

@@ -53,6 +53,8 @@ class State:
     teacher: str | None = None
     model: str | None = None
     seconds: float = 0.0
+    # Those of them before a finished run got more time. The stages share what is left of the limit.
+    earlier_seconds: float = 0.0
     rounds: list[Round] = field(default_factory=list)
     # The frames with lower numbers that have no answer were left out, for lack of time or of labels.
     wanted_from: int = 0

@@ -73,10 +73,13 @@ class Learned:
             )
         if incomplete := self.rounds[-1].incomplete:
             lines.append(f"In the last exploring, these runs stopped early: {', '.join(incomplete)}.")
+        if self.report is not None and not self.report.ok:
+            lines.append("To go on from these labels, repeat it with a larger --max-labels and --max-time.")
         if errors := self.errors:
             kind = "MD" if any(atoms.info.get("held_out") for atoms in self.frames) else "shaken"
+            frames = "frame that was" if errors["frames"] == 1 else "frames that were"
             lines.append(
-                f"On {errors['frames']} {kind} frames that were not trained on, the RMSE is "
+                f"On {errors['frames']} {kind} {frames} not trained on, the RMSE is "
                 f"{1000 * errors['forces_rmse']:.3g} meV/Å and {1000 * errors['energy_rmse']:.3g} meV/atom."
             )
         return "\n".join(lines)

@@ -28,6 +28,7 @@ from mlpot.validation.structures import (
     nearest_distances,
     phase_of,
     repeated,
+    repeats_for,
     require_phase,
     shaken,
     slab_of,
@@ -37,6 +38,8 @@ from mlpot.validation.structures import (
 
 # The width in Å of a cell to label, and its fewest and most atoms. A smaller one cannot melt or diffuse.
 _CELL = 7.0, 30, 130
+# The user's own is kept from this width and count on, since twice the atoms may cost eight times as much.
+_LARGE_ENOUGH = 6.0, 24
 # At least: two lengths in Å, and a count.
 _SLAB_THICKNESS, _SLAB_WIDTH, _SLAB_ATOMS = 8.0, 5.0, 20
 # In lengths of a bond, the most telling first.
@@ -70,7 +73,12 @@ class Start:
         # Only these last in a file.
         own.info = {name: x for name, x in own.info.items() if isinstance(x, str | int | float | np.number)}
         self.is_molecular, self._own = is_molecular(own), own
-        self.cell = own if own.constraints or self.phase == "molecule" else repeated(own, *_CELL)
+        is_kept = (
+            own.constraints
+            or self.phase == "molecule"
+            or repeats_for(own, *_LARGE_ENOUGH, _CELL[2]).max() == 1
+        )
+        self.cell = own if is_kept else repeated(own, *_CELL)
         has_defects = self.phase == "crystal" and not (own.constraints or self.is_molecular)
         self.unit = unit_cell(own) if has_defects else None
         self._bond = nearest_distances(own).min()
@@ -132,7 +140,11 @@ class Start:
     def _swapped(self, random: np.random.Generator) -> Iterator[Atoms]:
         numbers = self.cell.numbers
         # A cluster is one molecule too, but it has no hydrogen, and may be an alloy.
-        if 1 in numbers or len(numbers) < _CELL[1] or (self.is_molecular and self.phase != "molecule"):
+        if (
+            1 in numbers
+            or len(numbers) < _LARGE_ENOUGH[1]
+            or (self.is_molecular and self.phase != "molecule")
+        ):
             return
         for pair in combinations(np.unique(numbers), 2):
             if np.ptp(electronegativities(pair)) < _ALIKE:

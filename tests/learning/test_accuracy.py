@@ -1,5 +1,6 @@
 """One whole run with a real student, judged against its teacher."""
 
+import copy
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,7 +13,7 @@ from ase.md.langevin import Langevin
 
 import mlpot
 from mlpot.learning import exploring, loop, student
-from mlpot.learning.exploring import Condition, Explorer, conditions_of
+from mlpot.learning.exploring import Condition, Explorer, Run, conditions_of
 from mlpot.learning.seeds import Start
 
 pytestmark = pytest.mark.slow
@@ -97,6 +98,31 @@ def test_a_pause_for_new_kernels_does_not_cut_a_quick_run_short(monkeypatch, sec
     monkeypatch.setattr(exploring, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     must_end = exploring._time_limit(end=2.0, share=2.0, every=20)
     assert next(step for step in steps if must_end()) == expected
+
+
+def test_even_three_held_out_frames_span_the_runs(copper):
+    explorer, cell = Explorer(copper.potential, 0, np.random.default_rng(0)), bulk("Cu")
+    for condition in conditions_of(Start(cell), [300, 900], [0, 20], 0):
+        explorer.runs.append(Run(condition, [cell.copy() for _ in range(5)], []))
+    kinds = [atoms.info["config_type"] for atoms in explorer.held_out(3)]
+    assert kinds[0] == "1035 K" and len(set(kinds)) == 3 and any("GPa" in kind for kind in kinds)
+
+
+def test_an_uncertainty_from_a_few_shaken_frames_stops_no_run(copper):
+    alarmed = copy.deepcopy(copper.potential)
+    calibration = alarmed.terms[-1].calibration()
+    alarmed.terms[-1].set_calibration(calibration._replace(scales=1e4 * calibration.scales))
+    condition = Condition("300 K", bulk("Cu", cubic=True).repeat(2), {"temperature": 300}, 1.0)
+    for is_trusted, incomplete in [(True, ["300 K"]), (False, [])]:
+        explorer = Explorer(alarmed, 0, np.random.default_rng(0), is_trusted)
+        list(explorer.explore([condition], 100, np.inf))
+        assert explorer.incomplete == incomplete
+
+
+def test_the_shaken_frames_with_the_strongest_forces_are_not_held_out(copper):
+    shaken = [atoms for atoms in copper.frames if atoms.info["config_type"] == "shaken"]
+    held = [abs(atoms.get_forces()).max() for atoms in student.held_out(shaken)]
+    assert len(held) > 1 and max(held) < np.quantile([abs(a.get_forces()).max() for a in shaken], 0.75)
 
 
 def test_conditions_span_the_temperatures_and_pressures():

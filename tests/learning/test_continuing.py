@@ -1,5 +1,6 @@
 """Budgets, reasons to stop, and going on from the folder."""
 
+import json
 import os
 import signal
 import subprocess
@@ -48,6 +49,15 @@ def test_a_run_that_stopped_for_time_stays_stopped_though_time_is_left(log, monk
         learn(Counted(log), output="m.mlpot", max_time=1000)
     assert learn(Counted(log), output="m.mlpot", max_time=1000).stopped == "time"
     assert len(calls_in(log)) == 8
+
+
+@pytest.mark.filterwarnings("ignore:the earlier")
+@pytest.mark.parametrize(("max_time", "labels"), [(1000, 20), (1500, 40)])
+def test_half_as_much_time_again_is_used(log, max_time, labels):
+    learn(Counted(log), output="m.mlpot", max_labels=20, max_time=1000)
+    state = json.loads((FOLDER / "state.json").read_text())
+    (FOLDER / "state.json").write_text(json.dumps(state | {"seconds": 950}))
+    assert len(learn(Counted(log), output="m.mlpot", max_labels=40, max_time=max_time).frames) == labels
 
 
 def test_a_larger_budget_goes_on_and_keeps_the_earlier_results(log):

@@ -90,3 +90,9 @@ def test_labels_are_of_whole_forces_and_the_start_is_left_alone():
 def test_every_element_of_several_starts_has_its_free_atom():
     frames = seeds_of(bulk("Cu"), bulk("Al"), Atoms("Pt2", [[0, 0, 0], [0, 0, 2.4]]), count=12)
     assert {str(atoms.symbols) for atoms in of_kind(frames, "free atom")} == {"Cu", "Al", "Pt"}
+
+
+@pytest.mark.parametrize(("edge", "atoms"), [(6.2, 24), (5.5, 96)])
+def test_a_box_that_is_nearly_wide_enough_is_labelled_as_it_is(edge, atoms):
+    box = molecule("H2O", cell=[edge / 2] * 3, pbc=True).repeat(2)
+    assert len(Start(box, "liquid").cell) == atoms
