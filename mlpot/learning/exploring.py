@@ -39,6 +39,7 @@ _TRAVEL, _GAP = 1.5, 6.0
 _CLOSING_PRESSURE = 1.0
 _BUILDING_STEPS = 200
 STARTS_PER_ROUND = 3
+FILM = "overheated film"
 
 
 class Condition(NamedTuple):
@@ -101,19 +102,23 @@ def conditions_of(
     return conditions
 
 
-def _film(frames: Sequence[Atoms]) -> Atoms:
-    """The last of a run's frames, with a gap through it if it is a melt.
+def _has_melted(frames: Sequence[Atoms]) -> bool:
+    first, last = frames[0], frames[-1]
+    moves = (last.get_scaled_positions(False) - first.get_scaled_positions(False)) @ last.cell.array
+    travel = np.linalg.norm(moves, axis=1)
+    return all(np.median(travel[last.numbers == each]) > _TRAVEL for each in set(last.numbers))
+
+
+def _film(melt: Atoms) -> Atoms:
+    """A copy with a gap through it.
 
     A large hot melt has voids, which a cell to label is too small for. A network that has seen no atom at the
     rim of one digs a hole there.
     """
-    last = frames[-1].copy()
-    moves = (last.get_scaled_positions(False) - frames[0].get_scaled_positions(False)) @ last.cell.array
-    travel = np.linalg.norm(moves, axis=1)
-    if all(np.median(travel[last.numbers == each]) > _TRAVEL for each in set(last.numbers)):
-        last.wrap()
-        last.cell[2] *= 1 + _GAP * last.cell.reciprocal().lengths()[2]
-    return last
+    film = melt.copy()
+    film.wrap()
+    film.cell[2] *= 1 + _GAP * film.cell.reciprocal().lengths()[2]
+    return film
 
 
 def _interval(steps: int) -> int:
@@ -133,7 +138,8 @@ def _time_limit(end: float, share: float, every: int) -> Callable[[], bool]:
         steps = (len(times) - 1) * every
         if steps < _FEWEST_STEPS or times[-1] <= end:
             return False
-        return steps >= _CONVINCING_STEPS or np.median(np.diff(times)) / every * _CONVINCING_STEPS > share
+        pace = float(np.median(np.diff(times))) / every
+        return steps >= _CONVINCING_STEPS or pace * _CONVINCING_STEPS > share
 
     return must_end
 
@@ -186,8 +192,9 @@ class Explorer:
                 # It has about as much time as that run, in which to reach the end of a ramp.
                 ramps = "final_temperature" in condition.settings
                 ramp = {"ramp_steps": max(before.steps, _FEWEST_STEPS)} if ramps else {}
-                last = _film(before.frames) if condition.splits_melt else before.frames[-1]
-                condition = condition._replace(start=last, settings=condition.settings | ramp)
+                condition = condition._replace(start=before.frames[-1], settings=condition.settings | ramp)
+                if condition.splits_melt and _has_melted(before.frames):
+                    condition = condition._replace(name=FILM, start=_film(before.frames[-1]))
             now = time.monotonic()
             own_end = now + (end - now) / (len(conditions) - index)
             must_end = _time_limit(own_end, seconds / len(conditions), _interval(steps))

@@ -18,6 +18,7 @@ from mlpot.data.labelled import Frames
 from mlpot.data.reading import read
 from mlpot.data.sources import paths_or_atoms, source_files
 from mlpot.errors import InputError
+from mlpot.learning.exploring import FILM
 from mlpot.learning.seeds import Start
 from mlpot.learning.settings import Settings
 from mlpot.networks.base import featured_term
@@ -54,7 +55,9 @@ class Student:
         held = held_out(labelled)
         usual_size = np.quantile([len(atoms) for atoms in labelled], 0.75)
         frames = [_weighted(a, usual_size) for a in labelled if not any(a is other for other in held)]
-        near = [atoms for atoms in frames if atoms.info["config_type"] not in _FAR] or frames
+        # A film's loosest atoms would hide a gas from the grade, but in exploring it must not count as lost.
+        far = (*_FAR, FILM) if is_final else _FAR
+        near = [atoms for atoms in frames if atoms.info["config_type"] not in far] or frames
         options: dict[str, Any] = (
             dict(self._first) if self.potential is None else {"start_from": self.potential}
         )
