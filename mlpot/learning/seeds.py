@@ -195,15 +195,16 @@ def _dimers(starts: Sequence[Start]) -> Iterator[tuple[str, Atoms]]:
     pairs = {}
     for atoms in (start.cell for start in starts):
         # Radii misjudge rare gases, and models in reduced units.
-        radii = covalent_radii[atoms.numbers]
-        first, second, distances = pairs_within(atoms, 1.01 * nearest_distances(atoms).max())
+        radii, nearest = covalent_radii[atoms.numbers], nearest_distances(atoms)
+        first, second, distances = pairs_within(atoms, 1.01 * nearest.max())
+        reach = max(_NETWORK.cutoff, 2 * nearest.min())
         tightest = (distances / (radii[first] + radii[second])).min(initial=np.inf)
         factor = tightest if np.isfinite(tightest) and not 0.7 < tightest < 1.3 else 1.0
         for pair in element_pairs(atoms):
-            pairs[tuple(atoms.numbers[list(pair)])] = atoms, pair, factor * radii[list(pair)].sum()
+            pairs[tuple(atoms.numbers[list(pair)])] = atoms, pair, factor * radii[list(pair)].sum(), reach
     for length in _DIMER_LENGTHS:
-        for atoms, pair, bond in pairs.values():
-            if length * bond < max(_NETWORK.cutoff, 2 * nearest_distances(atoms).min()):
+        for atoms, pair, bond, reach in pairs.values():
+            if length * bond < reach:
                 yield "dimer", fragment(atoms, pair, length * bond)
 
 

@@ -19,7 +19,7 @@ from mlpot.networks.sharing import Sizes, sharing
 from mlpot.networks.zbl import zbl_constants, zbl_energy
 
 # Below a pair's core distance repulsion sets in, and over this share of it the network levels off.
-_LEVELING_WIDTH = 0.4
+LEVELING_WIDTH = 0.4
 # Binding saturates with coordination. With this, a metal's dimer has a third of the crystal's for each atom.
 _HALF_SATURATION = 0.3
 # Volumes or densities that differ by a smaller share than this say nothing of the pressure.
@@ -197,9 +197,9 @@ class Network(Potential):
         # Below the shortest distances of the training data the network's input levels off, so whatever
         # it would extrapolate there cannot dig a hole under the repulsion.
         distances, core = sites.distances, self._of_pairs(self.core_distances, sites)
-        depth = ((core - distances) / (_LEVELING_WIDTH * core)).clamp(0, 1)
-        leveled = torch.maximum(distances, (1 - _LEVELING_WIDTH) * core)
-        fractions = (leveled + _LEVELING_WIDTH * core * depth**3 * (1 - depth / 2)) / self.radius
+        depth = ((core - distances) / (LEVELING_WIDTH * core)).clamp(0, 1)
+        leveled = torch.maximum(distances, (1 - LEVELING_WIDTH) * core)
+        fractions = (leveled + LEVELING_WIDTH * core * depth**3 * (1 - depth / 2)) / self.radius
         directions = tuple(component / distances for component in sites.components)
         weights, repulsion = sites.masked(envelope(fractions)), None
         if self.element_sizes is not None:

@@ -6,11 +6,11 @@ from ase import Atoms
 from torch import Tensor
 
 from mlpot.core.batch import Batch
-from mlpot.networks.base import Network, core_switch
+from mlpot.networks.base import LEVELING_WIDTH, Network, core_switch
 
 # In core distances. Further in, the network has levelled off and only the repulsion changes. A finer first
 # step would ask for a wall too hard for MD, since the switch is flat there.
-_FRACTIONS = torch.linspace(1, 0.6, 21, dtype=torch.float64)
+_FRACTIONS = torch.linspace(1, 1 - LEVELING_WIDTH, 21, dtype=torch.float64)
 # In eV: the fall on the way in that is left alone.
 _DIP = 0.25
 _PAIRS_AT_ONCE = 100

@@ -9,19 +9,16 @@ import spglib
 from ase import Atoms
 from ase.build import surface
 from ase.data import covalent_radii
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from mlpot.core.geometry import Folded, Structure, widest_gaps
 from mlpot.core.neighbors import pairs_within
 from mlpot.errors import InputError
+from mlpot.simulation.md.surroundings import BONDED, pieces_of
 
 Phase = Literal["crystal", "liquid", "slab", "molecule"]
 
 # In Å. No bulk solid has a gap as wide as the first. The second is left beside a slab or a fragment.
 _VACUUM, _SEPARATION = 6.0, 12.0
-# In sums of covalent radii.
-_BONDED = 1.25
 # In Å: rounding in a file, and a crystal's thermal motion.
 _SYMMETRY_TOLERANCE, _THERMAL_TOLERANCE = 1e-3, 0.3
 # A cell with no more atoms cannot hold a liquid.
@@ -154,7 +151,7 @@ def nearest_distances(atoms: Atoms) -> np.ndarray:
 
 def bonds_of(atoms: Atoms) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """As `pairs_within`, by covalent radii."""
-    radii = _BONDED * covalent_radii[atoms.numbers]
+    radii = BONDED * covalent_radii[atoms.numbers]
     first, second, distances = pairs_within(atoms, 2 * radii.max())
     bonded = distances < radii[first] + radii[second]
     return first[bonded], second[bonded], distances[bonded]
@@ -166,8 +163,7 @@ def is_molecular(atoms: Atoms) -> bool:
     sizes = []
     for cell in (atoms, _bare(atoms).repeat(1 + atoms.pbc)):
         first, second, _ = bonds_of(cell)
-        links = coo_array((np.ones(len(first), bool), (first, second)), (len(cell), len(cell)))
-        sizes.append(np.bincount(connected_components(links, directed=False)[1]).max())
+        sizes.append(np.bincount(pieces_of(first, second, len(cell))).max())
     return bool(1 < sizes[0] == sizes[1])
 
 

@@ -23,7 +23,7 @@ _FROM_TRAINING_DENSITY = 1.25
 # Shares of the start's density or neighbors. A liquid thins out to about a third of its solid before it ends.
 _THINNEST, _DENSEST = 0.4, 2.0
 # In sums of covalent radii: within which atoms are bonded; and a collapse, of one pair or of most atoms.
-_BONDED, _COLLAPSED = 1.25, np.array([0.5, 0.65])
+BONDED, _COLLAPSED = 1.25, np.array([0.5, 0.65])
 # In Å: they touch within this of their van der Waals radii; and no bond stretches by that and holds.
 _TOUCHING, _LEAST_STRETCH = 0.7, 1.5
 _CONTACT_RADII = np.nan_to_num(np.pad(vdw_radii, (0, 119 - len(vdw_radii)), constant_values=np.nan), nan=2.5)
@@ -60,9 +60,13 @@ class _Pairs(NamedTuple):
         return np.sort(nearest)[[0, len(nearest) // 2]]
 
     def pieces(self, count: int) -> np.ndarray:
-        """(atoms,) the number of the connected piece that each is in."""
-        links = coo_array((np.ones(len(self.first), bool), (self.first, self.second)), (count, count))
-        return connected_components(links, directed=False)[1]
+        return pieces_of(self.first, self.second, count)
+
+
+def pieces_of(first: np.ndarray, second: np.ndarray, count: int) -> np.ndarray:
+    """(count,) the number of the connected piece that each atom is in, from the (links,) two ends."""
+    links = coo_array((np.ones(len(first), bool), (first, second)), (count, count))
+    return connected_components(links, directed=False)[1]
 
 
 def _pairs_within(atoms: Atoms, radius: float) -> _Pairs | None:
@@ -101,7 +105,7 @@ class _Start:
         touching = pairs.pieces(count)
         body = touching == np.bincount(touching).argmax()
         is_condensed = len(shares) > 0 and body.sum() > count / 2
-        links = pairs.where((shares < _BONDED) | (body[pairs.first] & is_condensed))
+        links = pairs.where((shares < BONDED) | (body[pairs.first] & is_condensed))
         if np.count_nonzero(links.neighbors(count)) > count / 2:
             self.pieces = links.pieces(count).max() + 1
             longest = max(links.distances.min(), 0.1)
